@@ -3,7 +3,7 @@
 import time
 
 from benchmarks.timing import Cost, faster, time_within
-from tests import devices
+from tests.support import devices
 
 SIZE = 64 << 20
 

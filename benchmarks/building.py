@@ -3,7 +3,7 @@
 import subprocess
 
 from benchmarks.timing import GPUBIN, faster, in_turn
-from tests import building, tools
+from tests.support import building, tools
 
 TARGETS = "gfx90a:xnack+,gfx90a:xnack-,gfx942:sramecc+:xnack+,gfx1100,gfx1201,gfx11-generic"
 

@@ -1,7 +1,7 @@
 """`check` on a large published library."""
 
 from benchmarks.timing import GPUBIN, Row, in_turn
-from tests import corpus, tools
+from tests.support import corpus, tools
 
 GPUS = "T4,A100,H100,B200,RTX5090,V100"
 # Exit 1 is the right answer, since the library has nothing for V100. Any other means that the work was not done.

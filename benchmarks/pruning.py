@@ -2,7 +2,7 @@
 
 from benchmarks.reading import shell
 from benchmarks.timing import GPUBIN, Row, in_turn
-from tests import corpus, tools
+from tests.support import corpus, tools
 
 SECONDS, MEGABYTES = 60, 1500
 # No other tool prunes a wheel. Unpacking and packing it is the least that one built on the usual tools would do.

@@ -7,9 +7,9 @@ from pathlib import Path
 from elftools.elf.elffile import ELFFile
 
 from benchmarks.timing import GPUBIN, faster, in_turn, memory_within, overhead, smaller, time_within
-from tests import corpus, tools
-from tests.oracles import llvm
-from tests.oracles.sections import section_bytes
+from tests.support import corpus, tools
+from tests.support.oracles import llvm
+from tests.support.oracles.sections import section_bytes
 
 HERE = Path(__file__).parent
 RES_USAGE = "`cuobjdump -res-usage`"

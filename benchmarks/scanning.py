@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.timing import GPUBIN, Cost, faster, in_turn, memory_within
-from tests import corpus, tools
+from tests.support import corpus, tools
 
 DEMO = Path(__file__).parents[1] / "examples/libdemo.so"
 # GNU time would report the largest process, which is a worker.

@@ -4,7 +4,7 @@ import shutil
 import sys
 
 from benchmarks.timing import GPUBIN, Row, faster, in_turn
-from tests import corpus, tools
+from tests.support import corpus, tools
 
 CUBLOATY = "cubloaty==0.2.0b1"
 DIFF_SECONDS = 5

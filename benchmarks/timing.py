@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests import tools
+from tests.support import tools
 
 GPUBIN = Path(sys.executable).with_name("gpubin")
 HEADER = "| Work | Compared with | gpubin | Peer | Result | Target | Met |\n|---|---|--:|--:|---|---|---|"

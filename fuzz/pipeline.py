@@ -3,8 +3,8 @@
 import contextlib
 
 import gpubin
-from tests.builders import amd, cuda, hosts, minimal
-from tests.builders.raw import compress
+from tests.support.builders import amd, cuda, hosts, minimal
+from tests.support.builders.raw import compress
 
 # Small enough that a false size costs microseconds, large enough for every seed.
 LIMITS = gpubin.Limits(max_unit_bytes=4 << 20, max_input_bytes=16 << 20)

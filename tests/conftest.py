@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.tools import in_ci
+from tests.support.tools import in_ci
 
-pytest.register_assert_rewrite("tests.agreement")
+pytest.register_assert_rewrite("tests.support.agreement")
 
 
 def _fail_skip(report):

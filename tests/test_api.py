@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpubin
-from tests.builders import cuda
-from tests.cli import SAMPLES, rows
+from tests.support.builders import cuda
+from tests.support.cli import SAMPLES, rows
 
 BOTH = SAMPLES / "minimal/both-vendors.so"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import tools
+from tests.support import tools
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,19 +1,19 @@
 """The public names, which `gpubin` itself hands out. Each must keep working in every later release."""
 
-from gpubin.analysis.check import Check, check
-from gpubin.analysis.diff import Change, Diff, diff
-from gpubin.analysis.gpus import gpus
-from gpubin.analysis.report import report
-from gpubin.analysis.size import Size, SizeRow, size
-from gpubin.analysis.snapshot import snapshot
+from gpubin.analysis.check.check import Check, check
+from gpubin.analysis.check.gpus import gpus
+from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.diff.diff import Change, Diff, diff
+from gpubin.analysis.diff.snapshot import snapshot
+from gpubin.analysis.report.report import report
+from gpubin.analysis.size.size import Size, SizeRow, size
 from gpubin.analysis.summary import Summary, summary
-from gpubin.analysis.verdicts import Verdict
-from gpubin.binary.limits import Limits
 from gpubin.errors import GpubinError, InputError, OutputError, ReadError, RefusedError, UsageError
 from gpubin.fleet.scan import Scan, scan
 from gpubin.inventory.binary import Binary, open
 from gpubin.inventory.names import demangle
 from gpubin.inventory.objects import CodeObject
+from gpubin.io.limits import Limits
 from gpubin.model import Kernel, Location, Param, Problem
 from gpubin.rewrite.extract import extract
 from gpubin.rewrite.prune import Pruned, prune

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from gpubin.analysis.check import GpuVerdict, by_gpu, vendors_in, verdicts
-from gpubin.analysis.facts import Facts
-from gpubin.analysis.gpus import common_gpus
-from gpubin.analysis.verdicts import Verdict
+from gpubin.analysis.check.check import GpuVerdict, by_gpu, vendors_in, verdicts
+from gpubin.analysis.check.evidence import Facts
+from gpubin.analysis.check.gpus import common_gpus
+from gpubin.analysis.check.verdicts import Verdict
 from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
 from gpubin.array import views
-from gpubin.array.errors import ArrayTypeError, DestroyedError, instance, integer
 from gpubin.array.host import Bytes, HostArray
 from gpubin.array.layout import HasLayout, Layout, reach_back, require_same_elements
+from gpubin.array.validation import ArrayTypeError, DestroyedError, instance, integer
 from gpubin.array.webgpu import COPY_DST, COPY_SRC, Device, padded, usage_flags
 from gpubin.errors import UsageError
 

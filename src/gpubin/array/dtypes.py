@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpubin.array.errors import ArrayTypeError, RangeError
+from gpubin.array.validation import ArrayTypeError, RangeError
 
 
 @dataclass(frozen=True, eq=False, repr=False)

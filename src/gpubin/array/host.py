@@ -10,8 +10,8 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from gpubin.array.dtypes import convert, dtype_of
-from gpubin.array.errors import AllocationError, ArrayIndexError, ArrayTypeError, instance
 from gpubin.array.layout import HasLayout, Layout, may_overlap, reach_back
+from gpubin.array.validation import AllocationError, ArrayIndexError, ArrayTypeError, instance
 from gpubin.errors import UsageError
 
 if TYPE_CHECKING:

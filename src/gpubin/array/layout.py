@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpubin.array.dtypes import DType, dtype_of
-from gpubin.array.errors import integer, integers
+from gpubin.array.validation import integer, integers
 from gpubin.errors import UsageError
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gpubin.array.errors import ArrayIndexError, ArrayTypeError, integer, integers
 from gpubin.array.layout import Layout
+from gpubin.array.validation import ArrayIndexError, ArrayTypeError, integer, integers
 from gpubin.errors import UsageError
 
 

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gpubin.array.errors import AllocationError, ArrayTypeError, DestroyedError, DeviceError, instance, integer
 from gpubin.array.host import Bytes
+from gpubin.array.validation import AllocationError, ArrayTypeError, DestroyedError, DeviceError, instance, integer
 from gpubin.errors import MissingExtraError, UsageError
 
 # The values that the WebGPU specification gives to GPUBufferUsage.

@@ -5,8 +5,8 @@ Words after `--` go to the compiler as they are.
 
 import argparse
 
-from gpubin.binary.units import counted
 from gpubin.cli import common, formats, table, terminal
+from gpubin.io.units import counted
 from gpubin.toolchain.build import Build, Built, build
 from gpubin.toolchain.plan import LAYOUTS
 

@@ -4,8 +4,8 @@ import argparse
 
 from msgspec import structs
 
-from gpubin.binary.units import counted, format_size
 from gpubin.cli import common, formats, table, terminal
+from gpubin.io.units import counted, format_size
 from gpubin.toolchain.store import CacheEntry, cache
 
 EXAMPLES = ["gpubin cache", "gpubin cache --clear"]

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from gpubin.analysis.check import Check, by_gpu, check
-from gpubin.analysis.verdicts import Verdict
-from gpubin.binary.units import counted
+from gpubin.analysis.check.check import Check, by_gpu, check
+from gpubin.analysis.check.verdicts import Verdict
 from gpubin.cli import common, formats, table, terminal
+from gpubin.io.units import counted
 
 EXAMPLES = ["gpubin check torch.whl --gpu h100,rtx5090 --driver 550", "gpubin check .venv --gpu local"]
 _STYLES = {"native": "green", "jit": "cyan", "partial": "yellow", "none": "red", "unknown": "yellow"}

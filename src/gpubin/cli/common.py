@@ -6,14 +6,14 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpubin.binary.limits import Limits
-from gpubin.binary.units import counted, format_size, parse_size
 from gpubin.cli import terminal
 from gpubin.cli.formats import FORMATS
 from gpubin.errors import UsageError
 from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.select import targets_of
+from gpubin.io.limits import Limits
+from gpubin.io.units import counted, format_size, parse_size
 from gpubin.model import Problem
 
 DONE, NO, BAD_USAGE, INCOMPLETE = 0, 1, 2, 3

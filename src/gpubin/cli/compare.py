@@ -7,8 +7,8 @@ import argparse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpubin.binary.units import counted
 from gpubin.cli import common, formats, launching, table, terminal
+from gpubin.io.units import counted
 
 __doc__ = f"{__doc__}{launching.NOTES}"
 EXAMPLES = [

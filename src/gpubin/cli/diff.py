@@ -5,11 +5,11 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpubin.analysis.diff import Change, Diff, diff
-from gpubin.binary.units import counted, format_size
+from gpubin.analysis.diff.diff import Change, Diff, diff
 from gpubin.cli import common, formats, table, terminal
 from gpubin.inventory.names import demangle
 from gpubin.inventory.select import target_order
+from gpubin.io.units import counted, format_size
 
 EXAMPLES = ["gpubin diff old.whl new.whl", "gpubin diff gpu-baseline.json new.whl --fail-on lost-gpu,spills,size:+2%"]
 _SCREENFUL = 12

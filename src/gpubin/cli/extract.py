@@ -2,9 +2,9 @@
 
 import argparse
 
-from gpubin.binary.units import counted, format_size
 from gpubin.cli import common, formats, table, terminal
 from gpubin.inventory.select import split_list
+from gpubin.io.units import counted, format_size
 from gpubin.rewrite.extract import Extracted, extract
 
 EXAMPLES = ["gpubin extract torch.whl -o cubins --target sm_90 --name '*softmax*'"]

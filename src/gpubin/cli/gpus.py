@@ -2,7 +2,7 @@
 
 import argparse
 
-from gpubin.analysis.gpus import VENDOR_NAMES, Product, gpus
+from gpubin.analysis.check.gpus import VENDOR_NAMES, Product, gpus
 from gpubin.cli import common, formats, terminal
 
 EXAMPLES = ["gpubin gpus", "gpubin gpus --format csv"]

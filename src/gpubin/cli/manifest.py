@@ -2,8 +2,8 @@
 
 import argparse
 
-from gpubin.binary.units import counted
 from gpubin.cli import common, formats, table, terminal
+from gpubin.io.units import counted
 from gpubin.toolchain.manifest import RR_NAMES, Pin, manifest, parse_owner
 
 EXAMPLES = [

@@ -7,9 +7,9 @@ import argparse
 
 from msgspec import structs
 
-from gpubin.binary.units import format_size
 from gpubin.cli import common, formats, table, terminal
 from gpubin.errors import UsageError
+from gpubin.io.units import format_size
 from gpubin.rewrite.prune import Pruned, PrunedLibrary, prune
 
 EXAMPLES = ["gpubin prune torch.whl --for h100 -o dist/", "gpubin prune libfoo.so --keep sm_80,compute_80 --dry-run"]

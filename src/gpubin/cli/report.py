@@ -2,7 +2,7 @@
 
 import argparse
 
-from gpubin.analysis.report import report
+from gpubin.analysis.report.report import report
 from gpubin.cli import common
 
 EXAMPLES = ["gpubin report dist/*.whl -o gpu-report.html"]

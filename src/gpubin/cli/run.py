@@ -4,9 +4,9 @@ import argparse
 import contextlib
 import os
 
-from gpubin.binary.output import atomic_file, same_file
 from gpubin.cli import common, launching, terminal
 from gpubin.errors import UsageError
+from gpubin.io.output import atomic_file, same_file
 
 __doc__ = f"{__doc__}\n{launching.NOTES}"
 EXAMPLES = [

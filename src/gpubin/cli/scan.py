@@ -5,12 +5,12 @@ import sys
 
 from msgspec import structs
 
-from gpubin.binary.units import counted, format_size
 from gpubin.cli import common, formats, terminal
 from gpubin.errors import UsageError
 from gpubin.fleet.scan import scan
 from gpubin.inventory import paths
 from gpubin.inventory.paths import cannot_open
+from gpubin.io.units import counted, format_size
 
 EXAMPLES = [
     "gpubin scan mirror/ -o audit --gpu b200,mi355x",

@@ -4,10 +4,10 @@ import argparse
 
 from msgspec import structs
 
-from gpubin.analysis.size import GROUPINGS, SizeRow, size, summed
-from gpubin.binary.units import format_size
+from gpubin.analysis.size.size import GROUPINGS, SizeRow, size, summed
 from gpubin.cli import common, formats, table, terminal
 from gpubin.inventory.names import demangle
+from gpubin.io.units import format_size
 
 EXAMPLES = ["gpubin size torch.whl --by template", "gpubin size dist/*.whl --max-download 400MiB"]
 _SCREENFUL = 18

@@ -6,8 +6,8 @@ import os
 from msgspec import structs
 
 from gpubin.analysis.summary import LibrarySummary, Summary, summary
-from gpubin.binary.units import counted, format_size
 from gpubin.cli import common, formats, table, terminal
+from gpubin.io.units import counted, format_size
 
 EXAMPLES = ["gpubin torch.whl", "gpubin summary .venv --format json"]
 _VENDORS = {"nvidia": "NVIDIA CUDA", "amd": "AMD ROCm"}

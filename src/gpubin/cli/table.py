@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from gpubin.binary.units import format_size
 from gpubin.cli import terminal
+from gpubin.io.units import format_size
 
 Row = Mapping[str, Any]
 _SAMPLE = 400

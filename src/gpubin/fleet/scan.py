@@ -11,15 +11,15 @@ import msgspec
 from msgspec import Struct
 
 from gpubin import version
-from gpubin.analysis.gpus import resolve
-from gpubin.binary.limits import Limits
-from gpubin.binary.output import StrPath, path_list, writing
-from gpubin.binary.units import format_size
+from gpubin.analysis.check.gpus import resolve
 from gpubin.errors import UsageError
 from gpubin.inventory import paths
-from gpubin.inventory.scan import Options
+from gpubin.inventory.locate import Options
 from gpubin.inventory.select import Patterns
-from gpubin.inventory.threads import job_count
+from gpubin.io.limits import Limits
+from gpubin.io.output import StrPath, path_list, writing
+from gpubin.io.threads import job_count
+from gpubin.io.units import format_size
 from gpubin.model import Problem
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpubin.binary.output import temporary_name, write_file, writing
 from gpubin.errors import OutputError
 from gpubin.fleet import schema
 from gpubin.fleet.schema import pa, pq
+from gpubin.io.output import temporary_name, write_file, writing
 
 LABEL_NAME = "gpubin-scan.json"
 # Outside the tables' folders, where no reader's glob meets a half-written file.

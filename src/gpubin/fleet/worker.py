@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from msgspec import Struct, structs
 
 from gpubin import version
-from gpubin.analysis.check import vendors_in, verdicts
-from gpubin.analysis.facts import Facts
-from gpubin.analysis.verdicts import Verdict
+from gpubin.analysis.check.check import vendors_in, verdicts
+from gpubin.analysis.check.evidence import Facts
+from gpubin.analysis.check.verdicts import Verdict
 from gpubin.errors import ClusterError, InputError
 from gpubin.fleet.shards import Done, Shards
 from gpubin.inventory import paths
 from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.locate import Options
 from gpubin.inventory.parts import unpacked_size
 from gpubin.inventory.rows import object_row, origin_row, problem_row
-from gpubin.inventory.scan import Options
 from gpubin.inventory.select import targets_of
 from gpubin.model import Detail, Gpu, Kernel, Location, Problem
 

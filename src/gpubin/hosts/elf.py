@@ -4,9 +4,9 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpubin.binary.limits import Meter
-from gpubin.binary.span import Span, align_up, text
 from gpubin.hosts.section import Section
+from gpubin.io.limits import Meter
+from gpubin.io.span import Span, align_up, text
 
 MAGIC = b"\x7fELF"
 ET_REL = 1

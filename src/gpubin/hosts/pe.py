@@ -2,11 +2,11 @@
 
 import struct
 
-from gpubin.binary.limits import Meter
-from gpubin.binary.pieces import Edit, chunks, edited, overwrite
-from gpubin.binary.span import Span, text
 from gpubin.hosts.elf import string_at
 from gpubin.hosts.section import Section
+from gpubin.io.limits import Meter
+from gpubin.io.pieces import Edit, chunks, edited, overwrite
+from gpubin.io.span import Span, text
 
 _FILE_HEADER = struct.Struct("<HHIIIHH")
 _BIG_HEADER = struct.Struct("<HHHHI16s16xIII")

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Self, TypeAlias
 
-from gpubin.binary.limits import Limits
 from gpubin.errors import UsageError
 from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.locate import Options
 from gpubin.inventory.names import name_matcher
 from gpubin.inventory.objects import CodeObject
-from gpubin.inventory.scan import Options
 from gpubin.inventory.select import Patterns, selector
+from gpubin.io.limits import Limits
 from gpubin.model import Detail, Kernel, Problem
 
 Input: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview

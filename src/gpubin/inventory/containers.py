@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gpubin.amd import bundle, ccob, kpack, offload
-from gpubin.binary.codecs import Stream
-from gpubin.binary.entry import Entry, payload_kind
-from gpubin.binary.limits import Limits, Meter
-from gpubin.binary.span import Span
-from gpubin.cuda import fatbin
 from gpubin.errors import LimitError, ReadError
 from gpubin.hosts.elf import ET_REL, Elf
 from gpubin.inventory.parts import Container
+from gpubin.io.codecs import Stream
+from gpubin.io.limits import Limits, Meter
+from gpubin.io.span import Span
 from gpubin.model import Problem
+from gpubin.vendors.amd import bundle, ccob, kpack, offload
+from gpubin.vendors.entry import Entry, payload_kind
+from gpubin.vendors.nvidia import fatbin
 
 
 class Format(NamedTuple):
@@ -92,8 +92,8 @@ def _split_archive(archive: Container) -> list[Container]:
 
 def bare_object(span: Span, found_by: str, meter: Meter) -> Container:
     """A cubin or AMD code object that no container surrounds. A fault is kept as the entry's problem."""
-    from gpubin.amd import codeobject
-    from gpubin.cuda import cubin
+    from gpubin.vendors.amd import codeobject
+    from gpubin.vendors.nvidia import cubin
 
     entry = Entry(payload_kind(span.peek(20)) or "unknown", None, Stream.plain(span))
     container = Container("bare", span, found_by, [entry])

@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from gpubin.binary.codecs import Decoder, Stream, decode_start, lz4_start
-from gpubin.binary.entry import Entry, payload_kind
-from gpubin.binary.output import StrPath, same_file
-from gpubin.binary.source import Shelf
-from gpubin.binary.span import Span
-from gpubin.binary.units import apportion
 from gpubin.errors import DamageError, LimitError, ReadError, UnsupportedError, UsageError
 from gpubin.inventory import objects, paths
+from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import CodeObject, entry_of
 from gpubin.inventory.parts import Container, Part
-from gpubin.inventory.scan import Options
-from gpubin.inventory.threads import job_count, ordered_map
 from gpubin.inventory.walk import Walk
+from gpubin.io.codecs import Decoder, Stream, decode_start, lz4_start
+from gpubin.io.output import StrPath, same_file
+from gpubin.io.source import Shelf
+from gpubin.io.span import Span
+from gpubin.io.threads import job_count, ordered_map
+from gpubin.io.units import apportion
 from gpubin.model import Contents, Detail, Problem
+from gpubin.vendors.entry import Entry, payload_kind
 
 R = TypeVar("R")
 

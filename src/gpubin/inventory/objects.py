@@ -7,16 +7,16 @@ from typing import Protocol, TypeVar
 
 from msgspec import structs
 
-from gpubin.amd import targets
-from gpubin.binary.entry import Entry, payload_kind
-from gpubin.binary.limits import Limits
-from gpubin.binary.span import Span
+from gpubin.io.limits import Limits
+from gpubin.io.span import Span
 from gpubin.model import Contents, Detail, Kernel, Location, Problem
+from gpubin.vendors.amd import targets
+from gpubin.vendors.entry import Entry, payload_kind
 
 R = TypeVar("R")
 
 # Imported on first use: `list` needs none of them, and they take a fifth of its start-up time.
-_READERS = {"cubin": "cuda.cubin", "ptx": "cuda.ptx", "relocatable-ptx": "cuda.ptx", "amdgpu": "amd.codeobject"}
+_READERS = {"cubin": "nvidia.cubin", "ptx": "nvidia.ptx", "relocatable-ptx": "nvidia.ptx", "amdgpu": "amd.codeobject"}
 KINDS = (*_READERS, "ltoir", "tileir", "bitcode", "spirv", "sycl", "unknown")
 _NVIDIA_TARGET = re.compile(r"(?:sm|compute|lto|tile)_(\d+)")
 
@@ -148,7 +148,7 @@ def contents(found: CodeObject, payload: Span, detail: Detail) -> Contents:
     # In a large compressed bundle the kind was inferred from the id. The bytes have the last word.
     if found.kind == "amdgpu" and payload_kind(payload.peek(20)) in ("bitcode", "spirv"):
         return Contents(None, [], has_data=True)
-    reader = importlib.import_module(f"gpubin.{_READERS[found.kind]}")
+    reader = importlib.import_module(f"gpubin.vendors.{_READERS[found.kind]}")
     result: Contents = reader.read(payload, detail, found._owner.limits.meter(payload))
     if found.target and result.target and _disagree(found.target, result.target):
         message = f"listed as {found.target}, but the code itself says {result.target}"

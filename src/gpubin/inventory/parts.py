@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from gpubin.binary.entry import Entry
-from gpubin.binary.span import Span
+from gpubin.io.span import Span
 from gpubin.model import Location, Problem
+from gpubin.vendors.entry import Entry
 
 if TYPE_CHECKING:
-    from gpubin.amd.kpack import Reference
     from gpubin.inventory.objects import CodeObject
+    from gpubin.vendors.amd.kpack import Reference
 
 
 class Container(Struct, eq=False):

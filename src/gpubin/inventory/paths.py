@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpubin.binary.span import text
 from gpubin.errors import InputError, cause
+from gpubin.io.span import text
 from gpubin.model import Location, Problem
 
 

@@ -4,17 +4,17 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpubin.amd import bundle, ccob
-from gpubin.binary import codecs
-from gpubin.binary.entry import Entry, payload_kind
-from gpubin.binary.limits import Meter
-from gpubin.binary.span import Span
-from gpubin.cuda import fatbin
 from gpubin.errors import ReadError
 from gpubin.hosts import elf
 from gpubin.inventory import containers
 from gpubin.inventory.parts import Container
+from gpubin.io import codecs
+from gpubin.io.limits import Meter
+from gpubin.io.span import Span
 from gpubin.model import Location, Problem
+from gpubin.vendors.amd import bundle, ccob
+from gpubin.vendors.entry import Entry, payload_kind
+from gpubin.vendors.nvidia import fatbin
 
 # Small enough to stay in the processor's cache for all the passes over it.
 _WINDOW = 512 << 10
@@ -77,7 +77,7 @@ def _hits(window: bytes, signatures: Sequence[Signature]) -> list[int]:
 
 
 def _validate(span: Span, found_by: str, meter: Meter) -> Container | None:
-    from gpubin.cuda import cubin
+    from gpubin.vendors.nvidia import cubin
 
     head = span.peek(32)
     try:
@@ -121,7 +121,7 @@ def _starts_well(entry: Entry) -> bool:
 
 
 def _compressed_cubin(span: Span, found_by: str, meter: Meter) -> Container | None:
-    from gpubin.cuda import cubin
+    from gpubin.vendors.nvidia import cubin
 
     stored, size = codecs.zstd_frame(span, meter)
     meter.spend(stored)

@@ -5,15 +5,15 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from gpubin.binary.limits import Budget
-from gpubin.binary.source import Shelf, Source
-from gpubin.binary.span import Span
+from gpubin.archives import ar
 from gpubin.errors import DamageError, ReadError, cause
-from gpubin.hosts import ar
 from gpubin.inventory import paths
+from gpubin.inventory.locate import Options, scan
 from gpubin.inventory.parts import Part
-from gpubin.inventory.scan import Options, scan
-from gpubin.inventory.threads import heavy_first_map
+from gpubin.io.limits import Budget
+from gpubin.io.source import Shelf, Source
+from gpubin.io.span import Span
+from gpubin.io.threads import heavy_first_map
 from gpubin.model import Location, Problem
 
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
@@ -151,7 +151,7 @@ class Walk:
     def _zip_members(
         self, archive: Part, span: Span, budget: Budget
     ) -> Iterator[tuple[str, Part, Callable[[], Span] | None]]:
-        from gpubin.hosts import zip as zips
+        from gpubin.archives import zipreader as zips
 
         try:
             infos = zips.directory(span)

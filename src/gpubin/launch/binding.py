@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence, Set
 
-from gpubin.binary.units import counted
 from gpubin.errors import UsageError
 from gpubin.inventory.names import template_name
+from gpubin.io.units import counted
 from gpubin.launch.arguments import Argument, Memory, as_list, memories, normalise, strided
 from gpubin.model import Kernel, Param
 

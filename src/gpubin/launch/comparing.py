@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from msgspec import Struct
 
-from gpubin.binary.output import StrPath
 from gpubin.errors import UsageError
+from gpubin.io.output import StrPath
 from gpubin.launch import guards, saved
 from gpubin.launch.arguments import Array, Memory, as_list, leaves, memories, normalise
 from gpubin.launch.interface import Origin

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gpubin.cuda import compat
 from gpubin.errors import MissingExtraError, UsageError
 from gpubin.inventory.binary import opened
 from gpubin.inventory.names import demangle
@@ -17,6 +16,7 @@ from gpubin.launch.arguments import Array, memories
 from gpubin.launch.binding import checked
 from gpubin.launch.interface import GUARD, Launch, LaunchError, Origin, extent, source_name
 from gpubin.model import Kernel
+from gpubin.vendors.nvidia import compat
 
 # More than this has to be asked for, kernel by kernel.
 _DEFAULT_SHARED_BYTES = 48 << 10

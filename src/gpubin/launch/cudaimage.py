@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpubin.cuda import compat
-from gpubin.cuda.ptxtext import as_utf8
 from gpubin.errors import InputError, RefusedError, UsageError
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import demangle, name_matcher, template_name
 from gpubin.inventory.objects import CodeObject, file_bytes
 from gpubin.launch.interface import listed
 from gpubin.model import Contents, Detail, Fit, Kernel
+from gpubin.vendors.nvidia import compat
+from gpubin.vendors.nvidia.ptxtext import as_utf8
 
 _AMD = "is AMD code, and launching AMD code is not offered"
 

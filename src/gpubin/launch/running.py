@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
-from gpubin.binary.output import StrPath, same_file
-from gpubin.binary.units import counted
 from gpubin.errors import UsageError
+from gpubin.io.output import StrPath, same_file
+from gpubin.io.units import counted
 from gpubin.launch import guards, saved
 from gpubin.launch.arguments import as_list, fingerprint, memories
 from gpubin.launch.interface import Launch, Origin

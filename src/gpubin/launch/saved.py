@@ -11,9 +11,9 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from gpubin.binary.output import StrPath, atomic_file
 from gpubin.errors import InputError, UsageError
 from gpubin.inventory.paths import cannot_open
+from gpubin.io.output import StrPath, atomic_file
 from gpubin.launch.arguments import Argument, Array, fingerprint, leaves, memories
 from gpubin.launch.guards import Observed, Results
 from gpubin.launch.interface import Origin

@@ -15,7 +15,7 @@ from gpubin.launch.arguments import Array, Memory, memories, normalise
 from gpubin.launch.cuda import CudaKernel
 from gpubin.launch.guards import elements
 from gpubin.launch.interface import Launch, Origin, Prepared, source_name
-from gpubin.launch.webgpu import Shader
+from gpubin.launch.shader import Shader
 
 Runnable: TypeAlias = Launch | Callable[..., object]
 _LARGEST_SHADER = 64 << 20

@@ -7,9 +7,9 @@ attempt with `NotProvedError`.
 import struct
 from collections.abc import Iterator
 
-from gpubin.binary.pieces import Edit, overwrite
 from gpubin.hosts import elf as elves
 from gpubin.hosts.elf import Elf, SectionHeader
+from gpubin.io.pieces import Edit, overwrite
 from gpubin.rewrite import coderefs
 from gpubin.rewrite.packing import NotProvedError, Packed
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpubin.binary.pieces import Edit, Zeros, length, overwrite
-from gpubin.binary.span import Span
 from gpubin.hosts import elf as elves
 from gpubin.hosts.elf import Elf, SectionHeader, Segment
+from gpubin.io.pieces import Edit, Zeros, length, overwrite
+from gpubin.io.span import Span
 from gpubin.rewrite import coderefs, packing
 from gpubin.rewrite.elfrefs import References
 from gpubin.rewrite.packing import NotProvedError, Slot

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from gpubin.binary.output import StrPath, safe_name, write_file, writing
-from gpubin.binary.span import Span
 from gpubin.errors import OutputError, UsageError
 from gpubin.inventory import objects, paths
 from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.select import Patterns
+from gpubin.io.output import StrPath, safe_name, write_file, writing
+from gpubin.io.span import Span
 from gpubin.model import Location
 
 _EXTENSIONS = {

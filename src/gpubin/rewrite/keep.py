@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpubin.amd import compat as amd
-from gpubin.analysis.facts import Facts
-from gpubin.analysis.libraries import LINK_ONLY_KINDS, Unit
-from gpubin.analysis.loading import fits, is_jit
-from gpubin.analysis.verdicts import settings
-from gpubin.cuda import compat as cuda
+from gpubin.analysis.check.evidence import Facts
+from gpubin.analysis.check.libraries import LINK_ONLY_KINDS, Unit
+from gpubin.analysis.check.loading import fits, is_jit
+from gpubin.analysis.check.verdicts import settings
 from gpubin.inventory.objects import CodeObject, entry_of
 from gpubin.inventory.parts import Container
 from gpubin.model import Fit, Gpu
+from gpubin.vendors.amd import compat as amd
+from gpubin.vendors.nvidia import compat as cuda
 
 
 class Wanted(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpubin.binary.pieces import Edit, Piece, Zeros, length
-from gpubin.binary.span import align_up
+from gpubin.io.pieces import Edit, Piece, Zeros, length
+from gpubin.io.span import align_up
 
 
 class Slot(NamedTuple):

@@ -8,24 +8,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import msgspec
 from msgspec import Struct
 
-from gpubin.analysis.attribution import accounts
-from gpubin.analysis.check import by_gpu, vendors_in, verdicts
-from gpubin.analysis.facts import Facts
-from gpubin.analysis.gpus import distinct_gpus, resolve
-from gpubin.analysis.verdicts import RANKS, Verdict, is_loss
-from gpubin.binary.limits import Limits
-from gpubin.binary.output import StrPath, writing
-from gpubin.binary.pieces import Piece, length
-from gpubin.binary.source import Shelf
-from gpubin.binary.span import Span
+from gpubin.analysis.check.check import by_gpu, vendors_in, verdicts
+from gpubin.analysis.check.evidence import Facts
+from gpubin.analysis.check.gpus import distinct_gpus, resolve
+from gpubin.analysis.check.verdicts import RANKS, Verdict, is_loss
+from gpubin.analysis.size.attribution import accounts
 from gpubin.errors import ReadError, RefusedError, UsageError
 from gpubin.hosts import pe
 from gpubin.inventory import objects
 from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.parts import Container, Part, unpacked_size, zipped_size
-from gpubin.inventory.scan import Options
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
+from gpubin.io.limits import Limits
+from gpubin.io.output import StrPath, writing
+from gpubin.io.pieces import Piece, length
+from gpubin.io.source import Shelf
+from gpubin.io.span import Span
 from gpubin.model import Gpu, Problem
 from gpubin.rewrite import keep as keeping
 from gpubin.rewrite import rebuild, staging

@@ -3,19 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpubin.amd import bundle, ccob
-from gpubin.binary import pieces as piecework
-from gpubin.binary.pieces import Edit, Piece
-from gpubin.binary.source import Shelf
-from gpubin.binary.span import Span
-from gpubin.cuda import fatbin
-from gpubin.hosts import ar, pe
+from gpubin.archives import ar
+from gpubin.hosts import pe
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, entry_of
 from gpubin.inventory.parts import Container, Part
-from gpubin.inventory.threads import ordered_map
+from gpubin.io import pieces as piecework
+from gpubin.io.pieces import Edit, Piece
+from gpubin.io.source import Shelf
+from gpubin.io.span import Span
+from gpubin.io.threads import ordered_map
 from gpubin.rewrite import elfshrink, packing, wheel
 from gpubin.rewrite.packing import Slot
+from gpubin.vendors.amd import bundle, ccob
+from gpubin.vendors.nvidia import fatbin
 
 
 class Rebuilt(NamedTuple):

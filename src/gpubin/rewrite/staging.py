@@ -7,9 +7,9 @@ import stat
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpubin.binary.output import StrPath, same_file, temporary_name, writing
-from gpubin.binary.pieces import Piece, chunks
 from gpubin.errors import OutputError, UsageError
+from gpubin.io.output import StrPath, same_file, temporary_name, writing
+from gpubin.io.pieces import Piece, chunks
 
 # New contents, by the device and inode of the old file, so that every hard link to it gets them.
 Contents = Mapping[tuple[int, int], Sequence[Piece]]

@@ -9,12 +9,12 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from gpubin.binary.pieces import Piece, chunks
-from gpubin.binary.source import Shelf
-from gpubin.binary.span import Span
-from gpubin.hosts import zip as zips
-from gpubin.hosts import zipwriter
-from gpubin.inventory.threads import ordered_map
+from gpubin.archives import zipreader as zips
+from gpubin.archives import zipwriter
+from gpubin.io.pieces import Piece, chunks
+from gpubin.io.source import Shelf
+from gpubin.io.span import Span
+from gpubin.io.threads import ordered_map
 
 NOTE_NAME = "gpubin-prune.json"
 _RECORD = re.compile(r"[^/]+\.dist-info/RECORD")

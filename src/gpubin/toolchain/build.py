@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from gpubin.binary.output import StrPath, path_list, temporary_name, writing
 from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cause
 from gpubin.inventory.select import Patterns
-from gpubin.inventory.threads import job_count
+from gpubin.io.output import StrPath, path_list, temporary_name, writing
+from gpubin.io.threads import job_count
 from gpubin.toolchain import compilers, images, plan, transcript
 from gpubin.toolchain.compilers import Recipe
 from gpubin.toolchain.headers import UncacheableError

@@ -4,16 +4,16 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from gpubin.amd import bundle, ccob, targets
-from gpubin.binary.limits import Limits
-from gpubin.binary.pieces import Piece, joined
-from gpubin.binary.span import Span
-from gpubin.cuda import fatbin
 from gpubin.errors import ReadError, RefusedError, UsageError
 from gpubin.hosts.elf import Elf
 from gpubin.inventory.binary import open as open_binary
+from gpubin.io.limits import Limits
+from gpubin.io.pieces import Piece, joined
+from gpubin.io.span import Span
 from gpubin.model import Location
 from gpubin.toolchain.plan import Job, vendor_of
+from gpubin.vendors.amd import bundle, ccob, targets
+from gpubin.vendors.nvidia import fatbin
 
 _HOST = "host-x86_64-unknown-linux-gnu-"
 _ABI_VERSION_AT, _AMD_V4 = 8, 2

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from gpubin.binary.limits import Limits
-from gpubin.binary.output import StrPath, path_list, same_file, write_file
 from gpubin.errors import ReadError, RefusedError, UsageError
 from gpubin.inventory import binary, paths
 from gpubin.inventory.paths import cannot_open
+from gpubin.io.limits import Limits
+from gpubin.io.output import StrPath, path_list, same_file, write_file
 from gpubin.model import Param
 from gpubin.toolchain import manifest_file
 from gpubin.toolchain.manifest_modules import Definition, definitions

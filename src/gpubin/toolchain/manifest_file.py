@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from gpubin.cuda.ptxtext import as_utf8
 from gpubin.errors import InputError, cause
+from gpubin.vendors.nvidia.ptxtext import as_utf8
 
 NAME = "d4r-kernels.txt"
 VERSION = 1

@@ -8,16 +8,16 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from gpubin.binary.codecs import Decoder
-from gpubin.binary.entry import Entry
-from gpubin.binary.limits import Budget, Limits
-from gpubin.binary.source import CHUNK
-from gpubin.binary.span import Span
-from gpubin.cuda import fatbin, ptx
 from gpubin.errors import DamageError, ReadError
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.scan import Options
+from gpubin.inventory.locate import Options
+from gpubin.io.codecs import Decoder
+from gpubin.io.limits import Budget, Limits
+from gpubin.io.source import CHUNK
+from gpubin.io.span import Span
 from gpubin.model import Detail, Location, Param
+from gpubin.vendors.entry import Entry
+from gpubin.vendors.nvidia import fatbin, ptx
 
 # A header, and the start of an entry whose own header has a believable size.
 _FATBIN = re.compile(re.escape(fatbin.MAGIC) + rb"(?=\x01\0\x10\0(?:.{6}\0\0.{6}\0\0|.{0,15}\Z))", re.DOTALL)

@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpubin.amd import targets
-from gpubin.binary.output import same_file
 from gpubin.errors import InputError, OutputError, UsageError
 from gpubin.inventory.paths import cannot_open
 from gpubin.inventory.select import Patterns, split_list
+from gpubin.io.output import same_file
+from gpubin.vendors.amd import targets
 
 LAYOUTS = ("plain", "tensile")
 _NVIDIA = re.compile(r"(?:sm|compute)_[1-9]\d{1,2}[af]?")

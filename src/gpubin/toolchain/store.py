@@ -17,9 +17,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from gpubin.binary.output import StrPath, write_file, writing
-from gpubin.binary.units import parse_size
 from gpubin.errors import InputError, UsageError
+from gpubin.io.output import StrPath, write_file, writing
+from gpubin.io.units import parse_size
 from gpubin.toolchain.inputs import Facts, Observer, digest
 
 _OPENING = b"gpubin-cache 1"

@@ -1,0 +1,160 @@
+"""Where the bytes go."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+from msgspec import Struct
+
+from gpubin.analysis.size.attribution import Account, Cost, accounts
+from gpubin.errors import UsageError
+from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.names import stable_name, template_name
+from gpubin.inventory.objects import CodeObject
+from gpubin.io.units import apportion, format_size
+from gpubin.model import Contents, Detail, Kernel, Problem
+
+GROUPINGS = ("target", "file", "kernel", "template", "duplicate")
+NOT_CODE, NOT_READABLE, NOT_DUPLICATED = (
+    "(device data and metadata)",
+    "(objects with no readable kernels)",
+    "(not duplicated)",
+)
+# x86-64 code reaches its data with signed 32-bit offsets, so a library past 2 GiB stops linking.
+_NEAR_LINK_LIMIT = (2 << 30) * 8 // 10
+
+
+class SizeRow(Struct):
+    name: str
+    stored_bytes: int = 0
+    decoded_bytes: int = 0
+    download_bytes: int = 0
+    estimated: bool = False
+    """Whether `stored_bytes` includes a share of something larger."""
+    download_estimated: bool = False
+    count: int | None = None
+    """How many objects or kernels it sums. None for a row of overhead."""
+    target: str | None = None
+    """For duplicates."""
+
+    def add(
+        self, cost: Cost, *, estimated: bool = False, exact_download: bool = False, count: int | None = None
+    ) -> None:
+        self.stored_bytes += cost.stored
+        self.decoded_bytes += cost.decoded
+        self.download_bytes += cost.download
+        self.estimated |= estimated
+        self.download_estimated |= not exact_download
+        if count is not None:
+            self.count = (self.count or 0) + count
+
+
+class Size(Struct, frozen=True):
+    rows: tuple[SizeRow, ...]
+    """Largest first. They add up to `total`."""
+    total: SizeRow
+    warnings: tuple[str, ...]
+    problems: tuple[Problem, ...]
+
+
+class _Rows(dict[tuple[str, str | None], SizeRow]):
+    def __missing__(self, key: tuple[str, str | None]) -> SizeRow:
+        return self.setdefault(key, SizeRow(key[0], target=key[1]))
+
+
+def summed(name: str, rows: Sequence[SizeRow]) -> SizeRow:
+    total = SizeRow(name)
+    for row in rows:
+        cost = Cost(row.stored_bytes, row.decoded_bytes, row.download_bytes)
+        total.add(cost, estimated=row.estimated, exact_download=not row.download_estimated)
+    return total
+
+
+def size(source: Inputs | Binary, by: str = "target") -> Size:
+    if by not in GROUPINGS:
+        raise UsageError(f"cannot group by {by!r}; choose from {', '.join(GROUPINGS)}")
+    with opened(source) as inventory:
+        found = accounts(inventory)
+        rows = _Rows()
+        if by == "file":
+            _by_file(rows, found, inventory)
+        else:
+            for account in found:
+                for name, cost in account.overhead.items():
+                    rows[name, None].add(cost, exact_download=account.download_is_exact and not account.objects)
+            if by == "target":
+                _by_target(rows, found)
+            else:
+                _by_kernel(rows, found, inventory, by)
+        kept = [row for row in rows.values() if row.stored_bytes or row.decoded_bytes or row.download_bytes]
+        kept.sort(key=lambda row: (-row.stored_bytes, -row.decoded_bytes, row.name, row.target or ""))
+        if by == "duplicate":
+            kept.sort(key=lambda row: row.count is None)
+        total = summed("total", kept)
+        total.estimated, total.download_estimated = False, not all(account.download_is_exact for account in found)
+        return Size(tuple(kept), total, tuple(_warnings(found)), tuple(inventory.problems()))
+
+
+def target_label(found: CodeObject) -> str:
+    return found.target or f"({found.kind}, no target)"
+
+
+def _by_target(rows: _Rows, found: list[Account]) -> None:
+    for account in found:
+        for each, cost in account.objects.items():
+            rows[target_label(each), None].add(cost, estimated=each.stored_estimated, count=1)
+
+
+def _by_file(rows: _Rows, found: list[Account], inventory: Inventory) -> None:
+    for account in found:
+        location = account.library.location
+        name = (len(inventory.inputs) == 1 and not inventory.folders() and location.member) or location.path
+        row = rows[next(iter(account.overhead)) if account.library.format == "zip" else name, None]
+        for cost in [*account.overhead.values(), *account.objects.values()]:
+            row.add(cost, exact_download=account.download_is_exact)
+        row.count = len(account.objects) or None
+
+
+def kernel_costs(contents: Contents, cost: Cost) -> tuple[list[tuple[Kernel, Cost]], Cost]:
+    """Each kernel's code as a share of its object, and what is left over."""
+    sizes = contents.text_bytes or [kernel.code_bytes or 0 for kernel in contents.kernels]
+    # Symbols can overlap, and so claim more than the object holds.
+    decoded = apportion(cost.decoded, [*sizes, max(cost.decoded - sum(sizes), 0 if any(sizes) else 1)])
+    shares = list(map(Cost, apportion(cost.stored, decoded), decoded, apportion(cost.download, decoded)))
+    return list(zip(contents.kernels, shares, strict=False)), shares[-1]
+
+
+def _by_kernel(rows: _Rows, found: list[Account], inventory: Inventory, by: str) -> None:
+    pending: dict[CodeObject, tuple[Account, Cost]] = {
+        each: (account, cost) for account in found for each, cost in account.objects.items()
+    }
+    label: Callable[[str], str] = cache(template_name) if by == "template" else str
+    first_copies: dict[tuple[Account, str | None, str, str | None], tuple[CodeObject, str]] = {}
+    detail = Detail(resources=False, functions=True, code_hash=by == "duplicate")
+    for each, contents in inventory.contents(sorted(pending, key=lambda each: each.id), detail):
+        account, cost = pending.pop(each)
+        shares, rest = kernel_costs(contents, cost)
+        estimated = each.compression != "none"
+        rows[NOT_DUPLICATED if by == "duplicate" else NOT_CODE, None].add(rest, estimated=estimated)
+        for kernel, share in shares:
+            if by != "duplicate":
+                rows[label(kernel.name), None].add(share, estimated=estimated, count=1)
+                continue
+            key = (account, each.target, stable_name(kernel.name), kernel.code_hash)
+            first, name = first_copies.setdefault(key, (each, kernel.name))
+            if first is each or kernel.code_hash is None:
+                rows[NOT_DUPLICATED, None].add(share, estimated=estimated)
+            else:
+                rows[name, each.target].add(share, estimated=estimated, count=1)
+    for each, (_, cost) in pending.items():
+        rows[NOT_READABLE, None].add(cost, estimated=each.stored_estimated)
+
+
+def _warnings(found: list[Account]) -> Iterator[str]:
+    for account in found:
+        stored = sum(cost.stored for cost in account.objects.values())
+        if stored >= _NEAR_LINK_LIMIT:
+            yield (
+                f"{account.library.location.path} holds {format_size(stored)} of GPU code; "
+                "past 2 GiB (2.15 GB) a library can fail to link with 'relocation truncated to fit'"
+            )

@@ -1,0 +1,98 @@
+"""Members of `ar` archives, in the GNU, BSD and Windows dialects."""
+
+import re
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gpubin.io.limits import Meter
+from gpubin.io.pieces import Edit, Piece, edited, length, overwrite
+from gpubin.io.span import Span, text
+
+MAGIC = b"!<arch>\n"
+THIN_MAGIC = b"!<thin>\n"
+HEADER_SIZE = 60
+_SIZE_FIELD = slice(48, 58)
+_LONG_NAME = re.compile(rb"[^\n\0]*")
+_TABLES = re.compile(r"/|//|/SYM64/|/<\w+>/|__\.SYMDEF.*")
+
+
+class Member(NamedTuple):
+    name: str
+    header_offset: int
+    data: Span
+    declared_size: int
+    """More than the size of `data` when the archive is cut short."""
+
+    @property
+    def is_table(self) -> bool:
+        """Whether this is a symbol index or the list of long names, not a file."""
+        return _TABLES.fullmatch(self.name) is not None
+
+
+def members(span: Span, meter: Meter) -> Iterator[Member]:
+    offset, long_names = len(MAGIC), b""
+    while offset < span.size:
+        header = span.read(offset, HEADER_SIZE, "archive member header")
+        if not header.endswith(b"`\n") or not header[_SIZE_FIELD].strip().isdigit():
+            raise span.damage(f"archive member header is corrupt; {span.size - offset:,} bytes were not read", offset)
+        name, start = header[:16].rstrip(), offset + HEADER_SIZE
+        end = start + int(header[_SIZE_FIELD])
+        if name == b"//":
+            long_names = span.read(start, end - start, "archive name table")
+        elif name.startswith(b"#1/") and name[3:].isdigit():
+            size = min(int(name[3:]), end - start)
+            name, start = span.read(start, size, "archive member name").rstrip(b"\0"), start + size
+        elif name.startswith(b"/") and name[1:].isdigit():
+            match = _LONG_NAME.match(long_names, int(name[1:]))
+            name = (match[0].removesuffix(b"/") if match else b"") or name
+            meter.spend(len(name))
+        elif not name.startswith(b"/"):
+            name = name.removesuffix(b"/")
+        yield Member(text(name), offset, span.sub(start, min(end, span.size) - start), end - start)
+        span.check(start, end - start, f"archive member {text(name)}")
+        offset = end + end % 2
+
+
+def replace_members(span: Span, replacements: Mapping[int, Sequence[Piece]], meter: Meter) -> list[Piece]:
+    """The archive with new contents for the members whose data starts at these offsets, and its indexes updated."""
+    everything = list(members(span, meter))
+    edits, moved, shift = [], {}, 0
+    for member in everything:
+        moved[member.header_offset] = member.header_offset + shift
+        start = member.data.start - span.start
+        if start in replacements:
+            # A BSD name is counted as part of the data.
+            name_size = start - member.header_offset - HEADER_SIZE
+            size = name_size + length(replacements[start])
+            old_end = min(start + member.data.size + (start + member.data.size) % 2, span.size)
+            edits.append(overwrite(member.header_offset + _SIZE_FIELD.start, b"%-10d" % size))
+            edits.append(Edit(start, old_end - start, [*replacements[start], b"\n" * (size % 2)]))
+            shift += size - name_size + size % 2 - (old_end - start)
+
+    for position, member in enumerate(everything):
+        if shift and member.is_table and (index := _moved_index(member, position, moved)):
+            edits.append(overwrite(member.data.start - span.start, index))
+    return edited(span, edits)
+
+
+def _moved_index(member: Member, position: int, moved: dict[int, int]) -> bytes | None:
+    """A symbol index, with each member's new offset. None for a table that holds no offsets."""
+    data, bsd = bytearray(member.data.read()), member.name.startswith("__.SYMDEF")
+    if not bsd and member.name not in ("/", "/SYM64/"):
+        return None
+    # Windows has a second index of the same name, in the other byte order.
+    word = struct.Struct(("<" if bsd or position else ">") + ("Q" if "64" in member.name else "I"))
+    (count,) = member.data.unpack(word, 0, "archive index")
+    # BSD gives a size in bytes, and pairs of name and member. The others give a count, and members only.
+    places = (
+        range(2 * word.size, count + word.size, 2 * word.size)
+        if bsd
+        else range(word.size, (count + 1) * word.size, word.size)
+    )
+    for place in places:
+        old = word.unpack_from(data, place)[0] if place + word.size <= len(data) else None
+        if old not in moved:
+            raise member.data.damage("the archive index names a member that does not exist")
+        word.pack_into(data, place, moved[old])
+    return bytes(data)

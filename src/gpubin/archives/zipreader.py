@@ -1,0 +1,165 @@
+"""Members of wheels and other zip files.
+
+`zipfile` reads the directory. The members are read here, by position, so that threads can inflate several at once.
+"""
+
+import io
+import struct
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from gpubin.errors import DamageError, ReadError, UnsupportedError, cause
+from gpubin.io.codecs import Inflater
+from gpubin.io.source import CHUNK, Source
+from gpubin.io.span import Span
+from gpubin.model import Location
+
+LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
+LOCAL_MAGIC = b"PK\x03\x04"
+_ENCRYPTED, _SIZES_FOLLOW = 0x1, 0x8
+_LARGEST_IN_MEMORY = 4 << 20
+
+
+class _File(io.RawIOBase):
+    """A span as the seekable file that `zipfile` wants."""
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = (0, self._position, self._span.size)[whence] + offset
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._span.peek(len(buffer), self._position)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def read(self, size: int = -1) -> bytes:
+        return super().read(min(size, self._span.size)) or b""
+
+
+def directory(span: Span) -> list[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(_File(span)) as archive:
+            return archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, OverflowError, struct.error) as error:
+        raise span.damage(f"zip directory is missing or corrupt, as in a cut-off download ({error})") from None
+
+
+def salvage(span: Span) -> list[zipfile.ZipInfo]:
+    """The members that can be found from the front of a zip with no usable directory."""
+    found, offset = [], 0
+    while len(header := span.peek(LOCAL_HEADER.size, offset)) == LOCAL_HEADER.size:
+        magic, _, flags, method, _, _, crc, stored, size, name_size, extra_size = LOCAL_HEADER.unpack(header)
+        if magic != LOCAL_MAGIC or flags & _SIZES_FOLLOW or 0xFFFFFFFF in (stored, size):
+            break
+        info = zipfile.ZipInfo(span.peek(name_size, offset + LOCAL_HEADER.size).decode("utf-8", "backslashreplace"))
+        info.flag_bits, info.compress_type, info.CRC = flags, method, crc
+        info.compress_size, info.file_size, info.header_offset = stored, size, offset
+        found.append(info)
+        offset += LOCAL_HEADER.size + name_size + extra_size + stored
+    return found
+
+
+def overlapping(members: list[zipfile.ZipInfo]) -> set[zipfile.ZipInfo]:
+    """Members whose bytes belong to an earlier one, which is how a small zip claims terabytes."""
+    found, end = set(), 0
+    ordered = sorted(members, key=lambda info: info.header_offset)
+    for info in ordered:
+        if info.header_offset < end:
+            found.add(info)
+        else:
+            end = info.header_offset + LOCAL_HEADER.size + info.compress_size
+    return found
+
+
+def stored_data(span: Span, info: zipfile.ZipInfo, location: Location) -> Span:
+    try:
+        magic, *_, name_size, extra_size = span.unpack(LOCAL_HEADER, info.header_offset, "zip member header")
+        if magic != LOCAL_MAGIC:
+            raise span.damage("zip member header is corrupt")
+        start = info.header_offset + LOCAL_HEADER.size + name_size + extra_size
+        return span.sub(start, info.compress_size, "zip member").relocated(location)
+    except DamageError as error:
+        raise DamageError(location, error.problem.message) from None
+
+
+def open_member(span: Span, info: zipfile.ZipInfo, location: Location) -> Span:
+    """The member's checked contents. Unless it is stored plainly, they have a new source, which the caller closes."""
+    if info.flag_bits & _ENCRYPTED:
+        raise UnsupportedError(location, "zip member is encrypted")
+    stored = stored_data(span, info, location)
+    chunks = _checked(_decoded(stored, info, location), info, location)
+    if info.compress_type == zipfile.ZIP_STORED:
+        for _ in chunks:
+            pass
+        return stored
+    if info.file_size <= _LARGEST_IN_MEMORY:
+        return Span.of(b"".join(chunks), location)
+    try:
+        return Span(Source.from_chunks(chunks), location)
+    except OSError as error:
+        raise ReadError(location, f"cannot unpack to a temporary file: {cause(error)} (set TMPDIR)") from None
+
+
+def contents(span: Span, info: zipfile.ZipInfo, location: Location) -> Iterator[bytes]:
+    return _checked(_decoded(stored_data(span, info, location), info, location), info, location)
+
+
+def _decoded(stored: Span, info: zipfile.ZipInfo, location: Location) -> Iterator[bytes]:
+    if info.compress_type == zipfile.ZIP_STORED:
+        return stored.chunks()
+    if info.compress_type == zipfile.ZIP_DEFLATED:
+        return iter(Inflater(stored, raw=True))
+    if info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        return _decode_rare(stored, info.compress_type)
+    raise UnsupportedError(location, f"zip member uses compression method {info.compress_type}")
+
+
+def _decode_rare(stored: Span, method: int) -> Iterator[bytes]:
+    # zipfile reads these too, but with no bound on how much one read expands to.
+    import bz2
+    import lzma
+
+    decoder: bz2.BZ2Decompressor | lzma.LZMADecompressor
+    try:
+        if method == zipfile.ZIP_BZIP2:
+            decoder = bz2.BZ2Decompressor()
+        else:
+            # Four bytes of zip header, then LZMA's own properties; its usual header adds an unknown length.
+            decoder = lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=256 << 20)
+            decoder.decompress(stored.read(4, 5, "LZMA header") + b"\xff" * 8)
+            stored = stored.sub(9)
+        for chunk in stored.chunks():
+            while not decoder.eof and (chunk or not decoder.needs_input):
+                yield decoder.decompress(chunk, CHUNK)
+                chunk = b""
+    except (OSError, lzma.LZMAError) as error:
+        raise stored.damage(f"compressed data is corrupt ({error})") from None
+
+
+def _checked(chunks: Iterator[bytes], info: zipfile.ZipInfo, location: Location) -> Iterator[bytes]:
+    size = crc = 0
+    for chunk in chunks:
+        size += len(chunk)
+        if size > info.file_size:
+            break
+        crc = zlib_ng.crc32(chunk, crc)
+        yield chunk
+    if size != info.file_size:
+        found = "more" if size > info.file_size else f"{size:,}"
+        raise DamageError(location, f"zip member declares {info.file_size:,} bytes but holds {found}")
+    if crc != info.CRC:
+        raise DamageError(location, "zip member fails its CRC check")

@@ -1,0 +1,77 @@
+"""Writing a zip whose unchanged members are copied as stored, which `zipfile` cannot do."""
+
+import copy
+import struct
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+
+from zlib_ng import zlib_ng
+
+from gpubin.archives.zipreader import LOCAL_HEADER, LOCAL_MAGIC
+from gpubin.io.pieces import Piece
+from gpubin.io.source import Source
+
+_CENTRAL = struct.Struct("<4sBBHHHHHIIIHHHHHII")
+_END = struct.Struct("<4s4HIIH")
+_END64 = struct.Struct("<4sQHHIIQQQQ")
+_LOCATOR64 = struct.Struct("<4sIQI")
+_MAX32, _MAX16 = 0xFFFFFFFF, 0xFFFF
+_UTF8_NAME, _SIZES_FOLLOW = 0x800, 0x8
+
+
+def compress(like: zipfile.ZipInfo, data: Iterable[bytes]) -> tuple[zipfile.ZipInfo, Source]:
+    """New contents under an old member's name, mode and date. The caller closes the source."""
+    info = copy.copy(like)
+    info.CRC = info.file_size = 0
+    info.flag_bits &= _UTF8_NAME
+    deflater = None if like.compress_type == zipfile.ZIP_STORED else zlib_ng.compressobj(7, wbits=-15)
+    info.compress_type = zipfile.ZIP_DEFLATED if deflater else zipfile.ZIP_STORED
+
+    def stored() -> Iterator[bytes]:
+        for chunk in data:
+            info.CRC, info.file_size = zlib_ng.crc32(chunk, info.CRC), info.file_size + len(chunk)
+            yield deflater.compress(chunk) if deflater else chunk
+        yield deflater.flush() if deflater else b""
+
+    source = Source.from_chunks(stored())
+    info.compress_size = source.size
+    return info, source
+
+
+def write(members: Sequence[tuple[zipfile.ZipInfo, Piece]]) -> list[Piece]:
+    """A zip of members with their stored bytes. Extra fields, which hold owners and finer dates, are left out."""
+    pieces: list[Piece] = []
+    directory, offset = bytearray(), 0
+    for info, data in members:
+        name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+        wide = max(info.file_size, info.compress_size, offset) >= _MAX32
+        year, month, day, hour, minute, second = info.date_time
+        common = (
+            max(info.extract_version, 45 if wide else 20),
+            info.flag_bits & ~_SIZES_FOLLOW,
+            info.compress_type,
+            hour << 11 | minute << 5 | second // 2,
+            (year - 1980) << 9 | month << 5 | day,
+            info.CRC,
+            _MAX32 if wide else info.compress_size,
+            _MAX32 if wide else info.file_size,
+            len(name),
+        )
+        extra = struct.pack("<HHQQ", 1, 16, info.file_size, info.compress_size) if wide else b""
+        header = LOCAL_HEADER.pack(LOCAL_MAGIC, *common, len(extra)) + name + extra
+        extra = struct.pack("<HHQQQ", 1, 24, info.file_size, info.compress_size, offset) if wide else b""
+        tail = (len(extra), 0, 0, info.internal_attr, info.external_attr, _MAX32 if wide else offset)
+        directory += _CENTRAL.pack(b"PK\1\2", info.create_version, info.create_system, *common, *tail) + name + extra
+        pieces += [header, data]
+        offset += len(header) + info.compress_size
+
+    count, size = len(members), len(directory)
+    if count >= _MAX16 or offset + size >= _MAX32:
+        directory += _END64.pack(b"PK\6\6", _END64.size - 12, 45, 45, 0, 0, count, count, size, offset)
+        directory += _LOCATOR64.pack(b"PK\6\7", 0, offset + size, 1)
+    count = min(count, _MAX16)
+    return [
+        *pieces,
+        bytes(directory),
+        _END.pack(b"PK\5\6", 0, 0, count, count, min(size, _MAX32), min(offset, _MAX32), 0),
+    ]

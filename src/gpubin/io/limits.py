@@ -1,0 +1,116 @@
+"""How much work an input may ask for. Every limit is decided here; the readers only ask."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct, structs
+
+from gpubin.errors import LimitError, UsageError
+from gpubin.io.span import Span
+from gpubin.model import Location
+
+# Small tables get this much for free, so that a tiny honest file never meets the ratio.
+_FREE_TABLE_BYTES = 1 << 20
+_FREE_MISSES = 30_000
+_RECORD_BYTES = 512
+# Each level of nesting takes a few of Python's stack frames.
+_GREATEST_DEPTH = 100
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """The defaults admit the largest published libraries with room to spare."""
+
+    max_unit_bytes: int = 2 << 30
+    """The decoded size of one compressed stream."""
+    max_input_bytes: int = 8 << 30
+    """Everything decoded from one input file, unless `max_ratio` times its size is more."""
+    max_ratio: int = 200
+    max_depth: int = 8
+    """Archives inside archives."""
+    max_reread: int = 16
+    """How many times over the tables of one object may cover its bytes."""
+
+    def __post_init__(self) -> None:
+        for name, value in structs.asdict(self).items():
+            if not isinstance(value, int) or value < 0:
+                raise UsageError(f"{name} must be a whole number, 0 or more, not {value!r}")
+        if self.max_depth > _GREATEST_DEPTH:
+            raise UsageError(f"max_depth can be at most {_GREATEST_DEPTH}, not {self.max_depth}")
+
+    def check_unit(self, location: Location, decoded: int) -> None:
+        if decoded > self.max_unit_bytes:
+            raise LimitError(
+                location,
+                f"decodes to {decoded:,} bytes, over the limit of {self.max_unit_bytes:,} (--max-unit-bytes raises it)",
+            )
+
+    def check_member(self, location: Location, stored: int, decoded: int) -> None:
+        # A member goes to a temporary file, not to memory, so a huge one may pass at a believable ratio.
+        if decoded > stored * self.max_ratio:
+            self.check_unit(location, decoded)
+
+    def check_depth(self, location: Location, depth: int) -> None:
+        if depth >= self.max_depth:
+            raise LimitError(
+                location, f"archives are nested deeper than the limit of {self.max_depth} (--max-depth raises it)"
+            )
+
+    def meter(self, span: Span, size: int = 0) -> "Meter":
+        """`size` is the length of the whole, where `span` is only its start."""
+        return Meter(self, span, max(span.size, size) * self.max_reread + _FREE_TABLE_BYTES)
+
+
+class Meter:
+    """Counts the bytes that tables make us read. Entries that alias one another multiply work with no compression."""
+
+    __slots__ = ("_misses", "_span", "left", "limits")
+
+    def __init__(self, limits: Limits, span: Span, allowance: int) -> None:
+        self.limits = limits
+        self._span = span
+        self._misses = 0
+        self.left = allowance
+
+    def spend_miss(self) -> None:
+        """Charge for a search hit that took a parser to rule out. Honest files have a handful."""
+        self._misses += 1
+        self.spend(0 if self._misses <= _FREE_MISSES else 64 << 10)
+
+    def spend_record(self) -> None:
+        """Charge for one link of a chain whose links can be far smaller than honest ones are."""
+        self.spend(_RECORD_BYTES)
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise LimitError(
+                self._span.location(),
+                "headers and tables ask for more reading than the limit allows (--max-reread raises it)",
+            )
+
+
+class Budget:
+    """What one input may still decode. It is charged from declared sizes, before any work is done."""
+
+    def __init__(self, limits: Limits, input_size: int) -> None:
+        self._ratio = limits.max_ratio
+        self._total = self._left = max(limits.max_input_bytes, limits.max_ratio * input_size)
+
+    def admit(self, units: Sequence[tuple[int, int]]) -> list[bool]:
+        """Which of these (stored size, decoded size) siblings may be decoded.
+
+        When they do not all fit, the ones that expand suspiciously are refused outright. Admitting them until the
+        budget ran out would spend it on a bomb and turn away its honest siblings.
+        """
+        crowded = sum(decoded for _, decoded in units) > self._left
+        verdicts = []
+        for stored, decoded in units:
+            fits = decoded <= self._left and not (crowded and decoded > stored * self._ratio)
+            self._left -= decoded if fits else 0
+            verdicts.append(fits)
+        return verdicts
+
+    def refusal(self, location: Location) -> LimitError:
+        return LimitError(
+            location,
+            f"not decoded: the input expands past the limit of {self._total:,} bytes (--max-input-bytes raises it)",
+        )

@@ -1,0 +1,74 @@
+"""Outputs appear whole or not at all."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from gpubin.errors import OutputError, cause
+from gpubin.io.source import Buffer
+
+StrPath = str | os.PathLike[str]
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.+=,@-]")
+
+
+def path_list(given: StrPath | Iterable[StrPath]) -> list[str]:
+    """An argument that may be one path or several."""
+    return [os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
+def temporary_name(path: StrPath) -> str:
+    """A hidden name beside `path`, since a rename is atomic only within one file system."""
+    return os.path.join(os.path.dirname(path), f".gpubin-{os.urandom(8).hex()}.tmp")
+
+
+@contextlib.contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """Report a failure of the file system as an error about the output `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"{os.fspath(path)}: cannot write: {cause(error)}") from None
+
+
+@contextlib.contextmanager
+def atomic_file(path: StrPath, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only if the block ends without an error.
+
+    `durable` also guards against a power cut, at the cost of waiting for the disk.
+    """
+    if os.path.exists(path) and not os.path.isfile(path):
+        # Renaming over a device such as /dev/null would replace it.
+        raise OutputError(f"{os.fspath(path)}: cannot write: it exists and is not a regular file")
+    temporary = temporary_name(path)
+    try:
+        with writing(path):
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            with open(temporary, "xb+") as file:
+                yield file
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+            os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def write_file(path: StrPath, data: Buffer, *, durable: bool = True) -> None:
+    with atomic_file(path, durable=durable) as file:
+        file.write(data)
+
+
+def same_file(one: StrPath, other: StrPath) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return False
+
+
+def safe_name(name: str) -> str:
+    """A name from an input, made fit to be part of a file name on any system."""
+    return _UNSAFE.sub("_", name).strip(".-") or "_"

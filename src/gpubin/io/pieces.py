@@ -1,0 +1,56 @@
+"""A new file described as pieces of an old one, so that rewriting a gigabyte needs no gigabyte of memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from gpubin.io.source import CHUNK
+from gpubin.io.span import Span
+
+
+class Zeros(NamedTuple):
+    size: int
+
+
+Piece = bytes | Span | Zeros
+
+
+class Edit(NamedTuple):
+    """Replace `size` bytes at `offset` with the pieces, which may be shorter."""
+
+    offset: int
+    size: int
+    pieces: Sequence[Piece]
+
+
+def overwrite(offset: int, data: bytes) -> Edit:
+    return Edit(offset, len(data), [data])
+
+
+def length(pieces: Iterable[Piece]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else piece.size for piece in pieces)
+
+
+def edited(span: Span, edits: Iterable[Edit]) -> list[Piece]:
+    pieces: list[Piece] = []
+    position = 0
+    for edit in sorted(edits, key=lambda edit: edit[:2]):
+        if edit.offset < position:
+            raise span.damage("two structures that must be rewritten share these bytes", edit.offset)
+        pieces += [span.sub(position, edit.offset - position), *edit.pieces]
+        position = edit.offset + edit.size
+    return [*pieces, span.sub(position)]
+
+
+def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            yield piece
+        elif isinstance(piece, Span):
+            yield from piece.chunks()
+        else:
+            for done in range(0, piece.size, CHUNK):
+                yield bytes(min(CHUNK, piece.size - done))
+
+
+def joined(pieces: Iterable[Piece]) -> bytes:
+    return b"".join(chunks(pieces))

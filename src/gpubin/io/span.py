@@ -1,0 +1,111 @@
+"""A checked view of bytes that knows where it came from."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import structs
+
+from gpubin.errors import DamageError, ReadError, cause
+from gpubin.io.source import CHUNK, Buffer, Source
+from gpubin.model import Location
+
+
+class Span:
+    """A range of a source. Where a Python slice would shorten silently, a span raises.
+
+    `what` names the thing being read, for the error message.
+    """
+
+    __slots__ = ("_origin", "_origin_start", "size", "source", "start")
+
+    def __init__(self, source: Source, origin: Location) -> None:
+        self.source = source
+        self.start = 0
+        self.size = source.size
+        self._origin = origin
+        self._origin_start = 0
+
+    @classmethod
+    def of(cls, data: Buffer, origin: Location) -> "Span":
+        return cls(Source(data), origin)
+
+    def location(self, offset: int = 0) -> Location:
+        return self._origin.moved(self.start - self._origin_start + offset)
+
+    def damage(self, message: str, offset: int = 0) -> DamageError:
+        return DamageError(self.location(offset), message)
+
+    def check(self, offset: int, size: int, what: str) -> None:
+        if offset < 0 or size < 0:
+            raise self.damage(f"{what} has a negative offset or size")
+        if offset > self.size:
+            raise self.damage(f"{what} starts at byte {offset:,}, but there are only {self.size:,}")
+        if offset + size > self.size:
+            raise self.damage(f"{what} declares {size:,} bytes but {self.size - offset:,} remain", offset)
+
+    def sub(self, offset: int, size: int | None = None, what: str = "range") -> "Span":
+        if size is None:
+            size = max(self.size - offset, 0)
+        self.check(offset, size, what)
+        span = Span.__new__(Span)
+        span.source, span.start, span.size = self.source, self.start + offset, size
+        span._origin, span._origin_start = self._origin, self._origin_start
+        return span
+
+    def relocated(self, origin: Location) -> "Span":
+        """The same bytes, with offsets counted from `origin`."""
+        span = self.sub(0)
+        span._origin, span._origin_start = origin, span.start
+        return span
+
+    def as_section(self, name: str) -> "Span":
+        return self.relocated(structs.replace(self.location(), section=name, section_offset=0))
+
+    def read(self, offset: int = 0, size: int | None = None, what: str = "data") -> bytes:
+        if size is None:
+            size = max(self.size - offset, 0)
+        self.check(offset, size, what)
+        try:
+            return self.source.read(self.start + offset, size)
+        except OSError as error:
+            raise ReadError(self.location(offset), f"cannot read: {cause(error)}") from None
+
+    def peek(self, size: int, offset: int = 0) -> bytes:
+        """Up to `size` bytes, for telling formats apart."""
+        return self.read(offset, min(size, self.size - offset)) if offset < self.size else b""
+
+    def view(self) -> memoryview:
+        """All the bytes, without a copy when they are already in memory."""
+        memory = self.source.memory
+        return memoryview(self.read()) if memory is None else memory[self.start : self.start + self.size]
+
+    def loaded(self) -> "Span":
+        """The same bytes in memory, for a parser that makes many small reads."""
+        return self if self.source.memory is not None else Span.of(self.read(), self.location())
+
+    def unpack(self, layout: struct.Struct, offset: int, what: str) -> tuple[Any, ...]:
+        return layout.unpack(self.read(offset, layout.size, what))
+
+    def chunks(self, size: int = CHUNK) -> Iterator[bytes]:
+        for offset in range(0, self.size, size):
+            yield self.peek(size, offset)
+
+    def skip_zeros(self, offset: int) -> int:
+        """The first offset from `offset` on that holds a non-zero byte, or the span's size."""
+        step = 512
+        while chunk := self.peek(step, offset):
+            if chunk != bytes(len(chunk)):
+                return offset + len(chunk) - len(chunk.lstrip(b"\0"))
+            offset += len(chunk)
+            step = min(step * 8, CHUNK)
+        return self.size
+
+
+def text(raw: bytes) -> str:
+    """A name from an input. Invalid UTF-8 becomes `\\xNN`, so that every writer can encode the result."""
+    return raw.decode("utf-8", "backslashreplace")
+
+
+def align_up(value: int, alignment: int) -> int:
+    return -(-value // alignment) * alignment if alignment > 1 else value

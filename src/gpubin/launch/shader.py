@@ -1,0 +1,106 @@
+"""The `webgpu` device: WGSL and SPIR-V compute shaders."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from gpubin.errors import InputError, UsageError
+from gpubin.launch import slots, spirv, wgsl
+from gpubin.launch.arguments import Array, Memory, normalise
+from gpubin.launch.binding import check_count
+from gpubin.launch.interface import GUARD, Launch, Origin, extent, listed, source_name
+from gpubin.launch.shader_client import Compile, Dispatch, Facts, ask
+
+
+def _module(code: bytes, source: str) -> tuple[wgsl.Module | spirv.Module, Facts]:
+    if code.startswith(spirv.MAGIC):
+        return spirv.Module(code, source), ask(Compile(source, code))
+    try:
+        text = code.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source}: offset {error.start:#x}: WGSL must be UTF-8") from None
+    # The compiler goes first: its errors are the better ones, and our reader may then trust the syntax.
+    facts = ask(Compile(source, text))
+    return wgsl.Module(text), facts
+
+
+def _entry(entries: Sequence[str], wanted: str | None, source: str) -> str:
+    if not entries:
+        raise UsageError(f"{source} has no compute entry point")
+    if wanted is None and len(entries) == 1:
+        return entries[0]
+    if wanted is None or wanted not in entries:
+        fault = "has several entry points" if wanted is None else f"has no entry point {wanted}"
+        raise UsageError(f"{source} {fault}; name one of {listed(entries)}")
+    return wanted
+
+
+class Shader:
+    """WebGPU drops or redirects a store beyond a binding. With `guarded`, bindings take in guard bytes to catch it."""
+
+    def __init__(self, launch: Launch, code: bytes, given: Sequence[object], *, guarded: bool) -> None:
+        self._source = source = source_name(launch)
+        self._grid = extent(launch.grid, "grid")
+        if launch.block is not None or launch.shared_bytes:
+            raise UsageError(f"{source}: a shader declares its own workgroup size and shared memory")
+        module, facts = _module(code, source)
+        self._entry = _entry(module.entries, launch.kernel, source)
+        if max(self._grid) > (most := facts.limits["max-compute-workgroups-per-dimension"]):
+            raise UsageError(f"{source}: {facts.device} allows {most:,} workgroups on an axis, not {max(self._grid):,}")
+        try:
+            self._slots = module.slots(self._entry)
+        except UsageError as error:
+            raise UsageError(f"{source}: {error}") from None
+        check_count(source, [slot.label for slot in self._slots], given)
+        labels = [f"{source}: {slot.label}" for slot in self._slots]
+        self.arguments = normalise(given, labels)
+        self._warnings = [f"{source}: element types are not checked for SPIR-V"] * isinstance(module, spirv.Module)
+        self._sizes = [self._bound_size(index, module, facts, guarded) for index in range(len(labels))]
+        self._code = module.hiding(
+            {slot.name: self._extra(index) for index, slot in enumerate(self._slots) if module.can_extend(slot)}
+        )
+        if module.has_loop and "llvmpipe" in facts.device and re.search(r"Mesa (?:1\d|2[0-2])\.", facts.driver):
+            self._warnings.append(f"{source}: this version of Mesa silently ends a loop after 65,535 iterations")
+        self.origin = Origin(f"{source}: {self._entry}", facts.device, facts.driver, tuple(self._warnings))
+
+    def _bound_size(self, index: int, module: wgsl.Module | spirv.Module, facts: Facts, guarded: bool) -> int:
+        slot, argument = self._slots[index], self.arguments[index]
+        where = f"{self._source}: {slot.label}"
+        if warning := slots.check(slot, argument, where):
+            self._warnings.append(warning)
+        if slot.group >= facts.limits["max-bind-groups"]:
+            raise UsageError(f"{where}: {facts.device} has only {facts.limits['max-bind-groups']} bind groups")
+        # A fixed type may end in padding that the argument lacks.
+        size = max(slots.size_of(argument), len(slot.type.fixed) if slot.type else 0)
+        size += -size % (16 if slot.kind == "uniform" else 4)
+        limit = facts.limits[f"max-{'uniform' if slot.kind == 'uniform' else 'storage'}-buffer-binding-size"]
+        if size > limit:
+            raise UsageError(f"{where}: {facts.device} can bind {limit:,} bytes, not {size:,}")
+        if not guarded or slot.kind == "uniform" or not isinstance(argument, Memory):
+            return size
+        extended = (argument.nbytes + GUARD) & ~3
+        if module.can_extend(slot) and extended <= limit and (slot.type is None or slot.type.repeated):
+            return max(size, extended)
+        if slot.kind == "storage":
+            self._warnings.append(f"{where}: a write past its end cannot be seen")
+        return size
+
+    def _extra(self, index: int) -> int:
+        declared = self._slots[index].type
+        if declared is None or not declared.repeated:
+            return 0
+        start, stride = len(declared.fixed), len(declared.repeated)
+        return (self._sizes[index] - start) // stride - (slots.size_of(self.arguments[index]) - start) // stride
+
+    def launch(self, buffers: Mapping[int, Array]) -> None:
+        contents = [
+            (buffers[index][GUARD : GUARD + size].tobytes() if isinstance(each, Memory) else each.data).ljust(
+                size, b"\0"
+            )
+            for index, (each, size) in enumerate(zip(self.arguments, self._sizes, strict=True))
+        ]
+        places = [(slot.group, slot.binding, slot.kind) for slot in self._slots]
+        results = ask(Dispatch(self._source, self._code, self._entry, self._grid, places, contents))
+        for index, data in results.items():
+            if index in buffers:
+                target = buffers[index][GUARD : GUARD + len(data)]
+                target[:] = data[: len(target)]

@@ -1,0 +1,112 @@
+"""Clang offload bundles: a table of entry ids, and one image for each."""
+
+import math
+import struct
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from gpubin.errors import DamageError
+from gpubin.io.codecs import Stream
+from gpubin.io.limits import Meter
+from gpubin.io.pieces import Piece, Zeros, length
+from gpubin.io.span import Span, align_up, text
+from gpubin.model import Problem
+from gpubin.vendors.amd import targets
+from gpubin.vendors.entry import Entry, payload_kind
+
+MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+PAGE = 4096
+_COUNT = struct.Struct("<Q")
+_ROW = struct.Struct("<QQQ")
+_LONGEST_ID = 4096
+
+
+class Row(NamedTuple):
+    id: str
+    offset: int
+    size: int
+    table_end: int
+
+    @property
+    def is_host(self) -> bool:
+        return self.id.startswith("host-")
+
+
+def table(span: Span, meter: Meter) -> Iterator[Row]:
+    if span.peek(len(MAGIC)) != MAGIC:
+        raise span.damage("not an offload bundle")
+    (count,) = span.unpack(_COUNT, len(MAGIC), "bundle header")
+    position = len(MAGIC) + _COUNT.size
+    for index in range(count):
+        offset, size, id_size = span.unpack(_ROW, position, "bundle table")
+        if not 0 < id_size <= _LONGEST_ID:
+            raise span.damage(f"bundle entry {index + 1} of {count:,} declares an id of {id_size:,} bytes", position)
+        meter.spend(_ROW.size + id_size)
+        entry_id = text(span.read(position + _ROW.size, id_size, "bundle entry id").rstrip(b"\0"))
+        position += _ROW.size + id_size
+        yield Row(entry_id, offset, size, position)
+
+
+def extent(span: Span, meter: Meter) -> int:
+    """No total size is stored: the bundle ends where its furthest entry does. An entry that is too long is ignored."""
+    ends = [len(MAGIC) + _COUNT.size]
+    try:
+        for row in table(span, meter):
+            ends += [row.table_end, row.offset + row.size if row.offset + row.size <= span.size else 0]
+    except DamageError:
+        # `entries` reports it, after yielding the rows that come before.
+        return span.size
+    return max(ends)
+
+
+def entries(span: Span, meter: Meter) -> Iterator[Entry]:
+    for row in table(span, meter):
+        if row.is_host:
+            continue
+        try:
+            image = span.sub(row.offset, row.size, f"bundle entry {row.id}")
+        except DamageError as error:
+            entry = describe(row.id, None, Stream(span.sub(0, 0), "none", 0))
+            entry.problem = error.problem
+            yield entry
+            continue
+        if row.size:
+            meter.spend(row.size)
+            yield describe(row.id, image.peek(64), Stream.plain(image))
+
+
+def describe(entry_id: str, head: bytes | None, stream: Stream) -> Entry:
+    """An entry from its id and first bytes. Without those bytes, the kind is the one that the id implies."""
+    entry = Entry("unknown", targets.from_id(entry_id), stream, label=entry_id)
+    kind = None if head is None else payload_kind(head)
+    if entry_id.startswith("sycl-") and kind not in ("amdgpu", "cubin"):
+        entry.kind, entry.target = "sycl", entry.target or entry_id.split("-")[1] or None
+    elif kind is not None:
+        entry.kind = kind
+    elif "nvptx" in entry_id and head and head.lstrip().startswith((b"//", b".version")):
+        entry.kind, entry.target = "ptx", entry.target and entry.target.replace("sm_", "compute_")
+    elif head is None:
+        entry.kind = "spirv" if "spirv" in entry_id else "amdgpu" if "amdgcn" in entry_id else "unknown"
+    if entry.kind == "unknown":
+        entry.problem = Problem(stream.span.location(), "unsupported", f"entry {entry_id} is of an unknown kind")
+    return entry
+
+
+def write(images: Sequence[tuple[str, Piece]], alignment: int = PAGE) -> list[Piece]:
+    """A bundle of (id, image) pairs. The runtime expects an empty host entry first."""
+    ids = [entry_id.encode() for entry_id, _ in images]
+    position = len(MAGIC) + _COUNT.size + sum(_ROW.size + len(each) for each in ids)
+    head, body = MAGIC + _COUNT.pack(len(images)), list[Piece]()
+    for entry_id, (_, image) in zip(ids, images, strict=True):
+        start, size = align_up(position, alignment), length([image])
+        head += _ROW.pack(start, size, len(entry_id)) + entry_id
+        body += [Zeros(start - position), image]
+        position = start + size
+    return [head, *body]
+
+
+def subset(span: Span, ids: Collection[str], meter: Meter) -> list[Piece]:
+    """The bundle with only its host entry and those with these ids, aligned as they were."""
+    rows = list(table(span, meter))
+    alignment = math.gcd(PAGE, *(row.offset for row in rows if row.size))
+    return write([(row.id, span.sub(row.offset, row.size)) for row in rows if row.is_host or row.id in ids], alignment)

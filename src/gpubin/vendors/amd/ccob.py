@@ -1,0 +1,120 @@
+"""Compressed offload bundles (CCOB): a short header, then a whole bundle as one stream."""
+
+import struct
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from msgspec import structs
+
+from gpubin.errors import UnsupportedError
+from gpubin.io import codecs
+from gpubin.io.limits import Meter
+from gpubin.io.pieces import Piece, joined
+from gpubin.io.span import Span
+from gpubin.model import Problem
+from gpubin.vendors.amd import bundle
+from gpubin.vendors.entry import Entry
+
+MAGIC = b"CCOB"
+_START = struct.Struct("<4sHH")
+_SIZES = {1: struct.Struct("<I8s"), 2: struct.Struct("<II8s"), 3: struct.Struct("<QQ8s")}
+_CODECS = {0: "zlib", 1: "zstd"}
+# The table is at the front, so listing a large bundle decodes only this much. A small one is checked in full.
+_TABLE_BYTES = 128 << 10
+_SMALL = 1 << 20
+
+
+class Header(NamedTuple):
+    version: int
+    codec: str
+    size: int
+    total_size: int | None
+    plain_size: int
+    hash: bytes
+
+
+def header(span: Span) -> Header | None:
+    """None for a version that we do not know."""
+    _, version, method = span.unpack(_START, 0, "CCOB header")
+    if version not in _SIZES:
+        return None
+    *total, plain_size, digest = span.unpack(_SIZES[version], _START.size, "CCOB header")
+    size = _START.size + _SIZES[version].size
+    return Header(version, _CODECS.get(method, "unsupported"), size, total[0] if total else None, plain_size, digest)
+
+
+def extent(span: Span, meter: Meter) -> int:
+    found = header(span)
+    if found is None:
+        return span.size
+    if found.total_size is not None:
+        if found.total_size < found.size:
+            raise span.damage(f"CCOB declares a total size of {found.total_size} bytes, less than its header")
+        return found.total_size
+    # Version 1 stores no length, so the stream itself has to show where it ends.
+    if found.codec == "zstd":
+        size = codecs.zstd_frame(span.sub(found.size), meter)[0]
+        meter.spend(size)
+        return found.size + size
+    if found.codec == "zlib":
+        meter.limits.check_unit(span.location(), found.plain_size)
+        inflater, decoded = codecs.Inflater(span.sub(found.size)), 0
+        for chunk in inflater:
+            decoded += len(chunk)
+            meter.spend(len(chunk) // 64)
+            if decoded > found.plain_size:
+                raise span.damage(f"zlib data declares {found.plain_size:,} decoded bytes but holds more")
+        return found.size + inflater.consumed
+    return span.size
+
+
+def entries(span: Span, meter: Meter) -> Iterator[Entry]:
+    found = header(span)
+    if found is None or found.codec == "unsupported":
+        _, version, method = span.unpack(_START, 0, "CCOB header")
+        what = f"version {version}" if found is None else f"compression method {method}"
+        problem = UnsupportedError(span.location(), f"CCOB has unknown {what}").problem
+        stream = codecs.Stream(span, "unsupported", found.plain_size if found else 0)
+        yield Entry("unknown", None, stream, flags=method, opaque=True, problem=problem)
+        return
+
+    stream = codecs.Stream(span.sub(found.size), found.codec, found.plain_size, found.hash)
+    # The walk applies the limits later, so thousands of small bombs must cost only their tables here.
+    small = stream.size <= min(_SMALL, meter.limits.max_unit_bytes, span.size * meter.limits.max_ratio)
+    start = codecs.Decoder().decode(stream) if small else codecs.decode_start(stream, _TABLE_BYTES)
+    plain = Span.of(start, structs.replace(stream.span.location(), decoded_offset=0))
+    rows = [row for row in bundle.table(plain, meter) if row.size and not row.is_host]
+    meter.limits.meter(plain, stream.size).spend(sum(min(row.size, stream.size) for row in rows))
+    first_head = None
+    for row in rows:
+        head = plain.peek(min(row.size, 64), row.offset) if row.offset + min(row.size, 64) <= plain.size else None
+        if "amdgcn-" in row.id:
+            # One compile gives one kind of image, so the first stands for those that were not decoded.
+            head = first_head = head or first_head
+        entry = bundle.describe(row.id, head, stream)
+        entry.start, entry.size = row.offset, row.size
+        if row.offset + row.size > stream.size:
+            message = f"bundle entry {row.id} ends at byte {row.offset + row.size:,} of {stream.size:,}"
+            entry.problem = Problem(plain.location(), "damaged", message)
+        yield entry
+
+
+def write(plain: bytes, version: int = 3, codec: str = "zstd") -> list[Piece]:
+    """Compress a finished bundle."""
+    import hashlib
+
+    stored = codecs.encode(plain, codec)
+    total = [] if version == 1 else [_START.size + _SIZES[version].size + len(stored)]
+    digest = hashlib.md5(plain, usedforsecurity=False).digest()[:8]
+    method = next(number for number, name in _CODECS.items() if name == codec)
+    return [_START.pack(MAGIC, version, method) + _SIZES[version].pack(*total, len(plain), digest), stored]
+
+
+def subset(span: Span, ids: Collection[str], meter: Meter) -> list[Piece]:
+    """As `bundle.subset`, in the same version and codec, so that the same runtimes read it."""
+    found = header(span)
+    if found is None:
+        raise UnsupportedError(span.location(), "CCOB has an unknown version")
+    stream = codecs.Stream(span.sub(found.size), found.codec, found.plain_size, found.hash)
+    plain = Span.of(codecs.Decoder().decode(stream), span.location())
+    return write(joined(bundle.subset(plain, ids, meter)), found.version, found.codec)

@@ -1,0 +1,121 @@
+"""The attribute records in a cubin's `.nv.info*` and `.nv.compat` sections.
+
+A record is a format byte, an id byte and 16 bits: a value, or for format 4 the length of the value that follows.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpubin.io.span import Span
+from gpubin.model import Param
+
+MIN_STACK, REGISTERS = 0x12, 0x2F
+PARAM, WIDE_PARAM = 0x17, 0x45
+ARCH_SPECIFIC = 0x09
+
+_RECORD = struct.Struct("<BBH")
+_PAIR_RECORD = struct.Struct("<III")
+_TRIPLE = struct.Struct("<III")
+_PARAM = struct.Struct("<4xHHI")
+
+
+def records(view: memoryview, start: int, end: int, span: Span) -> Iterator[tuple[int, int, memoryview | None]]:
+    """Each record's id, 16-bit field and, for format 4, value."""
+    while start < end:
+        if start + 4 > end:
+            raise span.damage("attribute record is cut short", start)
+        form, attribute, field = _RECORD.unpack_from(view, start)
+        if not 1 <= form <= 4:
+            raise span.damage(f"attribute record has unknown format {form}", start)
+        start += 4
+        if form < 4:
+            yield attribute, field, None
+            continue
+        if start + field > end:
+            raise span.damage(f"attribute record declares {field:,} bytes but {end - start:,} remain", start - 4)
+        yield attribute, field, view[start : start + field]
+        start += field
+
+
+_PAIR_RUN = re.compile(rb"(?s)(?:\x04.\x08\x00.{8}){1,4096}")
+_REGISTERS_HEAD, _STACK_HEAD = (4 | attribute << 8 | 8 << 16 for attribute in (REGISTERS, MIN_STACK))
+
+
+def read_module(
+    view: memoryview, start: int, end: int, span: Span, registers: dict[int, int], stacks: dict[int, int]
+) -> None:
+    """Add a module's register counts and stack sizes, by symbol index, to the two tables."""
+    while start < end:
+        # Nearly all of these records are (symbol, value) pairs, so runs of them are unpacked in one go.
+        if run := _PAIR_RUN.match(view, start, end):
+            for head, symbol, value in _PAIR_RECORD.iter_unpack(view[start : run.end()]):
+                if head == _REGISTERS_HEAD:
+                    registers[symbol] = value
+                elif head == _STACK_HEAD:
+                    stacks[symbol] = value
+            start = run.end()
+        else:
+            start += _record_size(view, start, end, span)
+
+
+def _record_size(view: memoryview, start: int, end: int, span: Span) -> int:
+    value = next(records(view, start, end, span))[2]
+    return 4 if value is None else 4 + len(value)
+
+
+class Launch(NamedTuple):
+    param_bytes: int | None
+    max_threads: int | None
+    required_threads: tuple[int, int, int] | None
+    cluster_size: tuple[int, int, int] | None
+    max_cluster_blocks: int | None
+
+
+NO_LAUNCH = Launch(None, None, None, None, None)
+# A large library has millions of per-kernel records. This pattern steps over them in C and captures the wanted ones.
+# It stops at a record of a length that it does not list, which Python then steps over.
+# The groups: maximum threads (0x05), required threads (0x10), cluster (0x3d), its rank (0x3f), parameter bytes (0x19).
+_LAUNCH_RECORDS = re.compile(
+    rb"(?s)(?:\x04(?:\x05\x0c\x00(.{12})|\x10\x0c\x00(.{12})|\x3d\x0c\x00(.{12})|\x3f\x04\x00(.{4})|.(?:"
+    + b"|".join(rb"\x%02x\x00.{%d}" % (size, size) for size in (12, 4, 8, *range(16, 256, 4)))
+    + rb"))|\x03\x19(..)|[\x01-\x03]...){0,1024}"
+)
+Captured = tuple[bytes | None, ...]
+
+
+def read_launch(view: memoryview, start: int, end: int, span: Span) -> Launch:
+    """One kernel's launch attributes."""
+    captured: Captured = ()
+    while start < end:
+        match = _LAUNCH_RECORDS.match(view, start, end)
+        if match is None or match.end() == start:
+            start += _record_size(view, start, end, span)
+            continue
+        start = match.end()
+        if not captured:
+            captured = match.groups()
+        elif match.lastindex:
+            captured = tuple([new or old for new, old in zip(match.groups(), captured, strict=True)])
+    return _launch(captured) if captured else NO_LAUNCH
+
+
+@lru_cache(maxsize=4096)
+def _launch(captured: Captured) -> Launch:
+    maximum, required, cluster = (_TRIPLE.unpack(raw) if raw else None for raw in captured[:3])
+    rank, size = (int.from_bytes(raw, "little") if raw else None for raw in captured[3:])
+    threads = min(maximum[0] * maximum[1] * maximum[2], 1 << 32) if maximum else None
+    return Launch(size, threads, required, cluster, rank)
+
+
+def read_params(view: memoryview, start: int, end: int, span: Span) -> tuple[Param, ...]:
+    by_ordinal = {}
+    for attribute, _, value in records(view, start, end, span):
+        if attribute in (PARAM, WIDE_PARAM):
+            if value is None or len(value) != _PARAM.size:
+                raise span.damage("parameter record has the wrong length", start)
+            ordinal, offset, word = _PARAM.unpack(value)
+            by_ordinal[ordinal] = Param(offset, word >> 18 if attribute == PARAM else word & 0xFFFF)
+    return tuple(by_ordinal[ordinal] for ordinal in sorted(by_ordinal))

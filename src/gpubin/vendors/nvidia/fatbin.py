@@ -1,0 +1,226 @@
+"""Fatbinaries: a header and a chain of entries, each one image of the same code for one target."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpubin.errors import DamageError, UnsupportedError
+from gpubin.io.codecs import Decoder, Stream, encode
+from gpubin.io.limits import Meter
+from gpubin.io.pieces import Piece, Zeros, length
+from gpubin.io.span import Span, align_up
+from gpubin.model import Problem
+from gpubin.vendors.entry import Entry
+
+MAGIC = b"\x50\xed\x55\xba"
+HEADER = struct.Struct("<4sHHQ")
+ENTRY = struct.Struct("<HHIQIIHHIIIQQQ")
+GROUP_TABLE = struct.Struct("<II")
+
+ENTRY_VERSION = 0x0101
+PTX, CUBIN, GROUP = 1, 2, 256
+# The name of each kind, and how its targets are spelled.
+_KINDS = {
+    PTX: ("ptx", "compute"),
+    CUBIN: ("cubin", "sm"),
+    8: ("ltoir", "lto"),
+    64: ("relocatable-ptx", "compute"),
+    128: ("tileir", "tile"),
+}
+LZ4, ZSTD, SCRAMBLED, ARCH_SPECIFIC, FAMILY_SPECIFIC = 0x2000, 0x8000, 0x10000, 0x100000, 0x200000
+_WIDE, _LINUX, _MERCURY = 0x1, 0x10, 0x1000000
+
+
+class EntryHeader(NamedTuple):
+    kind: int
+    version: int
+    header_size: int
+    """In a group's table: where the member starts in the decoded payload."""
+    payload_size: int
+    compressed_size: int
+    options_offset: int
+    minor: int
+    major: int
+    sm: int
+    identifier_offset: int
+    identifier_size: int
+    flags: int
+    key: int
+    decoded_size: int
+
+
+def extent(span: Span, meter: Meter) -> int:
+    _, version, header_size, size = span.unpack(HEADER, 0, "fatbinary header")
+    if header_size < HEADER.size:
+        raise span.damage(f"fatbinary of version {version} declares a header of {header_size} bytes")
+    return int(header_size + size)
+
+
+def records(span: Span, meter: Meter) -> Iterator[tuple[EntryHeader, Span]]:
+    """Each entry's header, and its bytes from that header to the end of its padding."""
+    offset = span.unpack(HEADER, 0, "fatbinary header")[2]
+    while offset < span.size:
+        meter.spend(ENTRY.size)
+        header = EntryHeader._make(span.unpack(ENTRY, offset, "entry header"))
+        if header.header_size < ENTRY.size:
+            unread = span.size - offset
+            raise span.damage(
+                f"entry declares a header of {header.header_size} bytes; {unread:,} were not read", offset
+            )
+        yield header, span.sub(offset, header.header_size + header.payload_size, "entry")
+        offset += header.header_size + header.payload_size
+
+
+def entries(span: Span, meter: Meter) -> Iterator[Entry]:
+    version = span.unpack(HEADER, 0, "fatbinary header")[1]
+    if version != 1:
+        problem = UnsupportedError(span.location(), f"fatbinary has unknown version {version}").problem
+        yield Entry("unknown", None, Stream.plain(span), opaque=True, problem=problem)
+        return
+    for header, record in records(span, meter):
+        yield from record_entries(header, record)
+
+
+def record_entries(header: EntryHeader, record: Span) -> list[Entry]:
+    """The objects in one entry: several for a group, otherwise one."""
+    stream, problem = payload(header, record)
+    if header.version != ENTRY_VERSION:
+        problem = Problem(record.location(), "unsupported", f"entry has unknown version {header.version:#06x}")
+        return [Entry("unknown", None, stream, flags=header.flags, opaque=True, problem=problem)]
+    if header.kind != GROUP:
+        entry = _entry(header, stream, record)
+        entry.problem = problem or entry.problem
+        return [entry]
+
+    members = []
+    try:
+        for member in group_table(header, record):
+            entry = _entry(member, stream, record)
+            entry.start, entry.size, entry.opaque = member.header_size, member.payload_size, False
+            entry.problem = problem or entry.problem
+            if entry.start + entry.size > stream.size:
+                entry.problem = record.damage("a group member lies outside the group's payload").problem
+            members.append(entry)
+        if sum(entry.size for entry in members if not entry.problem) > stream.size:
+            raise record.damage("the members of a group overlap")
+    except DamageError as error:
+        return [Entry("unknown", None, stream, flags=header.flags, opaque=True, problem=error.problem)]
+    return members
+
+
+def group_table(header: EntryHeader, record: Span) -> list[EntryHeader]:
+    room = record.sub(0, header.header_size)
+    count, _ = room.unpack(GROUP_TABLE, header.options_offset, "group table")
+    table = room.read(header.options_offset + GROUP_TABLE.size, count * ENTRY.size, "group table")
+    return [EntryHeader._make(row) for row in ENTRY.iter_unpack(table)]
+
+
+def payload(header: EntryHeader, record: Span) -> tuple[Stream, Problem | None]:
+    stored = record.sub(header.header_size)
+    codec = {LZ4: "lz4", ZSTD: "zstd"}.get(header.flags & (LZ4 | ZSTD))
+    if not (header.flags & (LZ4 | ZSTD) or header.compressed_size):
+        if header.decoded_size <= stored.size:
+            return Stream.plain(stored), None
+    elif header.compressed_size > stored.size:
+        message = f"entry declares {header.compressed_size:,} compressed bytes but holds {stored.size:,}"
+        return Stream(stored, codec or "unsupported", header.decoded_size), record.damage(message).problem
+    stored = stored.sub(0, header.compressed_size or stored.size)
+    if codec is None:
+        message = f"entry is compressed with an unknown codec (flags {header.flags:#x})"
+        return Stream(stored, "unsupported", header.decoded_size), Problem(record.location(), "unsupported", message)
+    return Stream(stored, codec, header.decoded_size), None
+
+
+def _entry(header: EntryHeader, stream: Stream, record: Span) -> Entry:
+    if header.kind not in _KINDS:
+        problem = Problem(record.location(), "unsupported", f"entry has unknown kind {header.kind}")
+        return Entry("unknown", None, stream, flags=header.flags, opaque=True, problem=problem)
+    kind, prefix = _KINDS[header.kind]
+    suffix = "a" if header.flags & ARCH_SPECIFIC else "f" if header.flags & FAMILY_SPECIFIC else ""
+    entry = Entry(kind, f"{prefix}_{header.sm}{suffix}" if header.sm else None, stream, flags=header.flags)
+    if header.major and prefix == "compute":
+        entry.version = f"{header.major}.{header.minor}"
+    entry.opaque = kind == "ltoir" or bool(header.flags & SCRAMBLED)
+    if entry.opaque and kind != "ltoir":
+        entry.problem = Problem(record.location(), "unsupported", f"entry is scrambled (flags {header.flags:#x})")
+    return entry
+
+
+def write_entry(
+    image: bytes, target: str, version: tuple[int, int], *, compat: bytes = b"", codec: str = "none"
+) -> list[Piece]:
+    """An entry for a cubin (`sm_90a`) or for PTX (`compute_90`), laid out as NVIDIA's fatbinary does.
+
+    `compat` is the `.nv.compat` section of a cubin for sm_100 or later, which the entry's header repeats.
+    """
+    prefix, _, number = target.partition("_")
+    kind, sm = PTX if prefix == "compute" else CUBIN, int(number.rstrip("af"))
+    flags = _WIDE | _LINUX | {"a": ARCH_SPECIFIC, "f": FAMILY_SPECIFIC}.get(number[-1], 0)
+    flags |= {"lz4": LZ4, "zstd": ZSTD}.get(codec, 0) | (_MERCURY if kind == CUBIN and sm >= 100 else 0)
+    if kind == PTX:
+        image += b"\0"
+    options = b""
+    if kind == PTX or compat:
+        # The zero byte ends an empty string of options, and is not counted in the length.
+        options = struct.pack("<IIx", ENTRY.size + 8, len(compat)) + compat
+        options += bytes(-len(options) % 8)
+    stored, compressed = encode(image, codec), codec != "none"
+    header = EntryHeader(
+        kind=kind,
+        version=ENTRY_VERSION,
+        header_size=ENTRY.size + len(options),
+        payload_size=align_up(len(stored), 8),
+        compressed_size=len(stored) if compressed else 0,
+        options_offset=ENTRY.size if options else 0,
+        minor=version[1],
+        major=version[0],
+        sm=sm,
+        identifier_offset=0,
+        identifier_size=0,
+        flags=flags,
+        key=0,
+        decoded_size=len(image) if compressed else 0,
+    )
+    return [ENTRY.pack(*header), options, stored, Zeros(-len(stored) % 8)]
+
+
+def write(entry_pieces: Sequence[Piece]) -> list[Piece]:
+    """A fatbinary around finished entries."""
+    return [HEADER.pack(MAGIC, 1, HEADER.size, length(entry_pieces)), *entry_pieces]
+
+
+def subset(span: Span, keep: Sequence[bool], meter: Meter) -> list[Piece]:
+    """The fatbinary with only some objects. `keep` has one flag for each that `entries` yields."""
+    flags = iter(keep)
+    kept: list[Piece] = []
+    for header, record in records(span, meter):
+        members = group_table(header, record) if header.kind == GROUP else [header]
+        staying = [member for member in members if next(flags)]
+        if len(staying) == len(members):
+            kept.append(record)
+        elif staying:
+            kept += _group(header, record, staying)
+    return write(kept)
+
+
+def _group(header: EntryHeader, record: Span, members: list[EntryHeader]) -> list[Piece]:
+    stream = payload(header, record)[0]
+    decoded = Decoder().decode(stream)
+    table, data = bytearray(), bytearray()
+    for member in members:
+        table += ENTRY.pack(*member._replace(header_size=len(data)))
+        data += decoded[member.header_size : member.header_size + member.payload_size]
+        data += bytes(-len(data) % 8)
+    stored = encode(data, stream.codec)
+    padded, compressed = align_up(len(stored), 8), stream.codec != "none"
+    header = header._replace(
+        header_size=ENTRY.size + GROUP_TABLE.size + len(table),
+        payload_size=padded,
+        compressed_size=len(stored) if compressed else 0,
+        options_offset=ENTRY.size,
+        identifier_offset=0,
+        identifier_size=0,
+        decoded_size=len(data) if compressed else 0,
+    )
+    opening = ENTRY.pack(*header) + GROUP_TABLE.pack(len(members), GROUP_TABLE.size + len(table)) + table
+    return [opening, stored, Zeros(padded - len(stored))]

@@ -1,0 +1,297 @@
+"""PTX, NVIDIA's assembly text. Only declarations are parsed; instructions are skipped with byte searches."""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpubin.io.limits import Meter
+from gpubin.io.span import Span, align_up, text
+from gpubin.model import Contents, Detail, Kernel, Param, VirtualRegisters
+from gpubin.vendors.entry import code_hash
+from gpubin.vendors.nvidia.ptxtext import as_utf8, target_in
+
+_NAME = rb"[A-Za-z_$%\x80-\xff][\w$\x80-\xff]*+"
+_NUMBER = rb"(?:0[xX][0-9a-fA-F]{1,15}|\d{1,18})"
+_NUMBERS = re.compile(_NUMBER)
+_VERSION = re.compile(rb"\.version\s+(\d{1,3}\.\d{1,3})")
+_TARGET_LINE = re.compile(rb"\.target\s+([\w\s,]{1,200})")
+_LINE_COMMENT = re.compile(rb"//[^\r\n]+")
+_COMMENT_OR_STRING = re.compile(rb'(?s)//[^\r\n]*|/\*.*?\*/|(/\*).*|"[^"\n]*"')
+_FUNCTION = re.compile(rb"\.(entry|func)(?![\w$])")
+_SIGNATURE = re.compile(
+    rb"\s*+(?:\.attribute\s*+\((?>(?:[^()]++|\([^()]*+\))*)\)\s*+)?(?:\([^()]*+\)\s*+)?(" + _NAME + rb")\s*+"
+    rb"(?:\(([^()]*+)\))?((?>(?:\.pragma[^;{]{0,200}+;|[^{};.]++|\.)*))([{;])"
+)
+_DECLARATION = re.compile(rb"((?>(?:\s*+\.\w++(?:::\w++)?(?:\s++" + _NUMBER + rb")?)+))\s*+([^;]*+)")
+_DECLARATOR = re.compile(rb"(" + _NAME + rb")\s*+(?:<\s*+(" + _NUMBER + rb")\s*+>)?((?:\s*+\[[^\[\]]*+\]){0,8})")
+# Of constant expressions, only a product can be taken from its numbers alone.
+_PLAIN_BOUNDS = re.compile(rb"[\[\]\s*\dxXa-fA-FU]{0,200}")
+_QUALIFIER = re.compile(rb"\.(\w++)(?:\s++(" + _NUMBER + rb"))?")
+# These two scan whole bodies. They lead with a letter that is rarer than the dot, and look back for the rest.
+_REGISTERS = re.compile(rb"g(?<=\.reg)(?![\w$])([^;]*+)")
+# The second look-behind keeps instructions such as `ld.shared` out.
+_SHARED = re.compile(rb"hared(?<=\.shared)(?<![^\s;{}]\.shared)(?![\w$])(?:::\w++)?([^;]*+)")
+_VARIABLE = re.compile(rb"\.(?:global|const)(?![\w$])")
+_TUNING = re.compile(rb"\.(maxntid|reqntid|reqnctapercluster|maxclusterrank)\s++([\w\s,]+)")
+_PARAMS_OR_STRING = re.compile(rb'\([^()]*+\)|"[^"\n]*+"')
+_TYPE = re.compile(rb"(?:[bsuf]|bf|tf)(8|16|32|64|128)(x2)?")
+_HANDLES = (b"texref", b"samplerref", b"surfref")
+# What following one name is charged, in bytes of reading.
+_STEP = 32
+
+
+class _Variable(NamedTuple):
+    name: bytes
+    type: str
+    size: int
+    alignment: int
+    repeats: int
+    """The N of a register range such as `%r<N>`."""
+
+
+class _Function(NamedTuple):
+    name: bytes
+    is_kernel: bool
+    params: bytes
+    tuning: bytes
+    start: int
+    end: int
+
+
+def _number(digits: bytes) -> int:
+    return int(digits, 16 if digits[:2] in (b"0x", b"0X") else 10)
+
+
+@lru_cache(maxsize=256)
+def _element(qualifiers: bytes) -> tuple[str, int, int]:
+    """The type's name, size and alignment that qualifiers such as `.align 8 .v2 .f32` give. The size is 0 for none."""
+    width = alignment = 0
+    lanes, type_name, pointer = 1, "", False
+    for word, value in _QUALIFIER.findall(qualifiers):
+        if word == b"ptr":
+            pointer = True
+        elif word == b"align" and value and not pointer:
+            # After `.ptr`, the alignment describes what is pointed at.
+            alignment = _number(value)
+        elif word in (b"v2", b"v4", b"v8"):
+            lanes = int(word[1:])
+        elif sized := _TYPE.fullmatch(word):
+            width, type_name = int(sized[1]) // 8 * (2 if sized[2] else 1), word.decode()
+        elif word == b"pred" or word in _HANDLES:
+            width, type_name = 1 if word == b"pred" else 8, word.decode()
+    return (f"v{lanes}." if lanes > 1 else "") + type_name, width * lanes, alignment or width * lanes
+
+
+def _variables(declaration: bytes, span: Span) -> list[_Variable]:
+    """The variables of one declaration, such as `.align 8 .b8 a[16], b[4]`."""
+    match = _DECLARATION.match(declaration)
+    element, width, alignment = _element(match[1][:400] if match else b"")
+    found = []
+    for name, repeats, bounds in _DECLARATOR.findall(match[2]) if match and width else ():
+        shown, size, count = element, width, _number(repeats) if repeats else 1
+        if bounds and _PLAIN_BOUNDS.fullmatch(bounds):
+            lengths = [_number(length) for length in _NUMBERS.findall(bounds)]
+            size = 0 if len(lengths) < bounds.count(b"[") else width * math.prod(lengths)
+            shown += "".join([f"[{length}]" for length in lengths])
+        elif bounds:
+            break
+        if (size | alignment | count) >> 40:
+            break
+        found.append(_Variable(name, shown, size, alignment, count))
+    else:
+        if found:
+            return found
+    raise span.damage(f"PTX has a declaration that cannot be read: {text(b' '.join(declaration[:80].split()))!r}")
+
+
+def _without_comments(source: bytes) -> bytes:
+    # Each test is many times quicker than the one after it, and compilers write no block comments.
+    if b"/" not in source:
+        return source
+    if b"*" in source and b"/*" in source:
+        # A comment that never ends leaves its opening mark as the last thing in the text.
+        return _COMMENT_OR_STRING.sub(rb" \1", source)
+    return _LINE_COMMENT.sub(b"", source)
+
+
+def _functions(source: bytes, span: Span) -> Iterator[_Function]:
+    position, find = 0, source.find
+    while keyword := _FUNCTION.search(source, position):
+        line = max(source.rfind(b"\n", position, keyword.start()), position)
+        if source.count(b'"', line, keyword.start()) % 2:
+            # It is in a string, such as the name of a source file.
+            position = max(find(b'"', keyword.end()) + 1, keyword.end())
+            continue
+        signature = _SIGNATURE.match(source, keyword.end())
+        if signature is None:
+            raise span.damage(f"PTX has an unfinished .{keyword[1].decode()} declaration")
+        position = start = signature.end()
+        if signature[4] == b";":
+            continue
+        # The body ends at the first closing brace that comes before the opening one that it would pair with.
+        opening, closing = find(b"{", start), find(b"}", start)
+        while 0 <= opening < closing:
+            opening, closing = find(b"{", opening + 1), find(b"}", closing + 1)
+        if closing < 0:
+            raise span.damage(f"PTX ends inside the function {text(signature[1][:200])}")
+        position = closing + 1
+        yield _Function(signature[1], keyword[1] == b"entry", signature[2] or b"", signature[3], start, position)
+
+
+def entry_names(data: bytes) -> set[str]:
+    """The kernels that a module defines, with no demands on the rest of it."""
+    source = _without_comments(as_utf8(data))
+    found = re.findall(rb"\.entry(?![\w$])\s*+(" + _NAME + rb")\s*+(?>(?:\([^()]*+\))?)\s*+(?!;)", source)
+    return set(map(text, found))
+
+
+def _params(function: _Function, span: Span, known: dict[bytes, list[_Variable]]) -> tuple[Param, ...]:
+    params, offset = [], 0
+    # Compilers name parameters after their function. Without that prefix most declarations have been seen before.
+    prefix = function.name + b"_param_"
+    for declaration in function.params.split(b",") if function.params.strip() else ():
+        short = declaration.replace(prefix, b"$_param_")
+        if short not in known:
+            known[short] = _variables(short, span)
+        variable = known[short][0]
+        offset = align_up(offset, variable.alignment)
+        name = variable.name if short == declaration else variable.name.replace(b"$_param_", prefix, 1)
+        params.append(Param(offset, variable.size, False, text(name), variable.type))
+        offset += variable.size
+    return tuple(params)
+
+
+class _SharedMemory:
+    """Static shared memory: a function's own variables, and those of the module and callees that it names."""
+
+    def __init__(self, source: bytes, functions: list[_Function], outside: bytes, span: Span, meter: Meter) -> None:
+        self._source, self._meter = source, meter
+        self._functions = {function.name: function for function in functions if not function.is_kernel}
+        self._own = {f: self._declared(source, f.start, f.end, span) for f in functions}
+        module = self._declared(re.sub(rb"\.extern\s[^;]*+", b"", outside), 0, len(outside), span)
+        self._module = {variable.name: variable for variable in module}
+        self._indirect = bool(self._module) or any(self._own[callee] for callee in self._functions.values())
+        self._mentions: dict[_Function, list[bytes]] = {}
+
+    @staticmethod
+    def _declared(source: bytes, start: int, end: int, span: Span) -> list[_Variable]:
+        return [variable for found in _SHARED.findall(source, start, end) for variable in _variables(found, span)]
+
+    def _mentioned(self, function: _Function) -> list[bytes]:
+        if function not in self._mentions:
+            words = dict.fromkeys(self._source[function.start : function.end].translate(_WORDS_ONLY).split())
+            self._mentions[function] = [word for word in words if word in self._module or word in self._functions]
+        return self._mentions[function]
+
+    def size(self, function: _Function) -> int:
+        variables, seen = list(self._own[function]), {function.name}
+        pending = [function] if self._indirect else []
+        while pending:
+            mentioned = self._mentioned(pending.pop())
+            self._meter.spend(_STEP * len(mentioned))
+            for name in mentioned:
+                if name in seen:
+                    continue
+                seen.add(name)
+                if name in self._module:
+                    variables.append(self._module[name])
+                else:
+                    variables += self._own[self._functions[name]]
+                    pending.append(self._functions[name])
+        self._meter.spend(_STEP * len(variables))
+        total = 0
+        for variable in variables:
+            total = align_up(total, variable.alignment) + variable.size
+        return total
+
+
+_WORDS_ONLY = re.sub(rb"[^\w$%\x80-\xff]", b" ", bytes(range(256)))
+
+
+def _triple(numbers: list[int] | None) -> tuple[int, int, int] | None:
+    if not numbers:
+        return None
+    x, y, z = [*numbers, 1, 1][:3]
+    return x, y, z
+
+
+def read(span: Span, detail: Detail, meter: Meter) -> Contents:
+    # Leaving the terminator out of the first copy saves a second one. In UTF-16 a final NUL is half a character.
+    tail = b"" if span.peek(1) == b"\xff" else span.peek(16, max(span.size - 16, 0))
+    source = _without_comments(as_utf8(span.read(0, span.size - len(tail) + len(tail.rstrip(b"\0")))))
+    if source.endswith(b"/*"):
+        raise span.damage("PTX ends inside a comment")
+    functions = list(_functions(source, span))
+    starts, ends = [0, *(f.end for f in functions)], [*(f.start for f in functions), len(source)]
+    outside = b";".join(source[start:end] for start, end in zip(starts, ends, strict=True))
+    if b".ptr" in outside or b'"' in outside:
+        # A pointer parameter names a state space, as in `.ptr .shared`, and declares nothing in it.
+        outside = _PARAMS_OR_STRING.sub(b" ", outside)
+    version, target = _VERSION.search(outside), _TARGET_LINE.search(outside)
+    if not (version or functions):
+        raise span.damage("not PTX: there is no .version line and no function")
+    shared = _SharedMemory(source, functions, outside, span, meter)
+
+    kernels = []
+    known: dict[bytes, list[_Variable]] = {}
+    param_bytes: dict[bytes, int] = {}
+    for function in functions:
+        if not (function.is_kernel or detail.functions):
+            continue
+        # Instantiations of a template mostly have the same parameter list, apart from their own name in it.
+        shape = function.params.replace(function.name + b"_param_", b"$_param_")
+        params = None
+        if detail.params or shape not in param_bytes:
+            params = _params(function, span, known)
+            param_bytes[shape] = params[-1].offset + params[-1].size if params else 0
+        registers: dict[str, int] = {}
+        for declaration in _REGISTERS.findall(source, function.start, function.end):
+            if declaration not in known:
+                known[declaration] = _variables(declaration, span)
+            for variable in known[declaration]:
+                registers[variable.type] = registers.get(variable.type, 0) + variable.repeats
+        tuning = {
+            word: [min(_number(number), 1 << 20) for number in _NUMBERS.findall(numbers)[:3]]
+            for word, numbers in _TUNING.findall(function.tuning)
+        }
+        kernels.append(
+            Kernel(
+                name=text(function.name),
+                is_kernel=function.is_kernel,
+                registers=None,
+                scalar_registers=None,
+                accumulator_registers=None,
+                stack_bytes=None,
+                dynamic_stack=None,
+                shared_bytes=shared.size(function),
+                spills=None,
+                scalar_spills=None,
+                param_bytes=param_bytes[shape],
+                code_bytes=None,
+                max_threads=math.prod(tuning[b"maxntid"]) if tuning.get(b"maxntid") else None,
+                required_threads=_triple(tuning.get(b"reqntid")),
+                cluster_size=_triple(tuning.get(b"reqnctapercluster")),
+                max_cluster_blocks=next(iter(tuning.get(b"maxclusterrank", ())), None),
+                wavefront_size=32,
+                constant_banks=None,
+                virtual_registers=tuple(VirtualRegisters(*item) for item in registers.items()),
+                params=params if detail.params else None,
+                code_hash=_body_hash(source, function) if detail.code_hash else None,
+            )
+        )
+    has_data = _VARIABLE.search(outside) is not None
+    contents = Contents(target_in(target[1]) if target else None, kernels, has_data, version and version[1].decode())
+    contents.text_bytes = [len(f.params) + f.end - f.start for f in functions if f.is_kernel or detail.functions]
+    return contents
+
+
+def _body_hash(source: bytes, function: _Function) -> str:
+    body = source[function.start : function.end].replace(function.name, b"")
+    # Labels and locals carry the function's position in its module, and private names a hash of the build.
+    for incidental in (rb"(BB)\d+", rb"(__local_depot)\d+"):
+        body = re.sub(incidental, rb"\1", body)
+    if any(mark in body for mark in (b"_GLOBAL__N_", b"_INTERNAL_", b"__nv_static_")):
+        body = re.sub(rb"\d{0,3}(_GLOBAL__N_|_INTERNAL_|__nv_static_)\w+", rb"\1", body)
+    return code_hash(body.translate(None, b" \t\r\n"))
