@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from gpubin.model import Location, Problem
+from gpubin.model import Location, Problem, ProblemKind
 
 
 class GpubinError(Exception):
@@ -22,14 +22,32 @@ class OutputError(GpubinError):
 
 
 class MissingExtraError(GpubinError, ImportError):
-    """An optional part of gpubin is not installed."""
+    """An optional part of gpubin is not installed, or cannot be imported."""
 
-    def __init__(self, module: str | None, extra: str) -> None:
-        super().__init__(f"this needs {module}, which is not installed: pip install 'gpubin[{extra}]'", name=module)
+    def __init__(self, module: str | None, extra: str, cause: ImportError | None = None) -> None:
+        # A package that lacks a dependency, or a part of itself, is installed all the same.
+        absent = isinstance(cause, ModuleNotFoundError) and f"{module}.".startswith(f"{cause.name}.")
+        state = (
+            "is not installed" if absent or cause is None else f"cannot be imported ({' '.join(str(cause).split())})"
+        )
+        super().__init__(f"this needs {module}, which {state}: pip install 'gpubin[{extra}]'", name=module)
+
+
+class MissingToolError(GpubinError):
+    """An outside program is not installed."""
 
 
 class ClusterError(GpubinError):
     """The workers of a scan cannot be reached or used."""
+
+
+class WorkerError(GpubinError):
+    """A worker process ended before it had answered."""
+
+    def __str__(self) -> str:
+        status = self.args[0]
+        ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        return f"a worker process {ending}, so there is no answer; if memory is short, try --jobs 1"
 
 
 class RefusedError(GpubinError):
@@ -39,7 +57,7 @@ class RefusedError(GpubinError):
 class ReadError(GpubinError):
     """Some bytes cannot be read. The walk records it as a problem and goes on."""
 
-    kind: ClassVar[str] = "unreadable"
+    kind: ClassVar[ProblemKind] = "unreadable"
 
     def __init__(self, location: Location, message: str) -> None:
         super().__init__(location, message)
@@ -59,6 +77,17 @@ class UnsupportedError(ReadError):
 
 class LimitError(ReadError):
     kind = "limit"
+
+
+class UnreadableInputError(ReadError, RefusedError):
+    """A rewrite is refused because nothing in its input can be read. The command exits as for any damage."""
+
+
+def as_error(problem: Problem) -> ReadError:
+    errors: dict[ProblemKind, type[ReadError]] = {
+        error.kind: error for error in (DamageError, UnsupportedError, LimitError)
+    }
+    return errors.get(problem.kind, ReadError)(problem.location, problem.message)
 
 
 def cause(error: OSError) -> str:

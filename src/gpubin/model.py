@@ -1,6 +1,21 @@
 """The records that every layer shares. They hold no file data, so they are cheap to keep and can be pickled."""
 
-from msgspec import Struct, structs
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Struct, field, structs
+
+Kind: TypeAlias = Literal[
+    "cubin", "ptx", "relocatable-ptx", "ltoir", "tileir", "optixir", "amdgpu", "bitcode", "spirv", "sycl", "unknown"
+]
+FoundBy: TypeAlias = Literal["file", "section", "search"]
+ProblemKind: TypeAlias = Literal["damaged", "unsupported", "limit", "unreadable", "mismatch", "missing", "crashed"]
+Loads: TypeAlias = Literal["native", "jit", "partial", "none", "unknown"]
+"""The five verdicts."""
+Debug: TypeAlias = Literal["none", "lineinfo", "full"]
+Version: TypeAlias = tuple[int, int]
+Triple: TypeAlias = tuple[int, int, int]
+Clues: TypeAlias = tuple[tuple[str, ...], ...]
+"""For each glob, the words that a stored name must hold to match it."""
 
 
 class Location(Struct, frozen=True):
@@ -48,8 +63,7 @@ class Problem(Struct, frozen=True):
     """Something that could not be read in full. The rest of the input still was."""
 
     location: Location
-    kind: str
-    """`damaged`, `unsupported`, `limit`, `unreadable`, `mismatch` or `missing`."""
+    kind: ProblemKind
     message: str
 
     def __str__(self) -> str:
@@ -78,33 +92,93 @@ class VirtualRegisters(Struct, frozen=True, gc=False):
     count: int
 
 
+class Mix(Struct, frozen=True, gc=False):
+    """How many instructions of each class a function holds. The counts are static, not of a run."""
+
+    instructions: int
+    tensor: int
+    tma: int
+    fp64: int
+    atomic: int
+    local: int
+    unknown: int
+    """Those with an opcode that is not in the tables, which may belong to any class."""
+
+
+class Occupancy(Struct, frozen=True, kw_only=True):
+    fraction: float
+    """The share of a multiprocessor's warp or wave slots that the kernel can fill."""
+    limited_by: tuple[str, ...]
+    block: int
+    """The block size that it was worked out for."""
+    block_assumed: bool
+    """Whether that came from neither the user nor the kernel's launch bounds."""
+    blocks_per_sm: int | None = None
+    waves_per_simd: int | None = None
+    hint: str | None = None
+    """The smallest change that would raise it, such as `8 fewer registers: 3 blocks`."""
+
+
+class Use(Struct, frozen=True):
+    """What the commands do with one field of a kernel. Every field is in rows, and every number can be sorted by."""
+
+    label: str | None = None
+    """With a label, snapshots hold the field and `diff` compares it, under this name."""
+    rule: str | None = None
+    """The kind of regression that its growth is."""
+    column: str | None = None
+    """Its title in the table of `kernels`."""
+    optional_column: bool = False
+    """The column is left out when no row has a value."""
+    on_request: bool = False
+    """Read only if asked for, and then left out of plain rows."""
+
+
+# JSON leaves out a field that holds its plain default. With a factory the field stays, as null.
+_UNKNOWN: None = field(default_factory=type(None))
+
+
 class Kernel(Struct, frozen=True, gc=False, omit_defaults=True):
-    """A kernel or device function in one code object. `None` means unknown or not applicable."""
+    """A kernel or device function in one code object. `None` means unknown or not applicable.
+
+    This is the one table of kernel fields: rows, sorting, Parquet, snapshots and `diff` all follow from it.
+    """
 
     name: str
     is_kernel: bool
-    registers: int | None
+    registers: Annotated[int | None, Use("registers", "registers", "regs")] = _UNKNOWN
     """AMD: VGPRs."""
-    scalar_registers: int | None
-    accumulator_registers: int | None
-    stack_bytes: int | None
-    dynamic_stack: bool | None
-    shared_bytes: int | None
-    spills: int | None
+    scalar_registers: Annotated[int | None, Use("SGPRs", column="sgprs", optional_column=True)] = _UNKNOWN
+    accumulator_registers: Annotated[int | None, Use("AGPRs", "registers")] = _UNKNOWN
+    stack_bytes: Annotated[int | None, Use("stack", "stack", "stack")] = _UNKNOWN
+    dynamic_stack: Annotated[bool | None, Use("unbounded stack", "stack")] = _UNKNOWN
+    shared_bytes: Annotated[int | None, Use("shared", "shared", "shared")] = _UNKNOWN
+    spills: Annotated[int | None, Use("spills", "spills", "spills", optional_column=True)] = _UNKNOWN
     """Spilled vector and scalar registers together."""
-    scalar_spills: int | None
-    param_bytes: int | None
-    code_bytes: int | None
-    max_threads: int | None
-    required_threads: tuple[int, int, int] | None
-    cluster_size: tuple[int, int, int] | None
-    max_cluster_blocks: int | None
-    wavefront_size: int | None
-    constant_banks: tuple[ConstantBank, ...] | None
-    virtual_registers: tuple[VirtualRegisters, ...] | None
-    # The two fields below are read on request, and left out of JSON otherwise.
-    params: tuple[Param, ...] | None = None
-    code_hash: str | None = None
+    scalar_spills: Annotated[int | None, Use("SGPR spills")] = _UNKNOWN
+    param_bytes: Annotated[int | None, Use("parameters", column="params")] = _UNKNOWN
+    code_bytes: Annotated[int | None, Use("code", "code", "code")] = _UNKNOWN
+    max_threads: Annotated[int | None, Use("max threads")] = _UNKNOWN
+    required_threads: Annotated[Triple | None, Use("block")] = _UNKNOWN
+    cluster_size: Annotated[Triple | None, Use("cluster")] = _UNKNOWN
+    max_cluster_blocks: Annotated[int | None, Use("max cluster blocks")] = _UNKNOWN
+    wavefront_size: Annotated[int | None, Use("wavefront")] = _UNKNOWN
+    constant_banks: tuple[ConstantBank, ...] | None = _UNKNOWN
+    virtual_registers: tuple[VirtualRegisters, ...] | None = _UNKNOWN
+    params: Annotated[tuple[Param, ...] | None, Use(on_request=True)] = None
+    code_hash: Annotated[str | None, Use("code hash", on_request=True)] = None
+    spill_store_bytes: Annotated[int | None, Use("spill stores", "spills")] = _UNKNOWN
+    spill_load_bytes: Annotated[int | None, Use("spill loads", "spills")] = _UNKNOWN
+    static_shared_bytes: Annotated[int | None, Use("static shared", "shared")] = _UNKNOWN
+    """Without the bytes that the compiler reserves."""
+    barriers: int | None = _UNKNOWN
+    masked_hash: Annotated[str | None, Use("masked hash", on_request=True)] = None
+    """Read with `code_hash`. It leaves out the operands that only say where other code and data were placed."""
+    mix: Annotated[Mix | None, Use("mix", on_request=True)] = None
+    occupancy: Annotated[float | None, Use("occupancy", on_request=True)] = None
+    limited_by: Annotated[tuple[str, ...] | None, Use(on_request=True)] = None
+    blocks_per_sm: Annotated[int | None, Use(on_request=True)] = None
+    waves_per_simd: Annotated[int | None, Use(on_request=True)] = None
 
 
 class Detail(Struct, frozen=True):
@@ -115,6 +189,29 @@ class Detail(Struct, frozen=True):
     params: bool = False
     functions: bool = False
     code_hash: bool = False
+    mix: bool = False
+    occupancy: bool = False
+    block: int | None = None
+    """For occupancy. By default, each kernel's launch bounds."""
+    dynamic_shared: int = 0
+    build: bool = False
+    """Sets `Contents.debug` and `Contents.debug_bytes`."""
+    clues: Clues | None = None
+    """Kernels whose names these rule out may be left out."""
+
+
+class BuildInfo(Struct, frozen=True):
+    """How a code object was built. `None` means that it does not say."""
+
+    toolkit: str | None = None
+    build_flags: str | None = None
+    debug: Debug | None = None
+    register_cap: int | None = None
+    """The limit that the flags set for the whole object."""
+    sources: tuple[str, ...] = ()
+    """The paths of the source files that it names."""
+    debug_bytes: int | None = None
+    """How many of its decoded bytes are debug data."""
 
 
 class Contents(Struct):
@@ -127,20 +224,48 @@ class Contents(Struct):
     """Whether it defines device variables."""
     version: str | None = None
     """The PTX ISA version, or the AMD code object version."""
-    toolkit: tuple[int, int] | None = None
+    toolkit: Version | None = None
     """The version of the CUDA toolkit that made a cubin."""
     relocatable: bool = False
     """Whether a cubin is input for a device link."""
     text_bytes: list[int] | None = None
     """For PTX, which has no code size: how much of the text each kernel takes."""
+    debug: Debug | None = None
+    debug_bytes: int = 0
 
 
-class Gpu(Struct, frozen=True):
+class Product(Struct, frozen=True):
+    name: str
+    vendor: str
+    target: str
+    line: str
+    source: str
+    checked: str
+
+
+class Instruction(Struct, frozen=True, gc=False):
+    """One line of a kernel's disassembly."""
+
+    address: int | None
+    """From the start of the kernel. Code that is text has none."""
+    text: str
+    spill: bool = False
+    labels: tuple[str, ...] = ()
+
+
+class Gpu(Struct, frozen=True, omit_defaults=True):
     name: str
     vendor: str
     target: str
     """A compute capability such as `9.0`, or an AMD processor with the features that are known."""
     driver: int | None = None
+    """The branch of NVIDIA's kernel driver."""
+    release: Version | None = None
+    """The CUDA version that the driver supports, or the ROCm release."""
+    visible_as: int | None = None
+    """For a GPU of this machine: its place among those of its vendor that programs see."""
+    remark: str | None = None
+    """What users should know about how it was detected, such as an override in their environment."""
 
 
 class Fit(Struct, frozen=True):

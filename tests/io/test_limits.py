@@ -67,8 +67,10 @@ def shared_name_table():
     return (b"x" + hit * 5000).ljust(3 << 20, b"\0")
 
 
-def call_chain(count=2000):
-    functions = "".join(f".func f{n} {{ call f{n + 1}; }} .entry k{n} {{ call f0; }}" for n in range(count))
+def call_chain(count=4000):
+    """Each kernel reaches a different run of variables, so no sum can be used twice."""
+    link = ".func f{0} {{ .shared .b8 v; call f{1}; }} .entry k{0} {{ call f{0}; }}"
+    functions = "".join(link.format(n, n + 1) for n in range(count))
     return cuda.ptx(body=".shared .b8 s[4];" + functions + " " * 300_000)
 
 

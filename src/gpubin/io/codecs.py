@@ -129,7 +129,7 @@ class Inflater:
 
         inflater = zlib_ng.decompressobj(-15 if self._raw else 15)
         try:
-            for pending in self._span.chunks(CHUNK // 4):
+            for pending in self._input():
                 self.consumed += len(pending)
                 while not inflater.eof and (chunk := inflater.decompress(pending, self._step)):
                     pending = inflater.unconsumed_tail
@@ -142,6 +142,12 @@ class Inflater:
         except zlib_ng.error as error:  # type: ignore[misc]  # The stub does not say that it is an exception.
             raise self._span.damage(f"deflate data is corrupt ({error})") from None
         raise self._span.damage("deflate data ends early")
+
+    def _input(self) -> Iterator[Buffer]:
+        """A little at first, since the span may go on far beyond a small stream."""
+        first = min(self._span.size, 16 << 10)
+        yield from self._span.sub(0, first).chunks(first or 1)
+        yield from self._span.sub(first).chunks(CHUNK // 4)
 
 
 def decode_start(stream: Stream, size: int) -> bytes:
@@ -197,15 +203,16 @@ def zstd_frame(span: Span, meter: Meter) -> tuple[int, int | None]:
     return offset, None if parameters.content_size == zstandard.CONTENTSIZE_UNKNOWN else parameters.content_size
 
 
-def encode(data: Buffer, codec: str) -> bytes:
-    """Compress `data` as one stream. The same input always gives the same bytes."""
+def encode(data: Buffer, codec: str, *, hard: bool = False) -> bytes:
+    """Compress `data` as one stream. The same input always gives the same bytes. `hard` is some 20 times slower."""
     if codec == "zstd":
         import zstandard
 
         # One target's code repeats much of the last one's, and the two can be many megabytes apart.
         window = min(max(len(data).bit_length(), 10), 27)
+        # Level 19 takes twice as long as 17, for 1% less.
         settings = zstandard.ZstdCompressionParameters.from_level(
-            6, source_size=len(data), window_log=window, enable_ldm=True, write_content_size=True
+            17 if hard else 6, source_size=len(data), window_log=window, enable_ldm=True, write_content_size=True
         )
         return zstandard.ZstdCompressor(compression_params=settings).compress(data)
     if codec == "lz4":
@@ -215,5 +222,19 @@ def encode(data: Buffer, codec: str) -> bytes:
     if codec == "zlib":
         from zlib_ng import zlib_ng
 
-        return zlib_ng.compress(data)
+        return zlib_ng.compress(data, 9 if hard else -1)
     return bytes(data)
+
+
+def encode_within(data: Buffer, codec: str, size: int, *, hard: bool) -> bytes:
+    """Compress data that took `size` bytes before, working hard if asked to or if it would otherwise grow."""
+    quick = None if hard else encode(data, codec)
+    return quick if quick is not None and len(quick) <= size else encode(data, codec, hard=True)
+
+
+def tighten(data: Buffer, codec: str, size: int) -> bytes | None:
+    """A stream of fewer than `size` bytes, or None. What a quick pass cannot come near was compressed hard already."""
+    best = encode(data, codec)
+    if codec != "lz4" and len(best) <= size * 1.1:
+        best = min(best, encode(data, codec, hard=True), key=len)
+    return best if len(best) < size else None

@@ -12,6 +12,7 @@ from gpubin.model import Location
 _FREE_TABLE_BYTES = 1 << 20
 _FREE_MISSES = 30_000
 _RECORD_BYTES = 512
+_MEMBER_BYTES = 8 << 10
 # Each level of nesting takes a few of Python's stack frames.
 _GREATEST_DEPTH = 100
 
@@ -89,11 +90,26 @@ class Meter:
 
 
 class Budget:
-    """What one input may still decode. It is charged from declared sizes, before any work is done."""
+    """What one input may still decode. Declared sizes are charged before any work is done."""
 
     def __init__(self, limits: Limits, input_size: int) -> None:
         self._ratio = limits.max_ratio
         self._total = self._left = max(limits.max_input_bytes, limits.max_ratio * input_size)
+
+    def allow_for(self, input_size: int) -> None:
+        """For an input whose size is known only as it arrives."""
+        more = max(self._ratio * input_size - self._total, 0)
+        self._total, self._left = self._total + more, self._left + more
+
+    def spend(self, location: Location, decoded: int) -> None:
+        """Charge for bytes whose size nothing declared."""
+        if decoded > self._left:
+            raise self.refusal(location)
+        self._left -= decoded
+
+    def spend_member(self, location: Location) -> None:
+        """A tar's header packs into a few bytes, and costs far more time and memory than its size."""
+        self.spend(location, _MEMBER_BYTES)
 
     def admit(self, units: Sequence[tuple[int, int]]) -> list[bool]:
         """Which of these (stored size, decoded size) siblings may be decoded.

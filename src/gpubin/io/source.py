@@ -7,8 +7,10 @@ meanwhile gives an error where a mapping would kill the process.
 import errno
 import io
 import os
+import sys
 import threading
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 Buffer = bytes | bytearray | memoryview
 CHUNK = 1 << 20
@@ -17,6 +19,8 @@ _KEPT_FILES = 32
 _KEPT_MEMORY = 64 << 20
 # A single read returns at most 2 GiB.
 _LARGEST_READ = 1 << 30
+_OWN_DESCRIPTORS = "/proc/self/fd"
+_CAN_SHARE_DESCRIPTORS = sys.platform == "linux" and os.path.isdir(_OWN_DESCRIPTORS)
 _seek_lock = threading.Lock()
 
 
@@ -34,18 +38,44 @@ def _temporary_file() -> io.FileIO:
     return tempfile.TemporaryFile(buffering=0)
 
 
+def _write(file: io.FileIO, chunk: Buffer) -> None:
+    view = memoryview(chunk)
+    while view:
+        view = view[file.write(view) :]
+
+
 def _append(file: io.FileIO, chunks: Iterable[Buffer]) -> None:
+    """For a file that other threads may be reading."""
     for chunk in chunks:
-        view = memoryview(chunk)
-        while view:
-            with _seek_lock:
-                file.seek(0, os.SEEK_END)
-                view = view[file.write(view) :]
+        with _seek_lock:
+            file.seek(0, os.SEEK_END)
+            _write(file, chunk)
 
 
 def _identity(file: io.FileIO) -> tuple[int, int]:
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns
+
+
+def _inode(file: io.FileIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_dev, status.st_ino
+
+
+def _by_name(path: str | None, identity: tuple[int, int]) -> "Source":
+    """The file is opened for each read, which fails if it has changed."""
+    source = Source()
+    source._path, source._identity, source.size = path, identity, identity[0]
+    return source
+
+
+def _reopened(path: str, inode: tuple[int, int], base: int, size: int, *name: Any) -> "Source":
+    source = _by_name(*name)
+    source._file, source._base, source.size = io.FileIO(path), base, size
+    if _inode(source._file) != inode:
+        source.close()
+        raise OSError(errno.ESTALE, "the file has been replaced")
+    return source
 
 
 class Source:
@@ -75,12 +105,31 @@ class Source:
         source = cls()
         source._file = _temporary_file()
         try:
-            _append(source._file, chunks)
+            for chunk in chunks:
+                _write(source._file, chunk)
         except BaseException:
             source.close()
             raise
         source.size = source._file.tell()
         return source
+
+    @property
+    def has_name(self) -> bool:
+        return self._path is not None
+
+    @property
+    def can_be_reopened(self) -> bool:
+        """Whether it can be pickled. On Linux another process can open even a nameless file, through our descriptor."""
+        return self._path is not None or (self._file is not None and _CAN_SHARE_DESCRIPTORS)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A source that holds its file open arrives holding the same file, or raises `OSError` as it is unpickled."""
+        if self._file is None or self._file.closed:
+            if self._path is None:
+                raise OSError(errno.EBADF, "the input has been closed")
+            return _by_name, (self._path, self._identity)
+        path = self._path or f"{os.path.realpath(_OWN_DESCRIPTORS)}/{self._file.fileno()}"
+        return _reopened, (path, _inode(self._file), self._base, self.size, self._path, self._identity)
 
     def read(self, offset: int, size: int) -> bytes:
         if self.memory is not None:
@@ -100,19 +149,28 @@ class Source:
         for offset in range(0, self.size, CHUNK):
             yield self.read(offset, min(CHUNK, self.size - offset))
 
-    def rest(self) -> None:
+    def release_descriptor(self) -> None:
         """Give up the descriptor of a file that can be opened again by name."""
         if self._path is not None and self._file is not None:
             self._file.close()
             self._file = None
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is in memory in a form that is slow to read."""
+        return False
+
+    def drop_memory(self) -> None:
+        self.memory = None
+
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
-        self.memory = self._file = self._path = None
+        self.drop_memory()
+        self._file = self._path = None
 
 
-class Shelf:
+class KeptSources:
     """Keeps sources readable for later, with bounded memory and open files however many there are."""
 
     def __init__(self) -> None:
@@ -123,20 +181,21 @@ class Shelf:
 
     def keep(self, source: Source) -> None:
         self._sources.append(source)
-        if source._file is None and source.memory is None:
+        if source._file is None and source.memory is None and not source.is_packed:
             return
         if source.memory is not None and self._memory + source.size <= _KEPT_MEMORY:
             self._memory += source.size
-        elif source.memory is None and self._files < _KEPT_FILES:
+        elif source._file is not None and self._files < _KEPT_FILES:
             self._files += 1
         elif source._path is not None:
-            source.rest()
+            source.release_descriptor()
         else:
             own_file = source._file
             self._spool = self._spool or _temporary_file()
             base = os.fstat(self._spool.fileno()).st_size
             _append(self._spool, source.chunks())
-            source._base, source._file, source.memory = base, self._spool, None
+            source._base, source._file = base, self._spool
+            source.drop_memory()
             if own_file is not None:
                 own_file.close()
 

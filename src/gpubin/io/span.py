@@ -30,6 +30,12 @@ class Span:
     def of(cls, data: Buffer, origin: Location) -> "Span":
         return cls(Source(data), origin)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process gets the file if it can open it, and otherwise a copy of this range alone."""
+        if not self.source.can_be_reopened:
+            return Span.of, (self.read(), self.location())
+        return _range_of, (self.source, self.start, self.size, self._origin, self._origin_start)
+
     def location(self, offset: int = 0) -> Location:
         return self._origin.moved(self.start - self._origin_start + offset)
 
@@ -48,10 +54,7 @@ class Span:
         if size is None:
             size = max(self.size - offset, 0)
         self.check(offset, size, what)
-        span = Span.__new__(Span)
-        span.source, span.start, span.size = self.source, self.start + offset, size
-        span._origin, span._origin_start = self._origin, self._origin_start
-        return span
+        return _range_of(self.source, self.start + offset, size, self._origin, self._origin_start)
 
     def relocated(self, origin: Location) -> "Span":
         """The same bytes, with offsets counted from `origin`."""
@@ -100,6 +103,12 @@ class Span:
             offset += len(chunk)
             step = min(step * 8, CHUNK)
         return self.size
+
+
+def _range_of(source: Source, start: int, size: int, origin: Location, origin_start: int) -> Span:
+    span = Span.__new__(Span)
+    span.source, span.start, span.size, span._origin, span._origin_start = source, start, size, origin, origin_start
+    return span
 
 
 def text(raw: bytes) -> str:

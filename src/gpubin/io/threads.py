@@ -1,12 +1,9 @@
 """Work on all cores, with results in the order of the input."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import TypeVar
-
-from gpubin.errors import UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -14,52 +11,61 @@ R = TypeVar("R")
 # Handing a task to a thread costs about as much as decoding 100 KB, so small items travel together.
 _BATCH_BYTES = 4 << 20
 _BATCH_ITEMS = 256
+# The weight in hand at once, however many cores there are. Two batches are always allowed.
+_MOST_BYTES = 2 << 30
 
 
-def job_count(jobs: int | None) -> int:
-    if jobs is None:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if jobs < 1:
-        raise UsageError(f"jobs must be 1 or more, not {jobs}")
-    return jobs
-
-
-def _batches(items: Iterable[T], weigh: Callable[[T], int]) -> Iterator[list[T]]:
+def batches(items: Iterable[T], weigh: Callable[[T], int], size: int) -> Iterator[tuple[list[T], int]]:
+    """Runs of items that weigh about `size`, each with its weight."""
     batch: list[T] = []
     weight = 0
     for item in items:
         batch.append(item)
         weight += weigh(item)
-        if weight >= _BATCH_BYTES or len(batch) >= _BATCH_ITEMS:
-            yield batch
+        if weight >= size or len(batch) >= _BATCH_ITEMS:
+            yield batch, weight
             batch, weight = [], 0
     if batch:
-        yield batch
+        yield batch, weight
 
 
 def ordered_map(
     work: Callable[[T], R], items: Iterable[T], jobs: int, weigh: Callable[[T], int] = lambda _: _BATCH_BYTES
 ) -> Generator[R, None, None]:
-    """`map` on threads. It runs a bounded way ahead of its consumer, so memory does not grow with the input."""
-    batches = _batches(items, weigh)
-    first = list(islice(batches, 2))
-    if jobs == 1 or len(first) < 2:
-        for batch in chain(first, batches):
-            yield from map(work, batch)
+    """`map` on threads, for work that mostly runs outside Python's lock."""
+    if jobs == 1:
+        yield from map(work, items)
+    else:
+        yield from map_batches(lambda batch: list(map(work, batch)), batches(items, weigh, _BATCH_BYTES), jobs)
+
+
+def map_batches(
+    work: Callable[[list[T]], list[R]], weighed: Iterator[tuple[list[T], int]], jobs: int, ahead: int = 0
+) -> Generator[R, None, None]:
+    """It runs a bounded way ahead of its consumer, so memory does not grow with the input. `ahead` lengthens it."""
+    first = list(islice(weighed, 2))
+    if len(first) < 2:
+        for batch, _ in first:
+            yield from work(batch)
         return
 
     from concurrent.futures import Future, ThreadPoolExecutor
 
-    # One thread is usually waiting for Python's lock, so a spare keeps every core decoding.
+    # One thread is usually waiting for Python's lock, so a spare keeps every core busy.
     pool = ThreadPoolExecutor(jobs + 1)
-    running: deque[Future[list[R]]] = deque()
+    running: deque[tuple[Future[list[R]], int]] = deque()
+
+    def is_full() -> bool:
+        unfinished = [weight for future, weight in running if not future.done()]
+        return len(running) > max(4 * jobs + 8, ahead) or (len(unfinished) > 1 and sum(unfinished) > _MOST_BYTES)
+
     try:
-        for batch in chain(first, batches):
-            running.append(pool.submit(list, map(work, batch)))
-            while running and (len(running) > 4 * jobs + 8 or running[0].done()):
-                yield from running.popleft().result()
+        for batch, weight in chain(first, weighed):
+            running.append((pool.submit(work, batch), weight))
+            while running and (running[0][0].done() or is_full()):
+                yield from running.popleft()[0].result()
         while running:
-            yield from running.popleft().result()
+            yield from running.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)
 

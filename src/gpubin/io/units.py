@@ -3,7 +3,7 @@
 import itertools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpubin.errors import UsageError
 
@@ -32,6 +32,12 @@ def format_size(size: int) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(names: Iterable[object], most: int) -> str:
+    """The first few different names, and how many more there are."""
+    unique = list(dict.fromkeys(map(str, names)))
+    return ", ".join(unique[:most]) + (f" and {len(unique) - most:,} more" if len(unique) > most else "")
 
 
 def apportion(total: int, weights: Sequence[int]) -> list[int]:

@@ -1,0 +1,243 @@
+"""Compressed files whose decoded size is not declared, read front to back in bounded memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+from gpubin.errors import DamageError, LimitError, ReadError
+from gpubin.io.codecs import ZSTD_MAGIC
+from gpubin.io.source import CHUNK
+from gpubin.io.span import Span
+from gpubin.model import Location
+
+_MAGICS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ\0": "xz", ZSTD_MAGIC: "zstd"} | {
+    b"BZh%d" % n: "bzip2" for n in range(1, 10)
+}
+# A parallel zstd writer starts with a frame that decoders skip.
+_MAGICS |= {bytes([0x50 + n]) + b"\x2a\x4d\x18": "zstd" for n in range(16)}
+_ANY_MAGIC = tuple(_MAGICS)
+_DECODER_MEMORY = 1 << 31
+_INPUT_STEP = 64 << 10
+# zstd's decoder has no limit on what one call returns, and can expand 32,000 times.
+_ZSTD_INPUT_STEP = 2 << 10
+# bzip2 gives nothing until it has a whole block.
+HEAD_INPUT = 1 << 20
+
+
+def codec_of(head: bytes) -> str | None:
+    return (
+        next(name for magic, name in _MAGICS.items() if head.startswith(magic)) if head.startswith(_ANY_MAGIC) else None
+    )
+
+
+class Reader(Protocol):
+    """Bytes that are read once, front to back."""
+
+    location: Location
+    position: int
+    span: Span | None
+    """All of them, if they can also be read in any order."""
+
+    def peek(self, size: int) -> bytes: ...
+
+    def read(self, size: int) -> bytes:
+        """Fewer only at the end."""
+
+    def skip(self, size: int) -> None: ...
+
+    @property
+    def stored_position(self) -> float:
+        """About how many bytes of the file have been used, before any decoding."""
+
+
+def chunks_of(reader: Reader) -> Iterator[bytes]:
+    return iter(lambda: reader.read(CHUNK), b"")
+
+
+def read_some(reader: Reader, size: int) -> bytes:
+    """As `read`, but the bytes before a fault come first, and the fault at the next call."""
+    try:
+        return reader.read(size)
+    except ReadError:
+        if before := reader.peek(size):
+            return reader.read(len(before))
+        raise
+
+
+class SpanReader:
+    def __init__(self, span: Span) -> None:
+        self.location, self.position = span.location(), 0
+        self.span: Span | None = span
+        self._span = span
+
+    def peek(self, size: int) -> bytes:
+        return self._span.peek(size, self.position)
+
+    def read(self, size: int) -> bytes:
+        data = self.peek(size)
+        self.position += len(data)
+        return data
+
+    def skip(self, size: int) -> None:
+        self.position = min(self.position + size, self._span.size)
+
+    @property
+    def stored_position(self) -> float:
+        return self.position
+
+
+class StreamReader:
+    """After a fault it still hands out what came before, and then raises that fault at every read."""
+
+    span: Span | None = None
+
+    def __init__(self, chunks: Iterable[bytes], location: Location, used: Callable[[], float] | None = None) -> None:
+        """`used` says how many stored bytes the chunks so far have taken, if they were compressed."""
+        self.location, self.position = location, 0
+        self._chunks = iter(chunks)
+        self._buffer, self._offset = b"", 0
+        self._fault: ReadError | None = None
+        self._used = used
+        self._pulled, self._stored_rate = 0, 1.0
+
+    def _fill(self, size: int) -> None:
+        if len(self._buffer) - self._offset >= size:
+            return
+        pieces = [self._buffer[self._offset :]] if self._offset < len(self._buffer) else []
+        held, before = sum(map(len, pieces)), self._used() if self._used else 0
+        try:
+            while held < size and self._fault is None and (chunk := next(self._chunks, None)) is not None:
+                pieces.append(chunk)
+                held += len(chunk)
+        except ReadError as error:
+            self._fault = error
+        fresh = self.position + held - self._pulled
+        if self._used and fresh:
+            self._stored_rate = (self._used() - before) / fresh
+        self._buffer, self._offset, self._pulled = b"".join(pieces), 0, self.position + held
+
+    def peek(self, size: int) -> bytes:
+        self._fill(size)
+        return self._buffer[self._offset : self._offset + size]
+
+    def read(self, size: int) -> bytes:
+        data = self.peek(size)
+        if len(data) < size and self._fault is not None:
+            raise self._fault
+        self._offset += len(data)
+        self.position += len(data)
+        return data
+
+    def skip(self, size: int) -> None:
+        while size > 0 and (data := self.read(min(size, CHUNK))):
+            size -= len(data)
+
+    @property
+    def stored_position(self) -> float:
+        return self._used() - (self._pulled - self.position) * self._stored_rate if self._used else self.position
+
+
+class _Gzip:
+    """zlib's decoder, with the interface of those of bz2 and lzma."""
+
+    def __init__(self) -> None:
+        from zlib_ng import zlib_ng
+
+        self._inflater = zlib_ng.decompressobj(31)
+        self.needs_input, self.eof, self.unused_data = True, False, b""
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        decoded = self._inflater.decompress(data or self._inflater.unconsumed_tail, most)
+        self.eof, self.unused_data = self._inflater.eof, self._inflater.unused_data
+        self.needs_input = not self._inflater.unconsumed_tail and len(decoded) < most
+        return decoded
+
+
+class _Zstd:
+    def __init__(self) -> None:
+        import zstandard
+
+        self._decoder = zstandard.ZstdDecompressor(max_window_size=_DECODER_MEMORY).decompressobj()
+        self._pending = memoryview(b"")
+        self.needs_input, self.eof, self.unused_data = True, False, b""
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        self._pending, pieces, size = self._pending or memoryview(data), [], 0
+        while self._pending and size < most and not self._decoder.eof:
+            pieces.append(self._decoder.decompress(self._pending[:_ZSTD_INPUT_STEP]))
+            self._pending, size = self._pending[_ZSTD_INPUT_STEP:], size + len(pieces[-1])
+        self.needs_input, self.eof = not self._pending, self._decoder.eof
+        self.unused_data = self._decoder.unused_data + self._pending if self.eof else b""
+        return b"".join(pieces)
+
+
+def _decoder(codec: str) -> tuple[Callable[[], Any], type[Exception]]:
+    """How to make one, and what it raises."""
+    if codec == "gzip":
+        from zlib_ng import zlib_ng
+
+        return _Gzip, zlib_ng.error  # type: ignore[return-value]  # The stub does not say that it is an exception.
+    if codec == "zstd":
+        import zstandard
+
+        return _Zstd, zstandard.ZstdError
+    if codec == "xz":
+        import lzma
+
+        return lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=_DECODER_MEMORY), lzma.LZMAError
+    import bz2
+
+    return bz2.BZ2Decompressor, OSError
+
+
+def _decoded_chunks(stored: Reader, codec: str, most: int) -> Iterator[bytes]:
+    """Several streams may follow one another, as parallel compressors write them, with zeros between and after."""
+    new_decoder, corrupt = _decoder(codec)
+    decoder, data = new_decoder(), b""
+    while True:
+        if decoder.eof:
+            data = decoder.unused_data.lstrip(b"\0")
+            while not data and (more := stored.read(_INPUT_STEP)):
+                data = more.lstrip(b"\0")
+            if not data:
+                return
+            decoder = new_decoder()
+        elif decoder.needs_input and not (data := stored.read(min(_INPUT_STEP, len(stored.peek(_INPUT_STEP)) or 1))):
+            raise DamageError(
+                stored.location.moved(stored.position), f"{codec} data ends early, as in a cut-off download"
+            )
+        try:
+            chunk, data = decoder.decompress(data, most), b""
+        except corrupt as error:
+            raise DamageError(stored.location.moved(stored.position), f"{codec} data is corrupt ({error})") from None
+        except MemoryError:
+            raise LimitError(stored.location, f"not enough memory to decode this {codec} data") from None
+        # zstd can give far more than was asked for, and what comes before a limit must still be read.
+        for start in range(0, len(chunk), most):
+            yield chunk[start : start + most]
+
+
+def decoded(stored: Reader, spend: Callable[[Location, int], None]) -> Reader:
+    """The same bytes if they are not compressed. `spend` is told of every decoded byte, and may raise."""
+    codec = codec_of(stored.peek(8))
+    if codec is None:
+        return stored
+
+    def charged() -> Iterator[bytes]:
+        for chunk in _decoded_chunks(stored, codec, CHUNK):
+            spend(stored.location, len(chunk))
+            yield chunk
+
+    start = stored.location
+    origin = Location(start.file, start.member, offset=start.offset or 0, decoded_offset=0)
+    return StreamReader(charged(), origin, lambda: stored.stored_position)
+
+
+def decoded_head(stored: Reader, size: int) -> bytes:
+    """Up to `size` bytes as `decoded` would give them, leaving the reader where it is. Empty if they cannot be had."""
+    codec = codec_of(stored.peek(8))
+    if codec is None:
+        return stored.peek(size)
+    start = SpanReader(
+        Span.of(stored.peek(HEAD_INPUT if codec in ("bzip2", "zstd") else 2 * _INPUT_STEP), stored.location)
+    )
+    return StreamReader(_decoded_chunks(start, codec, size), stored.location).peek(size)
