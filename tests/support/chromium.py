@@ -1,11 +1,13 @@
 """Drives headless Chromium through the DevTools protocol, over a pair of pipes."""
 
+import base64
 import json
 import os
 import select
 import subprocess
 
 from tests.support import tools
+from tests.support.browser import Browser
 
 FLAGS = (
     "--headless",
@@ -17,10 +19,11 @@ FLAGS = (
     "--disable-sync",
     "--remote-debugging-pipe",
 )
-KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "End": 35, "ArrowUp": 38, "ArrowDown": 40}
+KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "End": 35, "Home": 36}
+KEY_CODES |= {"ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
 
 
-class Browser:
+class Chromium(Browser):
     def __init__(self, profile):
         command = [tools.need("chromium"), *FLAGS, f"--user-data-dir={profile}"]
         command += ["--no-sandbox"] if os.geteuid() == 0 else []
@@ -70,42 +73,35 @@ class Browser:
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 
-    def settle(self):
-        self.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
-
-    def open(self, path, width=1280, height=900, scheme="light"):
-        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-        self.call("Emulation.setDeviceMetricsOverride", **size)
+    def prefer(self, scheme):
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
-        self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
-        while not self.seen("Page.loadEventFired"):
-            self.receive()
-        self.evaluate("new Promise(done => setInterval(() => document.body.dataset.state && done(), 5))")
-        assert self.evaluate("document.body.dataset.state") == "ready", self.texts("#subtitle")
-        self.settle()
 
-    def each(self, selector, expression):
-        return self.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map(e => {expression})")
+    def load(self, url, size):
+        self.call(
+            "Emulation.setDeviceMetricsOverride", width=size[0], height=size[1], deviceScaleFactor=1, mobile=False
+        )
+        # Going to the address that is open already, or to a fragment of it, would load nothing.
+        is_open = self.evaluate("location.href").partition("#")[0] == url.partition("#")[0]
+        for address in ["about:blank"] * is_open + [url]:
+            self.events.clear()
+            self.call("Page.navigate", url=address)
+            while not self.seen("Page.loadEventFired"):
+                self.receive()
 
-    def texts(self, selector):
-        return self.each(selector, "e.textContent")
-
-    def click(self, selector):
-        """Click with the mouse, so that an element that is covered or has no size fails."""
-        box = self.each(selector, "(e.scrollIntoView({block: 'center'}), e.getBoundingClientRect().toJSON())")[0]
-        point = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+    def click_at(self, x, y):
         for kind in ("mousePressed", "mouseReleased"):
-            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
-        self.settle()
+            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, x=x, y=y)
 
-    def press(self, key):
-        for kind in ("keyDown", "keyUp"):
-            text = "\r" if (kind, key) == ("keyDown", "Enter") else ""
-            self.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=KEY_CODES[key], text=text)
-        self.settle()
+    def send_keys(self, *keys):
+        for key in keys:
+            named = {"key": key, "windowsVirtualKeyCode": KEY_CODES.get(key, 0)}
+            text = key if len(key) == 1 else "\r" * (key == "Enter")
+            self.call("Input.dispatchKeyEvent", type="keyDown", text=text, **named)
+            self.call("Input.dispatchKeyEvent", type="keyUp", **named)
 
-    def type(self, selector, text):
-        self.each(selector, "(e.focus(), e.select())")
-        self.call("Input.insertText", text=text)
-        self.settle()
+    def screenshot(self):
+        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
+
+    def complaints(self):
+        requests = self.seen("Network.requestWillBeSent")[1:]
+        return requests + self.seen("Runtime.exceptionThrown") + self.seen("Log.entryAdded")

@@ -3,12 +3,12 @@
 import io
 import json
 from contextlib import redirect_stderr, redirect_stdout
-from pathlib import Path
 from typing import NamedTuple
 
 from gpubin.cli.main import main
+from tests.support import ROOT
 
-SAMPLES = Path(__file__).parents[1] / "samples"
+SAMPLES = ROOT / "tests/samples"
 
 
 class Result(NamedTuple):

@@ -96,6 +96,18 @@ def unpack(package: Package | str, member: str | None = None) -> Path:
     return tools.cached(path, make)
 
 
+def torch_environment() -> Path:
+    """torch with its dependencies, and bitsandbytes, installed in a virtual environment of 5.7 GB."""
+    folder = tools.CACHE / "torch-environment"
+
+    def make():
+        tools.output(sys.executable, "-m", "venv", "--clear", folder)
+        pins = ("torch==2.14.1", "bitsandbytes==0.50.2")
+        tools.download("torch", folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile", *pins)
+
+    return tools.cached(folder, make)
+
+
 def _sha256(path):
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -55,7 +55,6 @@ class FakeCuda:
             CUDAWarning=cuda.core.CUDAWarning,
             Device=self._open,
             ObjectCode=self._checked(cuda.core.ObjectCode, from_cubin=lambda _: code, from_ptx=lambda _: code),
-            system=self._checked(cuda.core.system, get_user_mode_driver_version=lambda: (13, 0)),
         )
         self.driver = SimpleNamespace(CUresult=driver.CUresult, CUfunction_attribute=driver.CUfunction_attribute)
         functions = self._checked(
@@ -63,6 +62,7 @@ class FakeCuda:
             cuMemcpyHtoD=lambda to, source, size: self._copy(to, to, source, size),
             cuMemcpyDtoH=lambda to, source, size: self._copy(source, to, source, size),
             cuKernelSetAttribute=lambda *_: (driver.CUresult.CUDA_SUCCESS,),
+            cuDriverGetVersion=lambda: (driver.CUresult.CUDA_SUCCESS, 12080),
             cuLaunchKernel=self._launch,
         )
         for name in functions._members:

@@ -109,8 +109,30 @@ def cuobjdump(version="13.5") -> Path:
     raise ValueError(f"cuobjdump {version} is not pinned; choose 13.5 or 12.9")
 
 
+def nvdisasm() -> Path:
+    return _from_pypi("nvdisasm-13.5", "nvidia-cuda-nvdisasm==13.5.76") / "nvdisasm"
+
+
 def nvprune() -> Path:
     return _from_conda("nvprune-13.2", "cuda-nvprune=13.2.51") / "nvprune"
+
+
+def nvlink(version) -> Path:
+    """The two releases on either side of a change in which cubins it takes."""
+    return (
+        _from_pypi(f"nvlink-{version}", "nvidia-cuda-nvcc==" + {"13.0": "13.0.88", "13.2": "13.2.51"}[version])
+        / "nvlink"
+    )
+
+
+def old_ptxas() -> Path:
+    """CUDA 12.8's, whose machine code loads on drivers that are too old for its PTX."""
+    return _from_pypi("ptxas-12.8", "nvidia-cuda-nvcc-cu12==12.8.93").parents[1] / "cuda_nvcc" / "bin" / "ptxas"
+
+
+def comgr() -> Path:
+    """The library that ROCm 6.3's HIP asks to pick a bundle's code object. It runs with no GPU."""
+    return _from_conda("comgr-6.3.3", "rocm-comgr=6.3.3").parent / "lib" / "libamd_comgr.so"
 
 
 def _from_pypi(name, *pins):

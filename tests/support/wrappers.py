@@ -29,6 +29,8 @@ int main(int count, char** words) {
     for (size_t ask[2]; !fflush(stdout) && fread(ask, 8, 2, stdin) == 2;) fwrite((char*)ask[0], 1, ask[1], stdout);
 }
 """
+# What may move to make room for a program header.
+_LOADER_TABLES = (".interp", ".note", ".hash", ".gnu.hash", ".dynsym", ".dynstr", ".gnu.version", ".relr.dyn")
 
 
 class LoadError(Exception):
@@ -141,10 +143,12 @@ def assert_same_layout(old, new):
         assert [each.p_vaddr for each in loads] == sorted(each.p_vaddr for each in loads)
         assert all((each.p_vaddr - each.p_offset) % each.p_align == 0 for each in loads)
         for was, now in zip(before.iter_sections(), after.iter_sections(), strict=True):
-            assert (was.name, was["sh_addr"]) == (now.name, now["sh_addr"])
+            assert was.name == now.name
+            if was["sh_addr"] != now["sh_addr"]:
+                assert now.name.startswith(_LOADER_TABLES) and was["sh_size"] == now["sh_size"], now.name
             if now["sh_flags"] & 2 and now["sh_size"] and now["sh_type"] != "SHT_NOBITS":
                 assert list(after.address_offsets(now["sh_addr"], now["sh_size"])) == [now["sh_offset"]], now.name
-            if now.name in (".text", ".rodata", ".eh_frame", ".eh_frame_hdr", ".gcc_except_table", ".dynamic"):
+            if now.name in (".text", ".rodata", ".eh_frame", ".eh_frame_hdr", ".gcc_except_table"):
                 assert was.data() == now.data(), now.name
         for segment in after.iter_segments():
             if segment["p_type"] in ("PT_DYNAMIC", "PT_GNU_EH_FRAME", "PT_TLS") and segment["p_filesz"]:

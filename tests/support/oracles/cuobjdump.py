@@ -7,6 +7,7 @@ from tests.support import tools
 from tests.support.oracles import Object
 
 FATBIN_START = bytes.fromhex("50ed55ba 0100 1000")
+ET_REL = b"\1\0"
 
 
 def objects(path, folder, version="13.5") -> list[Object]:
@@ -27,6 +28,7 @@ def objects(path, folder, version="13.5") -> list[Object]:
         file = next(files[kind])
         if kind == "elf":
             found.append(Object("cubin", f"sm_{number}", file, _resources(report)))
+            _add_frames(found[-1], tool)
         else:
             # A forward declaration reaches a semicolon before any body.
             entries = re.findall(r"\.entry\s+([\w$]+)[^;{]*\{", file.read_text())
@@ -64,6 +66,18 @@ def add_details(cubin: Object, version="13.5"):
         elif function["registers"] == 0:
             # -res-usage prints 0 for a device function from sm_90 on, though the cubin records its count.
             function["registers"] = int(registers[name])
+
+
+def _add_frames(cubin: Object, tool):
+    """-res-usage prints a stack of 0 for relocatable code, whose frames only `-elf` shows."""
+    with cubin.path.open("rb") as file:
+        if file.read(18)[16:] != ET_REL:
+            return
+    dump = tools.output(tool, "-elf", cubin.path)
+    frames = dict(re.findall(r"function: (\S+)\(0x\w+\)\s+frame size: (\w+)", dump))
+    for function in cubin.functions:
+        if function["stack_bytes"] == 0:
+            function["stack_bytes"] = int(frames.get(function["name"], "0"), 0)
 
 
 def _extract(tool, flag, path, folder):
