@@ -1,12 +1,11 @@
 """GPU code is found in every kind of host file, and its location is right."""
 
-import tarfile
 import zipfile
 
 import pytest
 
 from tests.support.builders import amd, cuda, hosts
-from tests.support.cli import SAMPLES, pick, report, rows, run, save
+from tests.support.cli import pick, rows, run, save
 
 SECTIONS = {".text": b"\xc3" * 33, ".nv_fatbin": cuda.fatbin(), ".hip_fatbin": amd.bundle("gfx942")}
 PAYLOADS = [cuda.cubin(), amd.code_object("gfx942")]
@@ -88,13 +87,3 @@ def test_a_file_without_gpu_code_says_so(command, data, tmp_path):
 def test_a_debug_file_keeps_the_section_but_not_its_bytes(tmp_path):
     data = hosts.elf([hosts.Section(".nv_fatbin", type=hosts.NOBITS, size=1 << 20)])
     assert rows("list", save(tmp_path, data)) == []
-
-
-def test_a_tar_is_not_passed_off_as_read_in_full(tmp_path):
-    with tarfile.open(tmp_path / "package.tar", "w") as archive:
-        archive.add(SAMPLES / "cuda/k.ptx", "k.ptx")
-    code, _, [problem] = report("list", tmp_path / "package.tar")
-    assert (code, problem["kind"]) == (3, "unsupported")
-    assert "tar" in problem["message"]
-    result = run("list", tmp_path)
-    assert (result.code, "1 tarball or compressed file not looked into" in result.err) == (0, True)

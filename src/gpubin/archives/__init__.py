@@ -1,0 +1,1 @@
+"""The members of archives. Nothing here knows about GPUs."""

@@ -1,10 +1,18 @@
-"""Members of `ar` archives, in the GNU, BSD and Windows dialects."""
+"""Members of `ar` archives, in the GNU, BSD and Windows dialects.
+
+There is no one specification. The Windows dialect, which extends GNU's, is described in
+https://learn.microsoft.com/en-us/windows/win32/debug/pe-format#archive-library-file-format
+"""
 
 import re
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec import structs
+
+from gpubin.archives.interface import Archive, Member, Reading, Repacking
+from gpubin.errors import UnsupportedError
 from gpubin.io.limits import Meter
 from gpubin.io.pieces import Edit, Piece, edited, length, overwrite
 from gpubin.io.span import Span, text
@@ -17,7 +25,7 @@ _LONG_NAME = re.compile(rb"[^\n\0]*")
 _TABLES = re.compile(r"/|//|/SYM64/|/<\w+>/|__\.SYMDEF.*")
 
 
-class Member(NamedTuple):
+class Record(NamedTuple):
     name: str
     header_offset: int
     data: Span
@@ -30,7 +38,7 @@ class Member(NamedTuple):
         return _TABLES.fullmatch(self.name) is not None
 
 
-def members(span: Span, meter: Meter) -> Iterator[Member]:
+def records(span: Span, meter: Meter) -> Iterator[Record]:
     offset, long_names = len(MAGIC), b""
     while offset < span.size:
         header = span.read(offset, HEADER_SIZE, "archive member header")
@@ -49,14 +57,23 @@ def members(span: Span, meter: Meter) -> Iterator[Member]:
             meter.spend(len(name))
         elif not name.startswith(b"/"):
             name = name.removesuffix(b"/")
-        yield Member(text(name), offset, span.sub(start, min(end, span.size) - start), end - start)
+        yield Record(text(name), offset, span.sub(start, min(end, span.size) - start), end - start)
         span.check(start, end - start, f"archive member {text(name)}")
         offset = end + end % 2
 
 
-def replace_members(span: Span, replacements: Mapping[int, Sequence[Piece]], meter: Meter) -> list[Piece]:
+def _members(span: Span, reading: Reading) -> Iterator[Member]:
+    if span.peek(len(THIN_MAGIC)) == THIN_MAGIC:
+        message = "a thin archive holds only the names of its members; give gpubin those files"
+        raise UnsupportedError(structs.replace(span.location(), offset=None), message)
+    for record in records(span, reading.limits.meter(span)):
+        if not record.is_table:
+            yield Member(record.name, record.data.size, record.data.start - span.start, record.data.relocated)
+
+
+def repack(span: Span, repacking: Repacking) -> list[Piece]:
     """The archive with new contents for the members whose data starts at these offsets, and its indexes updated."""
-    everything = list(members(span, meter))
+    replacements, everything = repacking.replacements, list(records(span, repacking.limits.meter(span)))
     edits, moved, shift = [], {}, 0
     for member in everything:
         moved[member.header_offset] = member.header_offset + shift
@@ -76,7 +93,7 @@ def replace_members(span: Span, replacements: Mapping[int, Sequence[Piece]], met
     return edited(span, edits)
 
 
-def _moved_index(member: Member, position: int, moved: dict[int, int]) -> bytes | None:
+def _moved_index(member: Record, position: int, moved: dict[int, int]) -> bytes | None:
     """A symbol index, with each member's new offset. None for a table that holds no offsets."""
     data, bsd = bytearray(member.data.read()), member.name.startswith("__.SYMDEF")
     if not bsd and member.name not in ("/", "/SYM64/"):
@@ -96,3 +113,12 @@ def _moved_index(member: Member, position: int, moved: dict[int, int]) -> bytes 
             raise member.data.damage("the archive index names a member that does not exist")
         word.pack_into(data, place, moved[old])
     return bytes(data)
+
+
+ARCHIVE = Archive(
+    name="ar",
+    sniff=lambda _, head: head.startswith((MAGIC, THIN_MAGIC)),
+    members=_members,
+    is_library=True,
+    repack=repack,
+)

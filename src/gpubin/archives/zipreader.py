@@ -11,6 +11,7 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
+from gpubin.archives.zip import LOCAL_MAGIC
 from gpubin.errors import DamageError, ReadError, UnsupportedError, cause
 from gpubin.io.codecs import Inflater
 from gpubin.io.source import CHUNK, Source
@@ -18,12 +19,11 @@ from gpubin.io.span import Span
 from gpubin.model import Location
 
 LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
-LOCAL_MAGIC = b"PK\x03\x04"
 _ENCRYPTED, _SIZES_FOLLOW = 0x1, 0x8
 _LARGEST_IN_MEMORY = 4 << 20
 
 
-class _File(io.RawIOBase):
+class _SeekableSpan(io.RawIOBase):
     """A span as the seekable file that `zipfile` wants."""
 
     def __init__(self, span: Span) -> None:
@@ -52,7 +52,7 @@ class _File(io.RawIOBase):
 
 def directory(span: Span) -> list[zipfile.ZipInfo]:
     try:
-        with zipfile.ZipFile(_File(span)) as archive:
+        with zipfile.ZipFile(_SeekableSpan(span)) as archive:
             return archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, OverflowError, struct.error) as error:
         raise span.damage(f"zip directory is missing or corrupt, as in a cut-off download ({error})") from None

@@ -3,11 +3,14 @@
 import copy
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from zlib_ng import zlib_ng
 
-from gpubin.archives.zipreader import LOCAL_HEADER, LOCAL_MAGIC
+from gpubin.archives.zip import LOCAL_MAGIC
+from gpubin.archives.zipreader import LOCAL_HEADER
 from gpubin.io.pieces import Piece
 from gpubin.io.source import Source
 
@@ -19,12 +22,17 @@ _MAX32, _MAX16 = 0xFFFFFFFF, 0xFFFF
 _UTF8_NAME, _SIZES_FOLLOW = 0x800, 0x8
 
 
-def compress(like: zipfile.ZipInfo, data: Iterable[bytes]) -> tuple[zipfile.ZipInfo, Source]:
+def deflate(window_bits: int, *, hard: bool) -> Any:
+    """zlib-ng is several times faster, and zlib at its best level packs a little tighter."""
+    return zlib.compressobj(9, wbits=window_bits) if hard else zlib_ng.compressobj(7, wbits=window_bits)
+
+
+def compress(like: zipfile.ZipInfo, data: Iterable[bytes], *, hard: bool = False) -> tuple[zipfile.ZipInfo, Source]:
     """New contents under an old member's name, mode and date. The caller closes the source."""
     info = copy.copy(like)
     info.CRC = info.file_size = 0
     info.flag_bits &= _UTF8_NAME
-    deflater = None if like.compress_type == zipfile.ZIP_STORED else zlib_ng.compressobj(7, wbits=-15)
+    deflater = None if like.compress_type == zipfile.ZIP_STORED else deflate(-15, hard=hard)
     info.compress_type = zipfile.ZIP_DEFLATED if deflater else zipfile.ZIP_STORED
 
     def stored() -> Iterator[bytes]:

@@ -1,18 +1,25 @@
-"""ELF headers and tables, for either word size and byte order. Fields keep the specification's names."""
+"""ELF headers and tables, for either word size and byte order. Fields keep the specification's names.
+
+Specification: https://refspecs.linuxfoundation.org/elf/gabi4+/contents.html
+"""
 
 import struct
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
-from gpubin.hosts.section import Section
+from gpubin.hosts.interface import Dependencies, HostFormat, Section, Strippable, debug_sections, file_name_at
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, align_up, text
 
 MAGIC = b"\x7fELF"
-ET_REL = 1
+ET_REL, ET_DYN = 1, 3
 SHT_SYMTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 7, 8, 9, 11
 SHF_ALLOC, SHF_EXECINSTR = 2, 4
-PT_LOAD, PT_NOTE = 1, 4
+PT_LOAD, PT_DYNAMIC, PT_NOTE = 1, 2, 4
+DT_NEEDED, DT_STRTAB, DT_SONAME = 1, 5, 14
+# Real dynamic tables have under a hundred entries.
+_MOST_DYNAMIC_ENTRIES = 4096
 STT_OBJECT, STT_FUNC = 1, 2
 SHN_XINDEX = 0xFFFF
 
@@ -21,6 +28,7 @@ SECTION64 = struct.Struct("<IIQQQQIIQQ")
 _BRIEF_SECTION64 = struct.Struct("<IIQ8xQQ4xI16x")
 SEGMENT64 = struct.Struct("<IIQQQQQQ")
 SYMBOL64 = struct.Struct("<IBBHQQ")
+_DYNAMIC64 = struct.Struct("<QQ")
 
 
 class Header(NamedTuple):
@@ -109,6 +117,15 @@ class Elf:
     def section_headers(self) -> list[SectionHeader]:
         return list(map(SectionHeader._make, self._section.iter_unpack(self.section_table().view())))
 
+    def check_tables(self) -> None:
+        """Raise if the section table or the program headers are cut off, or have rows that were wiped to zeros."""
+        table, words = self.section_table(), self._section.size // 4
+        # Each row's type, from the second row on. A view keeps this out of Python's loop.
+        if 0 in table.view().cast("I")[words + 1 :: words].tolist():
+            raise table.damage("the section table is zeroed, in whole or in part")
+        if not all(map(any, self.segments())):
+            raise self.span.damage("the program headers are zeroed, in whole or in part", self.header.e_phoff)
+
     def brief_sections(self) -> Iterator[tuple[int, int, int, int, int, int]]:
         """Name, type, flags, offset, size and info only: a large library's cubins have 700,000 sections."""
         return self._layout(_BRIEF_SECTION64, "III4xII4xI8x").iter_unpack(self.section_table().view())
@@ -126,15 +143,14 @@ class Elf:
 
     def sections(self, meter: Meter) -> list[Section]:
         """Every section, in table order. One that takes no room in the file has size 0."""
-        headers, names = self.section_headers(), self.section_names()
+        rows, names = self.brief_sections(), self.section_names()
         found = []
-        for header in headers:
-            if header.sh_name >= len(names) and self.header.e_shstrndx:
+        for start, section_type, _, offset, size, _ in rows:
+            if start >= len(names) and self.header.e_shstrndx:
                 raise self.span.damage("a section's name lies outside the name table", self.header.e_shoff)
-            name = string_at(names, header.sh_name)
+            name = string_at(names, start)
             meter.spend(len(name))
-            size = 0 if header.sh_type in (0, SHT_NOBITS) else header.sh_size
-            found.append(Section(text(name), header.sh_offset, size))
+            found.append(Section(text(name), offset, 0 if section_type in (0, SHT_NOBITS) else size))
         return found
 
     def segments(self) -> list[Segment]:
@@ -147,10 +163,32 @@ class Elf:
         rows = layout.iter_unpack(self.span.read(header.e_phoff, header.e_phnum * layout.size, "program headers"))
         return [Segment._make(row if self.wide else (row[0], row[6], *row[1:6], row[7])) for row in rows]
 
+    def dependencies(self) -> Dependencies:
+        """Read through the segments, as the loader does, so that a file with no section table has them too."""
+        segments, layout = self.segments(), self._layout(_DYNAMIC64, "II")
+        dynamic = next((each for each in segments if each.p_type == PT_DYNAMIC), None)
+        if dynamic is None:
+            return Dependencies()
+        count = min(dynamic.p_filesz // layout.size, _MOST_DYNAMIC_ENTRIES)
+        table = self.span.read(dynamic.p_offset, count * layout.size, "dynamic table")
+        entries = list(takewhile(lambda entry: entry[0], layout.iter_unpack(table)))
+        values = dict(entries)
+        address = values.get(DT_STRTAB, -1)
+        for each in segments:
+            if each.p_type == PT_LOAD and 0 <= address - each.p_vaddr < each.p_filesz:
+                names = self.span.sub(each.p_offset + address - each.p_vaddr, what="dynamic string table")
+                own_name = file_name_at(names, values[DT_SONAME]) if DT_SONAME in values else None
+                return Dependencies(own_name, tuple(file_name_at(names, at) for tag, at in entries if tag == DT_NEEDED))
+        raise self.span.damage("the dynamic table's names lie in no segment", dynamic.p_offset)
+
     def symbols(self, offset: int, size: int) -> list[Symbol]:
         layout = self._layout(SYMBOL64, "IIIBBH")
         rows = layout.iter_unpack(self.span.sub(offset, size - size % layout.size, "symbol table").view())
         return list(rows) if self.wide else [(row[0], row[3], row[4], row[5], row[1], row[2]) for row in rows]
+
+    def symbol_bytes(self, table_offset: int, index: int) -> bytes:
+        size = SYMBOL64.size if self.wide else 16
+        return self.span.read(table_offset + index * size, size, "symbol")
 
     def symbol_others(self, offset: int, size: int) -> bytes:
         """The st_other byte of every symbol."""
@@ -189,3 +227,30 @@ def notes(span: Span) -> Iterator[tuple[bytes, int, Span]]:
         offset += _NOTE.size + align_up(name_size, 4)
         yield owner, note_type, span.sub(offset, body_size, "note")
         offset += align_up(body_size, 4)
+
+
+def _host_sections(span: Span, meter: Meter) -> list[Section]:
+    elf = Elf(span)
+    if not elf.header.e_shoff and elf.header.e_type == ET_DYN:
+        # With no section table at its end, only the segments show that a library is cut short.
+        for segment in elf.segments():
+            if segment.p_type == PT_LOAD and segment.p_filesz:
+                span.check(segment.p_offset, segment.p_filesz, "segment")
+    return elf.sections(meter)
+
+
+def _strippable(span: Span, sections: list[Section]) -> Strippable:
+    found = debug_sections(span, sections)
+    # An object that is still to be linked needs its symbols.
+    if Elf(span).header.e_type == ET_REL:
+        return found
+    return found._replace(symbols=tuple(each[1:] for each in sections if each.name in (".symtab", ".strtab")))
+
+
+FORMAT = HostFormat(
+    name="elf",
+    sniff=lambda _, head: head.startswith(MAGIC),
+    sections=_host_sections,
+    strippable=_strippable,
+    dependencies=lambda span: Elf(span).dependencies(),
+)

@@ -1,9 +1,12 @@
-"""Sections of Windows files: PE images (DLLs, executables) and COFF objects."""
+"""Sections of Windows files: PE images (DLLs, executables) and COFF objects.
+
+Specification: https://learn.microsoft.com/en-us/windows/win32/debug/pe-format
+"""
 
 import struct
 
 from gpubin.hosts.elf import string_at
-from gpubin.hosts.section import Section
+from gpubin.hosts.interface import Dependencies, HostFormat, Section, file_name_at
 from gpubin.io.limits import Meter
 from gpubin.io.pieces import Edit, chunks, edited, overwrite
 from gpubin.io.span import Span, text
@@ -13,6 +16,8 @@ _BIG_HEADER = struct.Struct("<HHHHI16s16xIII")
 _BIG_CLASS = bytes.fromhex("c7a1bad1eebaa94baf20faf66aa4dcb8")
 _CHECKSUM_OFFSET = 64
 _SECTION = struct.Struct("<8sIIII16x")
+_IMPORT = struct.Struct("<12xI4x")
+_MOST_IMPORTS = 4096
 # x86, x86-64, ARM, ARM64, ARM64EC and ARM64X.
 _MACHINES = {0x14C, 0x8664, 0x1C4, 0xAA64, 0xA641, 0xA64E}
 
@@ -68,6 +73,33 @@ def _string_table(span: Span, offset: int) -> bytes:
     return span.read(offset, size, "string table")
 
 
+def dependencies(span: Span) -> Dependencies:
+    """The DLLs that an image imports. Those that it loads with a delay may never be needed, and are left out."""
+    optional = _optional_header(span)
+    # The import table is the second data directory.
+    imports = int.from_bytes(optional.peek(4, 120 if optional.peek(2) == b"\x0b\x02" else 104), "little")
+    if not imports:
+        return Dependencies()
+    count = span.unpack(_FILE_HEADER, file_header_offset(span) or 0, "COFF header")[1]
+    table = span.read(optional.start - span.start + optional.size, count * _SECTION.size, "section table")
+    # The format allows an image 96 sections.
+    ranges = [row[2:] for row in _SECTION.iter_unpack(table[: 96 * _SECTION.size])]
+
+    def offset_of(address: int) -> int:
+        for start, size, offset in ranges:
+            if 0 <= address - start < size:
+                return int(offset + address - start)
+        raise span.damage(f"the import table refers to address {address:#x}, which lies in no section")
+
+    first, needed = offset_of(imports), []
+    for index in range(_MOST_IMPORTS):
+        [name] = span.unpack(_IMPORT, first + index * _IMPORT.size, "import table")
+        if not name:
+            break
+        needed.append(file_name_at(span, offset_of(name)))
+    return Dependencies(needed=tuple(needed))
+
+
 def is_signed(span: Span) -> bool:
     optional = _optional_header(span)
     # The certificate table is the fifth data directory. A 64-bit header is 16 bytes longer before them.
@@ -91,3 +123,18 @@ def with_checksum(span: Span, edits: list[Edit]) -> list[Edit]:
         total += int.from_bytes(chunk, "little") % 0xFFFF << 8 * (size % 2)
         size += len(chunk)
     return [*edits, overwrite(place, struct.pack("<I", ((total % 0xFFFF or 0xFFFF) + size) & 0xFFFFFFFF))]
+
+
+def _lost_signature(span: Span) -> str:
+    return "its signature no longer holds" if is_signed(span) else "any catalogue signature of it no longer holds"
+
+
+IMAGE = HostFormat(
+    name="pe",
+    sniff=lambda span, head: head.startswith(b"MZ") and file_header_offset(span) is not None,
+    sections=sections,
+    dependencies=dependencies,
+    finish_edits=with_checksum,
+    cost_of_editing=_lost_signature,
+)
+OBJECT = HostFormat(name="coff", sniff=lambda span, head: is_coff(head, span.size), sections=sections)

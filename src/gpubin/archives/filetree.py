@@ -1,0 +1,103 @@
+"""The files that are left once tar entries have been applied in order. Nothing here touches the disk.
+
+The rules for layers are those of https://github.com/opencontainers/image-spec/blob/main/layer.md
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
+
+WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
+_MOST_LINKS = 40
+
+Node: TypeAlias = "dict[str, Node] | int | str | None"
+"""A folder, the position of a file, the target of a symbolic link, or anything else."""
+
+
+class Change(NamedTuple):
+    name: str
+    kind: str
+    """As in `TarEntry`."""
+    value: int | str | None = None
+    """A file's position, or a link's target."""
+    place: tuple[int, int, int] = (0, 0, 0)
+
+
+class FileTree:
+    def __init__(self) -> None:
+        self._root: dict[str, Node] = {}
+
+    def apply_layer(self, changes: list[Change]) -> None:
+        """A whiteout hides only what lower layers have, wherever it stands in its own."""
+        additions = []
+        for change in changes:
+            folder, _, name = change.name.rpartition("/")
+            if not name.startswith(WHITEOUT):
+                additions.append(change)
+                # A folder replaces a link at once, or the whiteouts in it would reach what the link led to.
+                parent = self._folder(folder, create=False) if change.kind == "folder" else None
+                if parent and isinstance(parent.get(name), str):
+                    parent[name] = {}
+            elif (parent := self._folder(folder, create=False)) is not None:
+                if name == _OPAQUE:
+                    parent.clear()
+                else:
+                    parent.pop(name.removeprefix(WHITEOUT), None)
+        self.apply(additions)
+
+    def apply(self, changes: Iterable[Change]) -> None:
+        for path, kind, value, _ in changes:
+            folder, _, name = path.rpartition("/")
+            parent = self._folder(folder, create=True)
+            if parent is None or not name:
+                continue
+            if kind == "hardlink":
+                source_folder, _, source = str(value).rpartition("/")
+                linked = (self._folder(source_folder, create=False) or {}).get(source)
+                parent[name] = None if isinstance(linked, dict) else linked
+            elif kind != "folder":
+                parent[name] = value
+            elif not isinstance(parent.get(name), dict):
+                parent[name] = {}
+
+    def _folder(self, path: str, *, create: bool) -> dict[str, Node] | None:
+        """Symbolic links on the way are followed, inside the tree, as when /lib leads to /usr/lib."""
+        trail, pending, links = [self._root], path.split("/")[::-1], 0
+        while pending:
+            step = pending.pop()
+            node = trail[-1].get(step)
+            if step == "..":
+                trail = trail[:-1] or trail
+            elif step in ("", "."):
+                continue
+            elif isinstance(node, str) and links < _MOST_LINKS:
+                trail, links = trail[:1] if node.startswith("/") else trail, links + 1
+                pending += node.split("/")[::-1]
+            elif isinstance(node, dict):
+                trail.append(node)
+            elif create:
+                fresh: dict[str, Node] = {}
+                trail[-1][step] = fresh
+                trail.append(fresh)
+            else:
+                return None
+        return trail[-1]
+
+    def position_of(self, path: str, *, links: int = 0) -> int | None:
+        """Of the file that has this name, if one has, after following up to this many symbolic links."""
+        folder, _, name = path.rpartition("/")
+        node = (self._folder(folder, create=False) or {}).get(name)
+        if links and isinstance(node, str):
+            return self.position_of(node if node.startswith("/") else f"{folder}/{node}", links=links - 1)
+        return node if isinstance(node, int) else None
+
+    def files(self) -> Iterator[tuple[int, str]]:
+        """Each file's position and name, in the order in which a folder is read. Hard links go by their first name."""
+        seen: set[int] = set()
+        pending: list[tuple[str, Node]] = [("", self._root)]
+        while pending:
+            path, node = pending.pop()
+            if isinstance(node, dict):
+                pending += [(f"{path}/{name}" if path else name, node[name]) for name in sorted(node, reverse=True)]
+            elif isinstance(node, int) and node not in seen:
+                seen.add(node)
+                yield node, path

@@ -1,0 +1,225 @@
+"""A tarball or folder that may hold a container image: its layers, and the files that they leave."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from gpubin.archives import imagemanifest, tarentries
+from gpubin.archives.filetree import Change, FileTree
+from gpubin.archives.imagemanifest import Choice, LayerName
+from gpubin.archives.interface import Member, Reading, Settled
+from gpubin.archives.tar import looks_like_tar
+from gpubin.archives.tarentries import BLOCK, TarEntry, installed_name
+from gpubin.archives.unpacking import Unpacking, files_after
+from gpubin.errors import LimitError, ReadError
+from gpubin.io import streams
+from gpubin.io.limits import Budget
+from gpubin.io.readahead import decoded_ahead
+from gpubin.io.source import CHUNK
+from gpubin.io.streams import Reader, StreamReader
+from gpubin.model import Problem
+
+# In a stream the manifest comes last, so layers and documents have to be guessed from their names.
+_BLOB = r"blobs/sha\d+/[0-9a-f]{64,128}|sha256:[0-9a-f]{64}"
+_MAY_BE_LAYER = re.compile(rf"(?:^|/)(?:{_BLOB}|(?:layer[^/]*|[0-9a-f]{{64}})\.(?:tar(?:\.\w+)?|tgz))$")
+_MAY_BE_DOCUMENT = re.compile(
+    rf"(?:^|/)(?:{_BLOB}|oci-layout|(?:index|manifest|config|[0-9a-f]{{64}})\.json)$|^[^/]+\.json$"
+)
+_PACKAGING = re.compile(
+    rf"{_BLOB}|oci-layout|repositories|(?:index|manifest)\.json"
+    rf"|[0-9a-f]{{64}}(?:\.json|\.tar[.\w]*|/(?:json|VERSION|layer\.tar))"
+)
+_LARGEST_DOCUMENT, _ALL_DOCUMENTS = 4 << 20, 64 << 20
+
+
+class _Layer(NamedTuple):
+    changes: list[Change]
+    digest: str | None
+    """None if it could not be read to its end."""
+    is_compressed: bool
+    problem: Problem | None
+
+
+class Layout(NamedTuple):
+    """What a tarball or folder turned out to hold."""
+
+    image: Choice | None
+    top: list[Change]
+    layers: dict[str, list[Change]]
+    """The entries of each file that was read as a layer."""
+    links: dict[str, str]
+    documents: dict[str, bytes]
+    layer_sizes: dict[str, int]
+
+
+class PossibleImage:
+    """Entries that turn out to be no part of an image are ordinary members."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._unpacking = Unpacking(reading)
+        self._top: list[Change] = []
+        self._layers: dict[str, _Layer] = {}
+        self._links: dict[str, str] = {}
+        self._documents: dict[str, bytes] = {}
+        self._document_bytes = 0
+        self._layer_entries: dict[str, TarEntry] = {}
+        self._image: Choice | None = None
+
+    def layout(self) -> Layout:
+        """Once all members have been listed."""
+        layers = {name: layer.changes for name, layer in self._layers.items()}
+        stored = [Change(name, "file", None, entry.place) for name, entry in self._layer_entries.items()]
+        sizes = {name: entry.size for name, entry in self._layer_entries.items()}
+        return Layout(self._image, [*self._top, *stored], layers, self._links, self._documents, sizes)
+
+    def tarball(self, stored: Reader) -> Iterator[Member | Problem | Settled]:
+        reader = streams.decoded(stored, self._reading.budget.spend)
+        if reader.span is not None:
+            # A first pass over the headers finds the manifest, so that other platforms' layers need not be read.
+            budget = Budget(self._reading.limits, reader.span.size)
+            self._look_ahead(tarentries.entries(streams.SpanReader(reader.span), budget))
+        yield from self._listed(tarentries.entries(reader, self._reading.budget), reader)
+
+    def folder(self, files: list[TarEntry]) -> Iterator[Member | Problem | Settled]:
+        self._look_ahead(files)
+        yield from self._listed(files, None)
+
+    def _look_ahead(self, entries: Iterable[TarEntry]) -> None:
+        try:
+            for entry in entries:
+                self._remember(entry)
+        except ReadError:
+            # The second pass reports it.
+            return
+
+    def _remember(self, entry: TarEntry) -> None:
+        """Keeps documents, and links, which `docker save` writes for a layer that occurs twice."""
+        if entry.kind in ("symlink", "hardlink") and _MAY_BE_LAYER.search(entry.name):
+            folder = entry.name.rpartition("/")[0] if entry.kind == "symlink" else ""
+            self._links[entry.name] = installed_name(f"{folder}/{entry.target}")
+        fits = entry.size <= min(_LARGEST_DOCUMENT, _ALL_DOCUMENTS - self._document_bytes)
+        if entry.data and fits and entry.name not in self._documents and _MAY_BE_DOCUMENT.search(entry.name):
+            data = entry.data.peek(entry.size)
+            is_json = data.lstrip()[:1] in (b"{", b"[") and not looks_like_tar(data)
+            if is_json or not _MAY_BE_LAYER.search(entry.name):
+                self._documents[entry.name] = data
+                self._document_bytes += len(data)
+
+    def _paths_of(self, image: Choice | None) -> set[str]:
+        paths = {layer.path for layer in image.layers} if image else set()
+        return paths | {self._links.get(path, path) for path in paths}
+
+    def _listed(self, entries: Iterable[TarEntry], reader: Reader | None) -> Iterator[Member | Problem | Settled]:
+        known = imagemanifest.choose(self._documents, self._reading)
+        wanted = self._paths_of(known)
+        try:
+            for entry in entries:
+                self._remember(entry)
+                may_be_layer = entry.name in wanted or _MAY_BE_LAYER.search(entry.name)
+                if entry.data is not None and may_be_layer and entry.name not in self._documents:
+                    if known and wanted and entry.name not in wanted and entry.name.startswith(f"{known.folder}blobs/"):
+                        self._layer_entries[entry.name] = entry._replace(data=None)
+                        continue
+                    if _starts_layer(entry.data):
+                        self._layer_entries[entry.name] = entry._replace(data=None)
+                        yield from self._layer(entry.name, entry.data)
+                        continue
+                yield from self._unpacking.member(entry, self._top, reader)
+        except ReadError as error:
+            yield error.problem
+        self._image = known if wanted else imagemanifest.choose(self._documents, self._reading)
+        yield from self._settled(self._image)
+
+    def _layer(self, name: str, stored: Reader) -> Iterator[Member | Problem]:
+        algorithm = (imagemanifest.digest_in(name) or "sha256").partition(":")[0]
+        digest, is_compressed = hashlib.new(algorithm), streams.codec_of(stored.peek(8)) is not None
+
+        def hashed(chunks: Iterable[bytes]) -> Iterator[bytes]:
+            for chunk in chunks:
+                digest.update(chunk)
+                yield chunk
+
+        changes: list[Change] = []
+        problem, whole, source = None, False, stored
+        if is_compressed or stored.span is None:
+            # Inside a compressed tarball, what was stored is counted by the reader that is underneath.
+            source = StreamReader(
+                hashed(iter(lambda: streams.read_some(stored, CHUNK), b"")),
+                stored.location,
+                None if is_compressed else lambda: stored.stored_position,
+            )
+        # A layer in a stream shares the budget and the readers underneath with this thread, so it stays on it.
+        budget, ahead = self._reading.budget, is_compressed and stored.span is not None and self._reading.jobs > 1
+        try:
+            with (
+                decoded_ahead(source, budget.spend) if ahead else nullcontext(streams.decoded(source, budget.spend))
+            ) as reader:
+                # umoci leaves out the end of a layer's tar. The digest shows whether anything else is missing.
+                for entry in tarentries.entries(reader, budget, may_lack_end=True):
+                    yield from self._unpacking.member(entry, changes, reader)
+            if source.span is not None:
+                for _ in hashed(source.span.chunks()):
+                    pass
+            whole = True
+        except ReadError as error:
+            if isinstance(error, LimitError):
+                # A limit also concerns the layers after this one, even if this one is never used.
+                yield error.problem
+            problem = error.problem
+        self._layers[name] = _Layer(
+            changes, f"{algorithm}:{digest.hexdigest()}" if whole else None, is_compressed, problem
+        )
+
+    def _fault(self, wanted: LayerName, layer: _Layer | None) -> Problem | None:
+        location = self._reading.location
+        if layer is None:
+            if any(change.name == wanted.path and change.kind == "file" for change in self._top):
+                return (
+                    Problem(location, "damaged", f"layer {wanted.path} is not a tar that gpubin can read")
+                    if wanted.is_tar
+                    else None
+                )
+            return Problem(location, "missing", f"layer {wanted.path} is in the manifest, and is missing")
+        expected = wanted.digest or (None if layer.is_compressed else wanted.plain_digest)
+        if layer.problem is None and expected and layer.digest != expected:
+            return Problem(location, "damaged", f"layer {wanted.path} has the digest {layer.digest}, not {expected}")
+        return layer.problem
+
+    def _is_part_of(self, image: Choice | None, name: str) -> bool:
+        """Whether it is packaging, as opposed to a file that lies beside the image or is a layer by itself."""
+        if image is None or not image.layers or not name.startswith(image.folder):
+            return False
+        if any(layer.path == name and not layer.is_tar for layer in image.layers):
+            return False
+        return _PACKAGING.fullmatch(name.removeprefix(image.folder)) is not None or name in self._paths_of(image)
+
+    def _settled(self, image: Choice | None) -> Iterator[Problem | Settled]:
+        tree, applied, top = FileTree(), list[Change](), self._top
+        if image is not None:
+            for wanted in image.layers:
+                layer = self._layers.get(wanted.path) or self._layers.get(self._links.get(wanted.path, ""))
+                if problem := self._fault(wanted, layer):
+                    yield problem
+                if layer is not None:
+                    tree.apply_layer(layer.changes)
+                    applied += layer.changes
+            yield from image.problems
+            top = [each for each in top if not self._is_part_of(image, each.name)]
+        # What lies beside an image is not in its file system, and replaces nothing there.
+        visible = [*tree.files(), *files_after(top)]
+        for name, layer in self._layers.items():
+            if not self._is_part_of(image, name):
+                # It only looked like a layer, or the manifest is lost. It is then a tarball in a tarball.
+                visible += [(position, f"{name}!{path}") for position, path in files_after(layer.changes)]
+                if layer.problem:
+                    yield layer.problem
+        yield self._unpacking.settled_as(visible, [*applied, *top], image.remark if image else None)
+
+
+def _starts_layer(stored: Reader) -> bool:
+    """An empty layer may be zeros or nothing. One whose start cannot be decoded is read, to learn why."""
+    head = streams.decoded_head(stored, BLOCK)
+    return looks_like_tar(head) or head in (bytes(BLOCK), b"")

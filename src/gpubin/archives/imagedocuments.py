@@ -1,0 +1,155 @@
+"""An image's configuration, manifests and indexes, once some of its layers have new contents."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gpubin.archives.imagemanifest import Choice, digest_in
+from gpubin.archives.tarentries import installed_name
+from gpubin.io.pieces import Piece, chunks, length
+
+_HASH_IN_NAME = re.compile(r"[0-9a-f]{64,128}(?=(?:\.[.\w]+)?$)")
+# These describe the old bytes: tables of contents for lazy pulling, and the digest of the plain tar.
+_STALE = (
+    "containerd.io/snapshot/stargz",
+    "io.containers.estargz",
+    "io.github.containers.zstd-chunked",
+    "containerd.io/uncompressed",
+)
+_ATTESTED = "vnd.docker.reference.digest"
+
+
+class Blob(NamedTuple):
+    path: str
+    contents: Sequence[Piece]
+    digest: str
+    plain_digest: str | None = None
+
+
+def is_named_by_hash(path: str) -> bool:
+    return _HASH_IN_NAME.search(path) is not None
+
+
+def blob_for(old_path: str, contents: Sequence[Piece], *, rename: bool = False) -> Blob:
+    """A name that was a digest becomes the new digest. Any other stays, unless `rename` is set."""
+    digest = hashlib.new((digest_in(old_path) or "sha256").partition(":")[0])
+    for chunk in chunks(contents):
+        digest.update(chunk)
+    path = _HASH_IN_NAME.sub(digest.hexdigest(), old_path)
+    if rename and not is_named_by_hash(old_path):
+        path = f"{old_path[: old_path.rfind('/') + 1]}{digest.hexdigest()}.tar"
+    return Blob(path, contents, f"{digest.name}:{digest.hexdigest()}")
+
+
+def _described(descriptor: dict[str, Any], blob: Blob | None) -> dict[str, Any]:
+    if blob is None:
+        return descriptor
+    new = {key: value for key, value in descriptor.items() if key not in ("data", "urls")}
+    if new.get("annotations"):
+        new["annotations"] = {key: value for key, value in new["annotations"].items() if not key.startswith(_STALE)}
+    return new | {"digest": blob.digest, "size": length(blob.contents)}
+
+
+class Documents:
+    def __init__(self, documents: Mapping[str, bytes], image: Choice) -> None:
+        self._documents, self._folder = documents, image.folder
+        self._layers = [layer.path for layer in image.layers]
+        self.new: dict[str, Blob] = {}
+        """By old path. Each comes after those that it refers to."""
+        self._seen: set[str] = set()
+        self._saved = self._loaded(f"{self._folder}manifest.json")
+        self._saved = self._saved if isinstance(self._saved, list) else []
+
+    def _loaded(self, path: str) -> Any:
+        written = [blob.contents for blob in self.new.values() if blob.path == path]
+        try:
+            return json.loads(b"".join(chunks(written[0])) if written else self._documents.get(path, b"null"))
+        except ValueError:
+            return None
+
+    def _path(self, descriptor: dict[str, Any]) -> str:
+        return installed_name(f"{self._folder}blobs/{descriptor['digest'].replace(':', '/')}")
+
+    def _saved_layers(self, saved: dict[str, Any]) -> list[str]:
+        return [installed_name(self._folder + path) for path in saved.get("Layers") or ()]
+
+    def layers_of_other_images(self) -> set[str]:
+        return {path for paths in map(self._saved_layers, self._saved) if paths != self._layers for path in paths}
+
+    def in_use(self) -> set[str]:
+        """Every file that the index or `manifest.json` leads to, as they now are."""
+        found, pending = set(), [f"{self._folder}index.json"]
+        while pending:
+            path = pending.pop()
+            if path not in found and isinstance(document := self._loaded(path), dict):
+                pending += map(self._path, document.get("manifests") or ())
+                found |= {
+                    self._path(each) for each in [document.get("config"), *(document.get("layers") or ())] if each
+                }
+            found.add(path)
+        for saved in self._loaded(f"{self._folder}manifest.json") if self._saved else ():
+            found |= {installed_name(self._folder + saved["Config"]), *self._saved_layers(saved)}
+        return found
+
+    def update(self, layers: Mapping[str, Blob]) -> None:
+        self.new |= layers
+        self._update_manifest(f"{self._folder}index.json")
+        if self._saved:
+            self._put(f"{self._folder}manifest.json", list(map(self._updated_saved, self._saved)))
+        if index := self.new.pop(f"{self._folder}index.json", None):
+            self.new[index.path] = index
+
+    def _put(self, path: str, document: Any) -> None:
+        if document != json.loads(self._documents[path]):
+            self.new[path] = blob_for(path, [json.dumps(document, separators=(",", ":")).encode()])
+
+    def _update_config(self, path: str) -> None:
+        config = None if path in self.new else self._loaded(path)
+        if isinstance(config, dict) and (ids := config.get("rootfs", {}).get("diff_ids")):
+            for place, layer in enumerate(self._layers[: len(ids)]):
+                if layer in self.new:
+                    ids[place] = self.new[layer].plain_digest or self.new[layer].digest
+            self._put(path, config)
+
+    def _update_manifest(self, path: str) -> None:
+        if path in self._seen or not isinstance(document := self._loaded(path), dict):
+            return
+        self._seen.add(path)
+        if document.get("config") and [self._path(each) for each in document.get("layers") or ()] == self._layers:
+            self._update_config(self._path(document["config"]))
+            document["config"] = self._current(document["config"])
+            document["layers"] = list(map(self._current, document["layers"]))
+        if children := document.get("manifests"):
+            for child in children:
+                self._update_manifest(self._path(child))
+            document["manifests"] = [self._current(child) for child in children if not self._attests_old(child)]
+        self._put(path, document)
+
+    def _attests_old(self, descriptor: dict[str, Any]) -> bool:
+        subject = (descriptor.get("annotations") or {}).get(_ATTESTED)
+        return bool(subject) and self._path({"digest": subject}) in self.new
+
+    def _current(self, descriptor: dict[str, Any]) -> dict[str, Any]:
+        return _described(descriptor, self.new.get(self._path(descriptor)))
+
+    def _updated_saved(self, saved: dict[str, Any]) -> dict[str, Any]:
+        if self._saved_layers(saved) != self._layers:
+            return saved
+
+        def current(name: str) -> str:
+            blob = self.new.get(installed_name(self._folder + name))
+            return blob.path.removeprefix(self._folder) if blob else name
+
+        self._update_config(installed_name(self._folder + saved["Config"]))
+        new: dict[str, Any] = saved | {
+            "Config": current(saved["Config"]),
+            "Layers": list(map(current, saved["Layers"])),
+        }
+        if saved.get("LayerSources"):
+            new["LayerSources"] = {}
+            for key, source in saved["LayerSources"].items():
+                blob = self.new.get(self._path(source))
+                new["LayerSources"][(blob and blob.plain_digest) or key] = _described(source, blob)
+        return new

@@ -1,0 +1,113 @@
+"""What an archive format provides."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+from gpubin.errors import ReadError, cause
+from gpubin.io.limits import Budget, Limits
+from gpubin.io.pieces import Piece
+from gpubin.io.source import KeptSources, Source
+from gpubin.io.span import Span
+from gpubin.io.streams import Reader, chunks_of
+from gpubin.model import Location, Problem
+
+
+class Member(NamedTuple):
+    name: str
+    size: int
+    position: int
+    """Tells it from the archive's other members, whose names may be the same. `repack` goes by it."""
+    open: Callable[[Location], Span]
+    """Its contents: a range of the archive, or a new source that the caller closes."""
+    packed_size: int | None = None
+    """What it takes in the archive, if it was compressed on its own. The limits on expansion then apply."""
+    damage: str | None = None
+    """Why it must not be opened."""
+
+
+class Settled(NamedTuple):
+    """What a sequential archive can say only at its end. Members that it does not mention are no part of the result."""
+
+    visible: list[tuple[int, str]]
+    """The position and final name of each file that unpacking leaves, in order."""
+    hidden: list[int]
+    """Those that a later entry or layer replaced or deleted."""
+    packed_sizes: Sequence[int]
+    """By position: about what each member takes in the archive."""
+    remark: str | None = None
+
+
+class Reading(NamedTuple):
+    location: Location
+    limits: Limits
+    budget: Budget
+    """Must be told of what is decoded without a declared size."""
+    platform: str | None
+    named: bool
+    """Whether the user named this archive."""
+    hold: Callable[[Iterable[bytes]], Source]
+    jobs: int = 1
+
+    def held(self, data: Reader, location: Location) -> Span:
+        """A stream, made readable by position."""
+        try:
+            return Span(self.hold(chunks_of(data)), location)
+        except OSError as error:
+            raise ReadError(location, f"cannot unpack to a temporary file: {cause(error)} (set TMPDIR)") from None
+
+
+Listing: TypeAlias = Callable[[Reading], Iterator[Member | Problem | Settled]]
+
+
+class Repacking(NamedTuple):
+    replacements: Mapping[int, Sequence[Piece]]
+    """New contents, by the member's position."""
+    note: bytes
+    """What was done, for a format that has a place to say so."""
+    kept_sources: KeptSources
+    """Takes over any temporary source that the result refers to."""
+    limits: Limits
+    jobs: int
+    removed: frozenset[int] = frozenset()
+    """The positions of the members that go."""
+    local_version: str | None = None
+    """A label for the package's version, where its format has a place for one."""
+    platform: str | None = None
+    """As it was when the members were read."""
+
+    def reading(self, location: Location, size: int) -> Reading:
+        """For going through the archive again, which gives each member the position that it had."""
+        return Reading(
+            location, self.limits, Budget(self.limits, size), self.platform, False, Source.from_chunks, self.jobs
+        )
+
+
+FolderChanges: TypeAlias = dict[str, Sequence[Piece] | None]
+"""New contents by relative path, or None to delete. Applied in order, they leave a valid folder at every step."""
+
+
+class Archive(Struct, frozen=True, eq=False, kw_only=True):
+    name: str
+    sniff: Callable[[Span, bytes], bool]
+    """Given a file and its first 512 bytes."""
+    members: Callable[[Span, Reading], Iterator[Member | Problem | Settled]]
+    """Yields what is good, and any fault that it can get past. It raises at one that it cannot."""
+    is_library: bool = False
+    """Users think of it as one library. Its members are ranges of it, and it is never unpacked."""
+    is_package: bool = False
+    """It is what people download, so its size is the download."""
+    sequential: bool = False
+    """A member can be opened only until the next one is asked for."""
+    inner_head: Callable[[Span], bytes] | None = None
+    """For a format that wraps one file: its start, from which the walk tells whether the rest is worth decoding."""
+    starts_stream: Callable[[Reader], bool] | None = None
+    from_stream: Callable[[Reader, Reading], Iterator[Member | Problem | Settled]] | None = None
+    """As `sniff` and `members`, for a format that can be read from a pipe."""
+    folder_marker: str | None = None
+    from_folder: Callable[[list[str], str, Reading], Iterator[Member | Problem | Settled]] | None = None
+    """A folder that holds a file named `folder_marker` is one archive. This is given its files, and the folder."""
+    repack: Callable[[Span, Repacking], list[Piece]] | None = None
+    repack_folder: Callable[[list[str], str, Repacking], FolderChanges] | None = None
+    """As `repack`, given what `from_folder` is given."""

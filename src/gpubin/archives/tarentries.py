@@ -1,0 +1,161 @@
+"""The entries of a tar stream, in the order in which they arrive. `tarfile` parses the headers."""
+
+import posixpath
+import tarfile
+from collections.abc import Iterator
+from typing import IO, Literal, NamedTuple, cast
+
+from gpubin.errors import DamageError, LimitError
+from gpubin.io.limits import Budget
+from gpubin.io.source import CHUNK
+from gpubin.io.streams import Reader, SpanReader, StreamReader, read_some
+from gpubin.model import Location
+
+BLOCK = 512
+_LARGEST_HEADER = 1 << 20
+_LONGEST_NAME = 4096
+
+
+class TarEntry(NamedTuple):
+    name: str
+    """As installed: with no leading `/`, and no `.` or `..`."""
+    kind: Literal["file", "folder", "symlink", "hardlink", "other"]
+    size: int = 0
+    target: str = ""
+    data: Reader | None = None
+    """A file's bytes. Unless it has a span, they are gone once the next entry is asked for."""
+    stored_start: float = 0
+    """About where it starts in the compressed file."""
+    place: tuple[int, int, int] = (0, 0, 0)
+    """In the tar: where its headers start, where its data starts, and where its padding ends."""
+
+
+def installed_name(name: str) -> str:
+    return posixpath.normpath("/" + name).lstrip("/")
+
+
+class _ForwardFile:
+    """What `tarfile` reads its headers from."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self.allowance = _LARGEST_HEADER
+        self.last_read = b""
+
+    def tell(self) -> int:
+        return self._reader.position
+
+    def seek(self, position: int) -> None:
+        if position < self._reader.position:
+            raise tarfile.ReadError("a header gives a negative size")
+        self._reader.skip(position - self._reader.position)
+
+    def read(self, size: int) -> bytes:
+        self.allowance -= size
+        if size < 0 or self.allowance < 0:
+            raise LimitError(self._reader.location.moved(self.tell()), "tar member has over a megabyte of headers")
+        self.last_read = self._reader.read(size)
+        return self.last_read
+
+
+def entries(reader: Reader, budget: Budget, *, may_lack_end: bool = False) -> Iterator[TarEntry]:
+    """`may_lack_end` allows a tar that stops after a member, where something else proves that it is whole."""
+    file, archive, last = _ForwardFile(reader), None, "its first header"
+    while True:
+        file.allowance, file.last_read, start = _LARGEST_HEADER, b"", archive.offset if archive else 0
+        try:
+            if archive is None:
+                archive = tarfile.TarFile(fileobj=cast(IO[bytes], file), encoding="utf-8", errors="backslashreplace")
+            reader.skip(start - reader.position)
+            stored_start = reader.stored_position
+            info = archive.next() if reader.position >= start else None
+        except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
+            if file.last_read or start:
+                raise DamageError(reader.location.moved(start), f"tar header is corrupt ({error})") from None
+            info = None
+        if info is None or archive is None:
+            return _check_end(reader, file.last_read, start, last, may_lack_end)
+        # `tarfile` remembers every header, for lookups that are never made here.
+        archive.members.clear()  # type: ignore[attr-defined]
+        budget.spend_member(reader.location)
+        if info.size < 0 or max(len(info.name), len(info.linkname)) > _LONGEST_NAME:
+            raise DamageError(reader.location.moved(start), "tar member has an impossible size or name")
+        last = installed_name(info.name)
+        yield _entry(info, last, reader, budget)._replace(
+            stored_start=stored_start, place=(start, info.offset_data, archive.offset)
+        )
+        if reader.position < (end := info.offset_data + _stored_size(info)):
+            reader.skip(end - reader.position)
+            if reader.position < end:
+                raise _cut(reader, last)
+
+
+def _is_file(info: tarfile.TarInfo) -> bool:
+    # POSIX says that a type which the reader does not know is a regular file.
+    return info.isreg() or info.type not in tarfile.SUPPORTED_TYPES
+
+
+def _extents(info: tarfile.TarInfo) -> list[tuple[int, int]]:
+    """The parts of a file that are stored. The rest of a sparse one is zeros."""
+    sparse = cast(list[tuple[int, int]] | None, info.sparse)
+    return [(0, info.size)] if sparse is None else [extent for extent in sparse if extent[1] > 0]
+
+
+def _stored_size(info: tarfile.TarInfo) -> int:
+    return sum(size for _, size in _extents(info)) if _is_file(info) else 0
+
+
+def _cut(reader: Reader, where: str) -> DamageError:
+    return DamageError(reader.location.moved(reader.position), f"tar is cut short at {where}, as in a cut-off download")
+
+
+def _check_end(reader: Reader, block: bytes, start: int, last: str, may_lack_end: bool) -> None:
+    if block.strip(b"\0"):
+        if len(block) < BLOCK:
+            raise _cut(reader, f"the header after {last}")
+        raise DamageError(
+            reader.location.moved(start), f"the tar header after {last} is corrupt; the rest was not read"
+        )
+    if not block and not may_lack_end:
+        raise _cut(reader, f"the end of {last}")
+    # Reading on also checks the compressed stream's checksum, which comes last.
+    while rest := reader.read(CHUNK):
+        if b"ustar" in rest:
+            raise DamageError(reader.location.moved(start), "more members follow the end of the tar, and were not read")
+
+
+def _entry(info: tarfile.TarInfo, name: str, reader: Reader, budget: Budget) -> TarEntry:
+    if info.isdir():
+        return TarEntry(name, "folder")
+    if info.issym():
+        return TarEntry(name, "symlink", target=info.linkname)
+    if info.islnk():
+        return TarEntry(name, "hardlink", target=installed_name(info.linkname))
+    if not _is_file(info):
+        return TarEntry(name, "other")
+    location = Location(reader.location.file, reader.location.member).inside(name)
+    span = reader.span
+    if span is not None and info.sparse is None and info.offset_data + info.size <= span.size:
+        return TarEntry(
+            name, "file", info.size, data=SpanReader(span.sub(info.offset_data, info.size).relocated(location))
+        )
+    chunks = _contents(info, name, reader, budget)
+    return TarEntry(name, "file", info.size, data=StreamReader(chunks, location, lambda: reader.stored_position))
+
+
+def _contents(info: tarfile.TarInfo, name: str, reader: Reader, budget: Budget) -> Iterator[bytes]:
+    done = 0
+    for offset, size in [*_extents(info), (info.size, 0)]:
+        if offset < done or offset + size > info.size:
+            raise DamageError(reader.location.moved(info.offset), f"the sparse map of {name} is corrupt")
+        budget.spend(reader.location, offset - done)
+        for start in range(done, offset, CHUNK):
+            yield bytes(min(CHUNK, offset - start))
+        for start in range(0, size, CHUNK):
+            wanted = min(CHUNK, size - start)
+            yield (chunk := read_some(reader, wanted))
+            if len(chunk) < wanted:
+                # The reader's own fault, if it has one, says more.
+                reader.read(1)
+                raise _cut(reader, name)
+        done = offset + size

@@ -1,0 +1,62 @@
+"""What a format of executable files provides."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpubin.io.limits import Meter
+from gpubin.io.pieces import Edit
+from gpubin.io.span import Span, text
+
+
+class Section(NamedTuple):
+    """The range is as declared: it may run past the end of a damaged file."""
+
+    name: str
+    offset: int
+    size: int
+
+
+class Dependencies(NamedTuple):
+    own_name: str | None = None
+    """The name that other libraries ask for it by."""
+    needed: tuple[str, ...] = ()
+    """The libraries that the system's loader opens with it."""
+
+
+class Strippable(NamedTuple):
+    """The offset and size of what a file does not need in order to load or link."""
+
+    debug: tuple[tuple[int, int], ...] = ()
+    symbols: tuple[tuple[int, int], ...] = ()
+
+
+_DEBUG_SECTIONS = (".debug", ".zdebug", ".rela.debug", ".rel.debug", ".gnu.debuglto_", ".gdb_index", ".stab")
+
+
+def is_debug_section(name: str) -> bool:
+    return name.startswith(_DEBUG_SECTIONS)
+
+
+def debug_sections(_: Span, sections: list[Section]) -> Strippable:
+    return Strippable(tuple(each[1:] for each in sections if each.name.startswith(_DEBUG_SECTIONS)))
+
+
+class HostFormat(Struct, frozen=True, eq=False, kw_only=True):
+    name: str
+    sniff: Callable[[Span, bytes], bool]
+    """Given a file and its first 64 bytes."""
+    sections: Callable[[Span, Meter], list[Section]]
+    strippable: Callable[[Span, list[Section]], Strippable] = debug_sections
+    dependencies: Callable[[Span], Dependencies] = lambda _: Dependencies()
+    finish_edits: Callable[[Span, list[Edit]], list[Edit]] = lambda _, edits: edits
+    """These edits, and any more that keep the file valid."""
+    cost_of_editing: Callable[[Span], str | None] = lambda _: None
+    """A clause that warns of what any change breaks."""
+
+
+def file_name_at(span: Span, offset: int) -> str:
+    """A library's name, which ends with a NUL."""
+    span.check(offset, 1, "library name")
+    return text(span.peek(1024, offset).partition(b"\0")[0])
