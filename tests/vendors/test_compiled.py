@@ -1,12 +1,10 @@
 """Freshly compiled code, and the example library, read the same as in the vendors' tools."""
 
-from pathlib import Path
-
-from tests.support import agreement, tools
+from tests.support import ROOT, agreement, tools
 from tests.support.cli import pick, rows
 from tests.support.oracles import cuobjdump, llvm
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 # Published packages small enough for the test set use none of these attributes.
 LAUNCH_ATTRIBUTES = """

@@ -6,21 +6,22 @@ from msgspec import Struct
 
 from gpubin.io.codecs import Stream
 from gpubin.io.source import Buffer
-from gpubin.model import Problem
+from gpubin.model import Kind, Problem
 
 EM_CUDA = 190
 EM_AMDGPU = 224
-_MAGICS = {
+_FATBIN_MAGIC = b"\x50\xed\x55\xba"
+_MACHINES: dict[int, Kind] = {EM_CUDA: "cubin", EM_AMDGPU: "amdgpu"}
+_MAGICS: dict[bytes, Kind] = {
     b"BC\xc0\xde": "bitcode",
     b"\xde\xc0\x17\x0b": "bitcode",
     b"\x03\x02\x23\x07": "spirv",
     b"\x07\x23\x02\x03": "spirv",
-    b"\x50\xed\x55\xba": "fatbin",
 }
 
 
 class Entry(Struct, eq=False):
-    kind: str
+    kind: Kind
     target: str | None
     stream: Stream
     start: int | None = None
@@ -31,20 +32,35 @@ class Entry(Struct, eq=False):
     version: str | None = None
     label: str | None = None
     """The container's own name for the entry: a bundle's entry id, or a kpack archive's key."""
+    packaging: str | None = None
+    """Anything about how its container stores it that only some runtimes read, in words that its vendor knows."""
     opaque: bool = False
     """The bytes are handed out as stored, since we cannot decode them."""
+    nested: bool = False
+    """Its bytes are a container of their own."""
     problem: Problem | None = None
+    is_probe: bool = False
+    """A vendor's tool holds it to try out a GPU, so it says nothing about where a program runs."""
+    options: str | None = None
+    """The flags that its container keeps for whatever compiles it later."""
+    identifier: str | None = None
+    """The source file that its container says it came from."""
 
     @property
     def decoded_size(self) -> int:
         return self.stream.size if self.start is None else self.size
 
 
-def payload_kind(head: bytes) -> str | None:
+def payload_kind(head: bytes) -> Kind | None:
     """The kind of code that begins with these bytes, of which 20 are enough."""
     if head.startswith(b"\x7fELF") and len(head) >= 20:
-        return {EM_CUDA: "cubin", EM_AMDGPU: "amdgpu"}.get(struct.unpack_from("<H", head, 18)[0])
+        return _MACHINES.get(struct.unpack_from("<H", head, 18)[0])
     return _MAGICS.get(head[:4])
+
+
+def is_nested_container(head: bytes) -> bool:
+    """LLVM's containers can wrap a whole fatbinary, where they target NVIDIA."""
+    return head.startswith(_FATBIN_MAGIC)
 
 
 def code_hash(code: Buffer) -> str:

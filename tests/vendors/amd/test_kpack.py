@@ -1,6 +1,7 @@
 """kpack archives, and the libraries whose code was moved into them."""
 
 import pytest
+from msgspec import msgpack
 
 import gpubin
 from tests.support.builders import amd, hosts
@@ -69,3 +70,67 @@ def test_an_archive_that_cannot_be_read(data, kind, tmp_path):
 def test_a_bad_frame_loses_one_object(tmp_path):
     code, kernels, problems = report("kernels", save(tmp_path, patch(amd.kpack(CONTENTS), 64 + 8, "<I", 0)))
     assert (code, pick(kernels, "target", "name"), pick(problems, "kind")) == (3, KERNELS[1:], ["damaged"])
+
+
+def archive(target):
+    return amd.kpack({"lib/libx.so#0": {target: amd.code_object(target)}})
+
+
+def loads_on(*inputs):
+    """The GPUs, of two, on which the split library loads."""
+    rows = gpubin.check(list(inputs), "gfx942,gfx1100").rows
+    return [row.gpu for row in rows if "libx.so" in (row.member or row.file) and row.verdict == "native"]
+
+
+def lay_out(folder, files, packed):
+    if packed:
+        return save(folder, hosts.wheel(files), "demo.whl")
+    for name, data in files.items():
+        save(folder, data, name)
+    return folder
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["folder", "wheel"])
+@pytest.mark.parametrize("place", ["lib/demo_gfx942.kpack", ".kpack/other_gfx942.kpack", ".kpack/demo_gfx1100.kpack"])
+def test_an_archive_where_the_loader_does_not_look(place, packed, tmp_path):
+    given = lay_out(tmp_path, {"lib/libx.so": SPLIT, place: archive("gfx942")}, packed)
+    code, _, [problem] = report("list", given)
+    assert (code, problem["kind"], loads_on(given)) == (3, "missing", [])
+    expected = ".kpack/demo_@GFXARCH@.kpack" if packed else tmp_path / ".kpack/demo_@GFXARCH@.kpack"
+    assert problem["message"].endswith(f"{place} holds it, but the loader looks at {expected}")
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["folder", "wheel"])
+@pytest.mark.parametrize(
+    ("manifest", "gpus"),
+    [(msgpack.encode({"kpack_files": {"gfx942": {"file": "a.kpack"}}}), ["gfx942"]), (b"\xc1", [])],
+)
+def test_a_manifest_names_the_archives(manifest, gpus, packed, tmp_path):
+    files = {
+        "lib/libx.so": amd.kpack_split("lib/libx.so", ["../.kpack/demo.kpm"]),
+        ".kpack/demo.kpm": manifest,
+        ".kpack/a.kpack": archive("gfx942"),
+        ".kpack/b.kpack": archive("gfx1100"),
+    }
+    assert loads_on(lay_out(tmp_path, files, packed)) == gpus
+
+
+def test_an_archive_in_a_wheel_of_its_own(tmp_path):
+    host = save(tmp_path, hosts.wheel({"lib/libx.so": SPLIT}), "host.whl")
+    device = save(tmp_path, hosts.wheel({".kpack/demo_gfx942.kpack": archive("gfx942")}), "device.whl")
+    assert loads_on(host, device) == ["gfx942"]
+
+
+def test_paths_start_at_the_real_file_of_a_link(tmp_path):
+    lay_out(tmp_path / "rocm", {"lib/libx.so": SPLIT, ".kpack/demo_gfx942.kpack": archive("gfx942")}, False)
+    (tmp_path / "libx.so").symlink_to(tmp_path / "rocm/lib/libx.so")
+    assert loads_on(tmp_path / "libx.so", tmp_path / "rocm/.kpack") == ["gfx942"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "gpus"), [("ROCM_KPACK_PATH", ["gfx1100"]), ("ROCM_KPACK_PATH_PREFIX", ["gfx942", "gfx1100"])]
+)
+def test_the_environment_replaces_or_adds_to_the_paths(variable, gpus, tmp_path, monkeypatch):
+    files = {"lib/libx.so": SPLIT, ".kpack/demo_gfx942.kpack": archive("gfx942"), "extra.kpack": archive("gfx1100")}
+    monkeypatch.setenv(variable, str(tmp_path / "extra.kpack"))
+    assert loads_on(lay_out(tmp_path, files, False)) == gpus

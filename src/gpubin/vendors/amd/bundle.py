@@ -1,24 +1,35 @@
-"""Clang offload bundles: a table of entry ids, and one image for each."""
+"""Clang offload bundles: a table of entry ids, and one image for each.
 
+Specification: https://clang.llvm.org/docs/ClangOffloadBundler.html
+"""
+
+import contextlib
 import math
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpubin.errors import DamageError
+from gpubin.errors import DamageError, ReadError
 from gpubin.io.codecs import Stream
 from gpubin.io.limits import Meter
 from gpubin.io.pieces import Piece, Zeros, length
 from gpubin.io.span import Span, align_up, text
 from gpubin.model import Problem
 from gpubin.vendors.amd import targets
-from gpubin.vendors.entry import Entry, payload_kind
+from gpubin.vendors.entry import Entry, is_nested_container, payload_kind
+from gpubin.vendors.interface import ContainerFormat, signature
+from gpubin.vendors.revision import Revision
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 PAGE = 4096
+# PE images cut section names to 8 bytes.
+SECTIONS = (".hip_fatbin", ".hip_fat")
 _COUNT = struct.Struct("<Q")
 _ROW = struct.Struct("<QQQ")
 _LONGEST_ID = 4096
+# Values of `Entry.packaging`. HIP looks a plain bundle's entries up by stricter rules than a compressed one's.
+OPENMP_ENTRY, LONG_TABLE, ODD_TRIPLE = "OpenMP entry", "long table", "odd triple"
+_ODD_TRIPLES = ("hipv4-amdgcn-amd-amdhsa-gfx", "hipv4-amdgcn-amd-amdhsa-unknown-", "hip-amdgcn-amd-amdhsa-unknown-")
 
 
 class Row(NamedTuple):
@@ -60,6 +71,7 @@ def extent(span: Span, meter: Meter) -> int:
 
 
 def entries(span: Span, meter: Meter) -> Iterator[Entry]:
+    table_size = _header_bytes(span, meter)
     for row in table(span, meter):
         if row.is_host:
             continue
@@ -72,7 +84,17 @@ def entries(span: Span, meter: Meter) -> Iterator[Entry]:
             continue
         if row.size:
             meter.spend(row.size)
-            yield describe(row.id, image.peek(64), Stream.plain(image))
+            entry = describe(row.id, image.peek(64), Stream.plain(image))
+            entry.packaging = _packaging(row.id, table_size) if entry.kind in ("amdgpu", "spirv") else None
+            yield entry
+
+
+def _packaging(entry_id: str, table_size: int) -> str | None:
+    if entry_id.startswith("openmp-"):
+        return OPENMP_ENTRY
+    if table_size > PAGE:
+        return LONG_TABLE
+    return ODD_TRIPLE if entry_id.startswith(_ODD_TRIPLES) else None
 
 
 def describe(entry_id: str, head: bytes | None, stream: Stream) -> Entry:
@@ -81,13 +103,15 @@ def describe(entry_id: str, head: bytes | None, stream: Stream) -> Entry:
     kind = None if head is None else payload_kind(head)
     if entry_id.startswith("sycl-") and kind not in ("amdgpu", "cubin"):
         entry.kind, entry.target = "sycl", entry.target or entry_id.split("-")[1] or None
+    elif head and is_nested_container(head):
+        entry.nested = True
     elif kind is not None:
         entry.kind = kind
     elif "nvptx" in entry_id and head and head.lstrip().startswith((b"//", b".version")):
         entry.kind, entry.target = "ptx", entry.target and entry.target.replace("sm_", "compute_")
     elif head is None:
         entry.kind = "spirv" if "spirv" in entry_id else "amdgpu" if "amdgcn" in entry_id else "unknown"
-    if entry.kind == "unknown":
+    if entry.kind == "unknown" and not entry.nested:
         entry.problem = Problem(stream.span.location(), "unsupported", f"entry {entry_id} is of an unknown kind")
     return entry
 
@@ -105,8 +129,47 @@ def write(images: Sequence[tuple[str, Piece]], alignment: int = PAGE) -> list[Pi
     return [head, *body]
 
 
-def subset(span: Span, ids: Collection[str], meter: Meter) -> list[Piece]:
-    """The bundle with only its host entry and those with these ids, aligned as they were."""
+def rewrite(span: Span, listed: Sequence[Entry], revision: Revision, meter: Meter) -> list[Piece]:
+    """The host entry stays, and images are aligned as they were."""
+    ids = {entry.label for entry, stays in zip(listed, revision.keep, strict=True) if stays}
+    new: dict[str | None, Piece] = {listed[index].label: image for index, image in revision.replaced.items()}
     rows = list(table(span, meter))
-    alignment = math.gcd(PAGE, *(row.offset for row in rows if row.size))
-    return write([(row.id, span.sub(row.offset, row.size)) for row in rows if row.is_host or row.id in ids], alignment)
+    staying = [row for row in rows if row.is_host or row.id in ids]
+    images = [(row.id, new.get(row.id) or span.sub(row.offset, row.size)) for row in staying]
+    images += [(f"hipv4-amdgcn-amd-amdhsa--{each.target}", each.image) for each in revision.added]
+    return write(images, math.gcd(PAGE, *(row.offset for row in rows if row.size)))
+
+
+def _header_bytes(span: Span, meter: Meter) -> int:
+    size = 0
+    with contextlib.suppress(ReadError):  # The walk has reported it.
+        for row in table(span, meter):
+            size = row.table_end
+    return size
+
+
+def _from_image_sections(sections: Sequence[tuple[str, Span]]) -> Iterator[tuple[list[Entry], bool]]:
+    """SYCL's images are loaded as they are. All others await a device link."""
+    by_awaiting_link: dict[bool, list[Entry]] = {}
+    for entry_id, data in sections:
+        if not entry_id.startswith("host-"):
+            entry = describe(entry_id, data.peek(64), Stream.plain(data))
+            by_awaiting_link.setdefault(entry.kind != "sycl", []).append(entry)
+    return ((group, awaits_link) for awaits_link, group in by_awaiting_link.items())
+
+
+FORMAT = ContainerFormat(
+    name="bundle",
+    magic=MAGIC,
+    extent=extent,
+    entries=entries,
+    loaded_sections=SECTIONS,
+    signature=signature(MAGIC, rb"..\0{6}"),
+    alignment=PAGE,
+    header_bytes=_header_bytes,
+    rewrite=rewrite,
+    selects_by_label=True,
+    comes_in_sets=True,
+    image_section_prefix=MAGIC.decode(),
+    from_image_sections=_from_image_sections,
+)

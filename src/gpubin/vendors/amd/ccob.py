@@ -1,7 +1,10 @@
-"""Compressed offload bundles (CCOB): a short header, then a whole bundle as one stream."""
+"""Compressed offload bundles (CCOB): a short header, then a whole bundle as one stream.
+
+Specification: https://clang.llvm.org/docs/ClangOffloadBundler.html#compression-and-decompression
+"""
 
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
@@ -14,6 +17,8 @@ from gpubin.io.span import Span
 from gpubin.model import Problem
 from gpubin.vendors.amd import bundle
 from gpubin.vendors.entry import Entry
+from gpubin.vendors.interface import ContainerFormat, signature
+from gpubin.vendors.revision import Revision
 
 MAGIC = b"CCOB"
 _START = struct.Struct("<4sHH")
@@ -24,7 +29,7 @@ _TABLE_BYTES = 128 << 10
 _SMALL = 1 << 20
 
 
-class Header(NamedTuple):
+class CcobHeader(NamedTuple):
     version: int
     codec: str
     size: int
@@ -33,14 +38,16 @@ class Header(NamedTuple):
     hash: bytes
 
 
-def header(span: Span) -> Header | None:
+def header(span: Span) -> CcobHeader | None:
     """None for a version that we do not know."""
     _, version, method = span.unpack(_START, 0, "CCOB header")
     if version not in _SIZES:
         return None
     *total, plain_size, digest = span.unpack(_SIZES[version], _START.size, "CCOB header")
     size = _START.size + _SIZES[version].size
-    return Header(version, _CODECS.get(method, "unsupported"), size, total[0] if total else None, plain_size, digest)
+    return CcobHeader(
+        version, _CODECS.get(method, "unsupported"), size, total[0] if total else None, plain_size, digest
+    )
 
 
 def extent(span: Span, meter: Meter) -> int:
@@ -92,7 +99,7 @@ def entries(span: Span, meter: Meter) -> Iterator[Entry]:
             # One compile gives one kind of image, so the first stands for those that were not decoded.
             head = first_head = head or first_head
         entry = bundle.describe(row.id, head, stream)
-        entry.start, entry.size = row.offset, row.size
+        entry.start, entry.size, entry.packaging = row.offset, row.size, f"CCOB v{found.version}"
         if row.offset + row.size > stream.size:
             message = f"bundle entry {row.id} ends at byte {row.offset + row.size:,} of {stream.size:,}"
             entry.problem = Problem(plain.location(), "damaged", message)
@@ -101,20 +108,40 @@ def entries(span: Span, meter: Meter) -> Iterator[Entry]:
 
 def write(plain: bytes, version: int = 3, codec: str = "zstd") -> list[Piece]:
     """Compress a finished bundle."""
+    return _around(plain, codecs.encode(plain, codec), version, codec)
+
+
+def _around(plain: bytes, stored: bytes, version: int, codec: str) -> list[Piece]:
     import hashlib
 
-    stored = codecs.encode(plain, codec)
     total = [] if version == 1 else [_START.size + _SIZES[version].size + len(stored)]
     digest = hashlib.md5(plain, usedforsecurity=False).digest()[:8]
     method = next(number for number, name in _CODECS.items() if name == codec)
     return [_START.pack(MAGIC, version, method) + _SIZES[version].pack(*total, len(plain), digest), stored]
 
 
-def subset(span: Span, ids: Collection[str], meter: Meter) -> list[Piece]:
-    """As `bundle.subset`, in the same version and codec, so that the same runtimes read it."""
+def rewrite(span: Span, listed: Sequence[Entry], revision: Revision, meter: Meter) -> list[Piece]:
+    """As `bundle.rewrite`, in the same version and codec, so that the same runtimes read it."""
     found = header(span)
     if found is None:
         raise UnsupportedError(span.location(), "CCOB has an unknown version")
     stream = codecs.Stream(span.sub(found.size), found.codec, found.plain_size, found.hash)
     plain = Span.of(codecs.Decoder().decode(stream), span.location())
-    return write(joined(bundle.subset(plain, ids, meter)), found.version, found.codec)
+    if all(revision.keep) and not revision.replaced and not revision.added:
+        tighter = codecs.tighten(plain.view(), found.codec, stream.span.size)
+        return _around(plain.read(), tighter, found.version, found.codec) if tighter else [span]
+    new = joined(bundle.rewrite(plain, listed, revision, meter))
+    return _around(new, codecs.encode(new, found.codec, hard=bool(revision.codecs)), found.version, found.codec)
+
+
+FORMAT = ContainerFormat(
+    name="CCOB",
+    magic=MAGIC,
+    extent=extent,
+    entries=entries,
+    signature=signature(MAGIC, rb"[\x01-\x03]\0[\0\x01]\0"),
+    alignment=bundle.PAGE,
+    rewrite=rewrite,
+    selects_by_label=True,
+    comes_in_sets=True,
+)

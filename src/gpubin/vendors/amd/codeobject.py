@@ -1,20 +1,33 @@
-"""AMDGPU code objects: ELF files whose notes describe the kernels."""
+"""AMDGPU code objects: ELF files whose notes describe the kernels.
+
+Specification: https://llvm.org/docs/AMDGPUUsage.html#elf-code-object
+"""
 
 import struct
 from collections.abc import Iterator, Sequence
 
-from gpubin.hosts import elf as elves
-from gpubin.hosts.elf import Elf, SectionHeader
+from gpubin.hosts.elf import (
+    PT_NOTE,
+    SHT_DYNSYM,
+    SHT_NOTE,
+    SHT_SYMTAB,
+    STT_FUNC,
+    STT_OBJECT,
+    SYMBOL64,
+    Elf,
+    SectionHeader,
+    notes,
+)
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, text
-from gpubin.model import Contents, Detail, Kernel, Param
-from gpubin.vendors.amd import metadata, targets
-from gpubin.vendors.entry import EM_AMDGPU, code_hash
+from gpubin.model import Contents, Detail, Kernel, Mix, Param
+from gpubin.vendors.amd import masking, metadata, targets
+from gpubin.vendors.entry import EM_AMDGPU, code_hash, payload_kind
 
 _HSA = 64
 _METADATA, _V2_METADATA, _ISA_NAME = (b"AMDGPU", 32), (b"AMD", 10), (b"AMD", 11)
 # Code object v2 gave kernels a symbol type of their own.
-_WANTED_SYMBOLS = {elves.STT_OBJECT, elves.STT_FUNC, 10}
+_WANTED_SYMBOLS = {STT_OBJECT, STT_FUNC, 10}
 _DESCRIPTOR = struct.Struct("<III44xH6x")
 _WAVE32 = 1 << 10
 
@@ -26,16 +39,19 @@ def _open(span: Span) -> Elf:
     elf = Elf(span)
     if elf.header.e_machine != EM_AMDGPU:
         raise span.damage(f"not an AMD code object: its ELF machine is {elf.header.e_machine}")
+    elf.check_tables()
     return elf
 
 
 def _notes(elf: Elf, sections: Sequence[SectionHeader], meter: Meter) -> Iterator[tuple[tuple[bytes, int], Span]]:
-    ranges = [(section.sh_offset, section.sh_size) for section in sections if section.sh_type == elves.SHT_NOTE]
-    ranges = ranges or [(each.p_offset, each.p_filesz) for each in elf.segments() if each.p_type == elves.PT_NOTE]
+    ranges = [(section.sh_offset, section.sh_size) for section in sections if section.sh_type == SHT_NOTE]
+    ranges = ranges or [(each.p_offset, each.p_filesz) for each in elf.segments() if each.p_type == PT_NOTE]
     for offset, size in dict.fromkeys(ranges):
-        notes = elf.span.sub(offset, size, "note section")
+        section = elf.span.sub(offset, size, "note section")
         meter.spend(size)
-        for owner, note_type, body in elves.notes(notes.loaded()):
+        if size and section.skip_zeros(0) >= size:
+            raise section.damage("a note section is zeroed")
+        for owner, note_type, body in notes(section.loaded()):
             meter.spend_record()
             yield (owner, note_type), body
 
@@ -62,6 +78,23 @@ def read_target(span: Span, meter: Meter) -> tuple[str | None, str | None]:
     return _identify(elf, noted, isa_name)
 
 
+def _check_symbols(elf: Elf, sections: Sequence[SectionHeader], meter: Meter) -> None:
+    """The notes alone would still list every kernel, but a runtime finds them by their symbols."""
+    for table in sections:
+        if table.sh_type not in (SHT_SYMTAB, SHT_DYNSYM) or table.sh_size < 2 * SYMBOL64.size:
+            continue
+        meter.spend_record()
+        # Only the first symbol is meant to be blank.
+        for index in (1, table.sh_size // SYMBOL64.size - 1):
+            if not any(elf.symbol_bytes(table.sh_offset, index)):
+                raise elf.span.damage("a symbol table is zeroed, in whole or in part", table.sh_offset)
+        if table.sh_link < len(sections):
+            strings = sections[table.sh_link]
+            names = elf.span.sub(strings.sh_offset, strings.sh_size, "symbol names")
+            if names.size != 1 and not any(names.peek(64)):
+                raise names.damage("the symbols' names are zeroed or missing")
+
+
 class _Symbols:
     def __init__(self, elf: Elf, sections: Sequence[SectionHeader], meter: Meter, *, everything: bool) -> None:
         self.code: dict[str, Place] = {}
@@ -69,7 +102,7 @@ class _Symbols:
         self.has_data = False
         self._span, self._sections = elf.span, sections
         # The dynamic table has every kernel and is several times smaller. Only the full one has device functions.
-        order = (elves.SHT_SYMTAB, elves.SHT_DYNSYM) if everything else (elves.SHT_DYNSYM, elves.SHT_SYMTAB)
+        order = (SHT_SYMTAB, SHT_DYNSYM) if everything else (SHT_DYNSYM, SHT_SYMTAB)
         table = next((section for wanted in order for section in sections if section.sh_type == wanted), None)
         if table is None:
             return
@@ -84,7 +117,7 @@ class _Symbols:
             name = names[start : find(0, start)]
             if (spent := spent + len(name)) > meter.left:
                 break
-            if info & 15 != elves.STT_OBJECT:
+            if info & 15 != STT_OBJECT:
                 code[name.decode("utf-8", "backslashreplace")] = (section, value, size)
             elif name[-3:] != b".kd":
                 # The compiler marks every object with this variable, whether or not there is any code.
@@ -102,8 +135,12 @@ class _Symbols:
 
 
 def read(span: Span, detail: Detail, meter: Meter) -> Contents:
-    elf = _open(span.loaded() if detail.code_hash else span)
+    # In a large compressed bundle the kind was inferred from the id. The bytes have the last word.
+    if payload_kind(span.peek(20)) in ("bitcode", "spirv"):
+        return Contents(None, [], has_data=True)
+    elf = _open(span.loaded() if detail.code_hash or detail.mix else span)
     sections = elf.section_headers()
+    _check_symbols(elf, sections, meter)
     noted = isa_name = None
     described: list[metadata.KernelNote] = []
     # A device link can leave several notes, each with some of the kernels.
@@ -121,12 +158,13 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
     symbols = _Symbols(elf, sections, meter, everything=detail.functions or not described)
     if not described:
         described = [_from_descriptor(name, symbols.bytes_at(place)) for name, place in symbols.descriptors.items()]
-    kernels = [_kernel(note, True, symbols, detail, meter) for note in described]
+    target, version = _identify(elf, noted, isa_name)
+    processor = (target or "").partition(":")[0]
+    kernels = [_kernel(note, True, processor, symbols, detail, meter) for note in described]
     if detail.functions:
         taken = {name for note in described for name in (note.name, _code_symbol(note))}
         others = [metadata.KernelNote(name) for name in symbols.code if name not in taken]
-        kernels += [_kernel(note, False, symbols, detail, meter) for note in others]
-    target, version = _identify(elf, noted, isa_name)
+        kernels += [_kernel(note, False, processor, symbols, detail, meter) for note in others]
     return Contents(target, kernels, symbols.has_data, version)
 
 
@@ -146,41 +184,64 @@ def _code_symbol(note: metadata.KernelNote) -> str:
     return note.symbol.removesuffix(".kd") if note.symbol else note.name
 
 
-def _kernel(note: metadata.KernelNote, is_kernel: bool, symbols: _Symbols, detail: Detail, meter: Meter) -> Kernel:
+def _masked_hash(code: memoryview, digest: str, processor: str) -> str | None:
+    if (getpc := masking.getpc_pattern(processor)) is None:
+        return None
+    masked = masking.masked(code, getpc)
+    return digest if masked is None else code_hash(masked)
+
+
+def _mix(code: memoryview, note: metadata.KernelNote, is_kernel: bool, processor: str) -> Mix | None:
+    # NumPy takes longer to import than most commands take to run.
+    from gpubin.vendors.amd import mix
+
+    # Nothing records the stack of a device function, which uses its caller's.
+    has_stack = not is_kernel or bool(note.private_segment_fixed_size or note.uses_dynamic_stack)
+    return mix.count(code, processor, is_kernel=is_kernel, has_stack=has_stack)
+
+
+def _kernel(
+    note: metadata.KernelNote, is_kernel: bool, processor: str, symbols: _Symbols, detail: Detail, meter: Meter
+) -> Kernel:
     place = symbols.code.get(note.name) or symbols.code.get(_code_symbol(note))
     if place and not place[2]:
         # Assembly with no .size directive.
         place = None
-    params = digest = None
+    params = digest = masked_digest = mix = None
     if detail.params and isinstance(note, metadata.KernelNoteWithArguments):
         params = tuple(
             Param(each.offset, each.size, each.value_kind.startswith("hidden_"), each.name, each.value_kind or None)
             for each in note.args
         )
-    if detail.code_hash and place:
+    if place and (detail.code_hash or detail.mix):
         meter.spend(place[2])
-        digest = code_hash(symbols.bytes_at(place).view())
+        code = symbols.bytes_at(place).view()
+        if detail.code_hash:
+            digest = code_hash(code)
+            masked_digest = _masked_hash(code, digest, processor)
+        if detail.mix:
+            mix = _mix(code, note, is_kernel, processor)
     vector, scalar = note.vgpr_spill_count, note.sgpr_spill_count
     return Kernel(
-        note.name,
-        is_kernel,
-        note.vgpr_count,
-        note.sgpr_count,
-        note.agpr_count,
-        note.private_segment_fixed_size,
-        note.uses_dynamic_stack,
-        note.group_segment_fixed_size,
-        None if vector is None and scalar is None else (vector or 0) + (scalar or 0),
-        scalar,
-        note.kernarg_segment_size,
-        place[2] if place else None,
-        note.max_flat_workgroup_size,
-        note.reqd_workgroup_size,
-        note.cluster_dims,
-        None,
-        note.wavefront_size,
-        None,
-        None,
-        params,
-        digest,
+        name=note.name,
+        is_kernel=is_kernel,
+        registers=note.vgpr_count,
+        scalar_registers=note.sgpr_count,
+        accumulator_registers=note.agpr_count,
+        stack_bytes=note.private_segment_fixed_size,
+        dynamic_stack=note.uses_dynamic_stack,
+        shared_bytes=note.group_segment_fixed_size,
+        spills=None if vector is None and scalar is None else (vector or 0) + (scalar or 0),
+        scalar_spills=scalar,
+        param_bytes=note.kernarg_segment_size,
+        code_bytes=place[2] if place else None,
+        max_threads=note.max_flat_workgroup_size,
+        required_threads=note.reqd_workgroup_size,
+        cluster_size=note.cluster_dims,
+        wavefront_size=note.wavefront_size,
+        params=params,
+        code_hash=digest,
+        static_shared_bytes=note.group_segment_fixed_size,
+        masked_hash=masked_digest,
+        mix=mix,
     )

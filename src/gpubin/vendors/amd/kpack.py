@@ -1,30 +1,43 @@
-"""kpack archives, into which ROCm's packaging moves a library's code objects, and the reference left behind."""
+"""kpack archives, into which ROCm's packaging moves a library's code objects, and the reference left behind.
 
+There is no specification. The layout follows the source of https://github.com/ROCm/rocm-kpack.
+"""
+
+import itertools
+import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, msgpack
 
 from gpubin.errors import DamageError, UnsupportedError
+from gpubin.hosts.interface import Section
 from gpubin.io.codecs import Stream
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span
-from gpubin.vendors.amd import metadata, targets
+from gpubin.vendors.amd import bundle, metadata, targets
 from gpubin.vendors.amd.metadata import Count
 from gpubin.vendors.entry import Entry, payload_kind
+from gpubin.vendors.interface import ContainerFormat, Outsourcing, Reference
 
 MAGIC = b"KPAK"
 _HEADER = struct.Struct("<4sIQ")
 _LENGTH = struct.Struct("<I")
+_MARKER_SECTIONS = (".rocm_kpack_ref", ".kpackrf")
+_WRAPPER_SECTIONS = (".hipFatBinSegment", ".hipFatB")
 
 
-class Reference(Struct, frozen=True):
+class _Reference(Struct):
     kernel_name: str
     kpack_search_paths: tuple[str, ...] = ()
 
-    def owns(self, key: str) -> bool:
-        """Whether an archive's key, `NAME` or `NAME#N` for the library's Nth bundle, is this library's."""
-        return self.kernel_name in (key, key.rpartition("#")[0])
+
+class _Listed(Struct):
+    file: str
+
+
+class _Manifest(Struct):
+    kpack_files: dict[str, _Listed]
 
 
 class _Item(Struct):
@@ -44,10 +57,49 @@ class _Table(Struct):
     zstd_offset: Count = 0
 
 
-def read_reference(span: Span) -> Reference:
+def _marker(span: Span, sections: Sequence[Section]) -> Section | None:
+    marker = next((section for section in sections if section.name in _MARKER_SECTIONS), None)
+    if marker is None:
+        return None
+    wrappers = [section for section in sections if section.name in _WRAPPER_SECTIONS]
+    # With this magic number the runtime still registers the bundles in the file itself.
+    return None if wrappers and span.peek(4, wrappers[0].offset) == b"FPIH" else marker
+
+
+def _read_reference(span: Span) -> Reference:
     data = span.peek(1 << 20)
     # The section may be padded. The record ends in a string, never in a zero.
-    return metadata.unpack(span.sub(0, len(data.rstrip(b"\0"))), Reference, "kpack reference")
+    record = metadata.unpack(span.sub(0, len(data.rstrip(b"\0"))), _Reference, "kpack reference")
+    return Reference("amd", FORMAT.name, record.kernel_name, record.kpack_search_paths)
+
+
+def _spellings(target: str) -> list[str]:
+    """The loader asks for the GPU with all of its features, then with fewer."""
+    processor, features = targets.split(target)
+    subsets = (each for size in (2, 1, 0) for each in itertools.combinations(list(features.items())[:2], size))
+    return list(dict.fromkeys([target, *(targets.join(processor, dict(each)) for each in subsets)]))
+
+
+def _from_environment(variable: str) -> list[str]:
+    return [path for path in os.environ.get(variable, "").split(os.pathsep) if path]
+
+
+def _search(reference: Reference, target: str) -> tuple[list[str], list[str]]:
+    if only := _from_environment("ROCM_KPACK_PATH"):
+        return only, []
+    embedded = (path.replace("@GFXARCH@", name, 1) for path in reference.search_paths for name in _spellings(target))
+    return _from_environment("ROCM_KPACK_PATH_PREFIX"), list(dict.fromkeys(embedded))
+
+
+def _replaced_by() -> str | None:
+    return f"ROCM_KPACK_PATH={os.environ['ROCM_KPACK_PATH']}" if _from_environment("ROCM_KPACK_PATH") else None
+
+
+def _read_manifest(data: bytes) -> dict[str, str]:
+    try:
+        return {target: listed.file for target, listed in msgpack.decode(data, type=_Manifest).kpack_files.items()}
+    except (DecodeError, RecursionError) as error:
+        raise ValueError(f"not a kpack manifest ({error})") from None
 
 
 def extent(span: Span, meter: Meter) -> int:
@@ -96,3 +148,22 @@ def _frames(span: Span, offset: int) -> list[_Blob]:
         frames.append(_Blob(offset + _LENGTH.size, size))
         offset += _LENGTH.size + size
     return frames
+
+
+FORMAT = ContainerFormat(
+    name="kpack archive",
+    magic=MAGIC,
+    extent=extent,
+    entries=entries,
+    comes_in_sets=True,
+    outsourcing=Outsourcing(
+        marker=_marker,
+        read=_read_reference,
+        emptied_sections=frozenset(bundle.SECTIONS),
+        search=_search,
+        replaced_by=_replaced_by,
+        spellings=_spellings,
+        manifest_suffix=".kpm",
+        read_manifest=_read_manifest,
+    ),
+)

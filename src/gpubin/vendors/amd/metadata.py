@@ -1,4 +1,7 @@
-"""The kernel metadata in a code object's notes: MessagePack since v3, YAML before."""
+"""The kernel metadata in a code object's notes: MessagePack since v3, YAML before.
+
+Specification: https://llvm.org/docs/AMDGPUUsage.html#code-object-metadata
+"""
 
 import re
 from typing import Annotated, Any, TypeVar
@@ -85,18 +88,34 @@ def unpack_v2(span: Span) -> list[KernelNoteWithArguments]:
     import yaml
 
     source = span.read().rstrip(b"\0")
-    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     try:
-        # The compiler writes no aliases and little nesting. Aliases multiply work, and depth overflows the C stack.
-        depth = 0
-        for event in yaml.parse(source, loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > 16 or isinstance(event, yaml.AliasEvent):
-                raise span.damage("metadata note uses YAML aliases or deep nesting")
-        kernels = [_from_v2(kernel) for kernel in yaml.load(source, loader).get("Kernels") or ()]
+        document = _yaml_document(source, span)
+        kernels = [_from_v2(kernel) for kernel in document.get("Kernels") or ()]
         return msgspec.convert(kernels, list[KernelNoteWithArguments], strict=False)
     except (yaml.YAMLError, msgspec.ValidationError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise span.damage(f"metadata note cannot be read ({' '.join(str(error).split())})") from None
+
+
+def _yaml_document(source: bytes, span: Span) -> Any:
+    """Built straight from the parser's events, since `yaml.load` takes several times the time and memory."""
+    import yaml
+
+    levels: list[list[Any]] = [[]]
+    for event in yaml.parse(source, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+        if isinstance(event, yaml.ScalarEvent):
+            levels[-1].append(event.value)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            levels.append([])
+        elif isinstance(event, yaml.CollectionEndEvent):
+            items = levels.pop()
+            is_mapping = isinstance(event, yaml.MappingEndEvent)
+            levels[-1].append(dict(zip(items[::2], items[1::2], strict=True)) if is_mapping else items)
+        # The compiler writes no aliases and little nesting. Both multiply work.
+        if len(levels) > 17 or isinstance(event, yaml.AliasEvent):
+            raise span.damage("metadata note uses YAML aliases or deep nesting")
+    if len(levels[0]) != 1:
+        raise span.damage("metadata note is not one YAML document")
+    return levels[0][0]
 
 
 def _from_v2(kernel: Any) -> dict[str, Any]:

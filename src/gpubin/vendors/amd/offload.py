@@ -1,4 +1,7 @@
-"""LLVM offload binaries, which the new offloading driver puts in `.llvm.offloading` until the device link."""
+"""LLVM offload binaries, which the new offloading driver puts in `.llvm.offloading` until the device link.
+
+Specification: https://clang.llvm.org/docs/ClangOffloadPackager.html
+"""
 
 import struct
 from collections.abc import Iterator
@@ -9,6 +12,7 @@ from gpubin.io.limits import Meter
 from gpubin.io.span import Span, text
 from gpubin.vendors.amd import bundle
 from gpubin.vendors.entry import Entry
+from gpubin.vendors.interface import ContainerFormat
 
 MAGIC = b"\x10\xff\x10\xad"
 _HEADER = struct.Struct("<4sIQQQ")
@@ -51,3 +55,14 @@ def _strings(span: Span, record: struct.Struct, offset: int, count: int, meter: 
     table = span.read(offset, count * record.size, "offload string table")
     meter.spend(len(table))
     return {string_at(key): string_at(*value) for key, *value in record.iter_unpack(table)}
+
+
+FORMAT = ContainerFormat(
+    name="offload binary",
+    magic=MAGIC,
+    extent=extent,
+    entries=entries,
+    link_sections=(".llvm.offloading", ".llvm.of"),
+    link_only=True,
+    comes_in_sets=True,
+)

@@ -1,4 +1,7 @@
-"""AMD target names, such as `gfx90a:xnack-`, and where they are spelled out."""
+"""AMD target names, such as `gfx90a:xnack-`, and where they are spelled out.
+
+Specification: https://llvm.org/docs/AMDGPUUsage.html#target-id
+"""
 
 import re
 
@@ -15,6 +18,8 @@ PROCESSORS = {int(number, 16): f"gfx{name}" for number, name in re.findall(r"(\S
 
 # Processors can hold hyphens and features can end in one, so counting hyphens cannot find the target in an id.
 _TARGET = re.compile(r"(?:^|-)((?:gfx\d|sm_\d|amdgcnspirv).*)")
+PATTERN = r"gfx\d|amdgcn"
+_GPU = re.compile(r"gfx\d{1,2}\d[0-9a-f](?::(?:xnack|sramecc)[+-])*")
 _SETTINGS = {2: "-", 3: "+"}
 
 
@@ -48,3 +53,25 @@ def conflict(one: str, other: str) -> bool:
     """Whether no GPU could be both."""
     (processor, features), (other_processor, other_features) = split(one), split(other)
     return processor != other_processor or any(other_features.get(name, on) != on for name, on in features.items())
+
+
+def gpu_target(written: str) -> str | None:
+    written = written.removeprefix("amdgcn-amd-amdhsa--")
+    return join(*split(written)) if _GPU.fullmatch(written) else None
+
+
+def order(target: str) -> tuple[object, ...]:
+    """gfx90a before gfx942 before gfx1030, then generic targets."""
+    if digits := re.match(r"gfx([0-9a-f]{3,4})\b(.*)", target, re.DOTALL):
+        return 0, int(digits[1], 16), digits[2]
+    generic = re.match(r"gfx(\d{1,9})(.*)", target, re.DOTALL)
+    return (1, int(generic[1]), generic[2]) if generic else (2, 0, target)
+
+
+def remoteness(text: str, device: str) -> tuple[int, int]:
+    # A name ends in two hexadecimal digits after the major version.
+    numbers = [int(match[1], 16) for name in (text, device) if (match := re.match(r"gfx([0-9a-f]{1,6})", name))]
+    if len(numbers) < 2:
+        return 0, 0
+    built, gpu = numbers
+    return 1 + (built >> 8 != gpu >> 8), abs(built - gpu)

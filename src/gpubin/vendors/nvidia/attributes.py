@@ -1,6 +1,7 @@
 """The attribute records in a cubin's `.nv.info*` and `.nv.compat` sections.
 
 A record is a format byte, an id byte and 16 bits: a value, or for format 4 the length of the value that follows.
+NVIDIA publishes no specification. The ids are those that `cuobjdump -elf` names.
 """
 
 import re
@@ -12,7 +13,8 @@ from typing import NamedTuple
 from gpubin.io.span import Span
 from gpubin.model import Param
 
-MIN_STACK, REGISTERS = 0x12, 0x2F
+FRAME, MIN_STACK, REGISTERS = 0x11, 0x12, 0x2F
+ANNOTATIONS = 0x55
 PARAM, WIDE_PARAM = 0x17, 0x45
 ARCH_SPECIFIC = 0x09
 
@@ -41,13 +43,16 @@ def records(view: memoryview, start: int, end: int, span: Span) -> Iterator[tupl
 
 
 _PAIR_RUN = re.compile(rb"(?s)(?:\x04.\x08\x00.{8}){1,4096}")
-_REGISTERS_HEAD, _STACK_HEAD = (4 | attribute << 8 | 8 << 16 for attribute in (REGISTERS, MIN_STACK))
+_REGISTERS_HEAD, _STACK_HEAD, _FRAME_HEAD = (4 | each << 8 | 8 << 16 for each in (REGISTERS, MIN_STACK, FRAME))
 
 
 def read_module(
-    view: memoryview, start: int, end: int, span: Span, registers: dict[int, int], stacks: dict[int, int]
+    view: memoryview, start: int, end: int, span: Span, registers: dict[int, int], stacks: dict[int, int], frames: bool
 ) -> None:
-    """Add a module's register counts and stack sizes, by symbol index, to the two tables."""
+    """Add a module's register counts and stack sizes, by symbol index, to the two tables.
+
+    With `frames`, a function's own frame stands in for a stack size that only a device link will work out.
+    """
     while start < end:
         # Nearly all of these records are (symbol, value) pairs, so runs of them are unpacked in one go.
         if run := _PAIR_RUN.match(view, start, end):
@@ -56,6 +61,8 @@ def read_module(
                     registers[symbol] = value
                 elif head == _STACK_HEAD:
                     stacks[symbol] = value
+                elif frames and head == _FRAME_HEAD:
+                    stacks.setdefault(symbol, value)
             start = run.end()
         else:
             start += _record_size(view, start, end, span)
@@ -66,48 +73,62 @@ def _record_size(view: memoryview, start: int, end: int, span: Span) -> int:
     return 4 if value is None else 4 + len(value)
 
 
-class Launch(NamedTuple):
+class LaunchAttributes(NamedTuple):
     param_bytes: int | None
     max_threads: int | None
     required_threads: tuple[int, int, int] | None
     cluster_size: tuple[int, int, int] | None
     max_cluster_blocks: int | None
+    barriers: int | None
+    toolkit: tuple[int, int] | None
+    """Of the ptxas that compiled this function, which a device link may have put beside the work of others."""
 
 
-NO_LAUNCH = Launch(None, None, None, None, None)
+NO_LAUNCH = LaunchAttributes(None, None, None, None, None, None, None)
 # A large library has millions of per-kernel records. This pattern steps over them in C and captures the wanted ones.
-# It stops at a record of a length that it does not list, which Python then steps over.
-# The groups: maximum threads (0x05), required threads (0x10), cluster (0x3d), its rank (0x3f), parameter bytes (0x19).
+# It stops at a record of a length that it does not list, and at annotations (0x55), which Python then steps over.
+# The groups: maximum threads (0x05), required threads (0x10), cluster (0x3d), its rank (0x3f), toolkit (0x37),
+# parameter bytes (0x19), barriers (0x4c).
 _LAUNCH_RECORDS = re.compile(
-    rb"(?s)(?:\x04(?:\x05\x0c\x00(.{12})|\x10\x0c\x00(.{12})|\x3d\x0c\x00(.{12})|\x3f\x04\x00(.{4})|.(?:"
+    rb"(?s)(?:\x04(?:\x17\x0c\x00.{12}(?:\x04\x17\x0c\x00.{12})*+"
+    rb"|\x05\x0c\x00(.{12})|\x10\x0c\x00(.{12})|\x3d\x0c\x00(.{12})|\x3f\x04\x00(.{4})|\x37\x04\x00(.{4})|[^\x55](?:"
     + b"|".join(rb"\x%02x\x00.{%d}" % (size, size) for size in (12, 4, 8, *range(16, 256, 4)))
-    + rb"))|\x03\x19(..)|[\x01-\x03]...){0,1024}"
+    + rb"))|\x03\x19(..)|\x02\x4c(.).|[\x01-\x03]...){0,1024}"
 )
 Captured = tuple[bytes | None, ...]
 
 
-def read_launch(view: memoryview, start: int, end: int, span: Span) -> Launch:
-    """One kernel's launch attributes."""
+def read_launch(view: memoryview, start: int, end: int, span: Span) -> tuple[LaunchAttributes, tuple[memoryview, ...]]:
+    """One function's launch attributes, and its lists of annotated instructions."""
     captured: Captured = ()
+    annotations: tuple[memoryview, ...] = ()
     while start < end:
         match = _LAUNCH_RECORDS.match(view, start, end)
         if match is None or match.end() == start:
-            start += _record_size(view, start, end, span)
+            size = _record_size(view, start, end, span)
+            if view[start + 1] == ANNOTATIONS and size > 4:
+                annotations = (*annotations[:63], view[start + 4 : start + size])
+            start += size
             continue
         start = match.end()
         if not captured:
             captured = match.groups()
         elif match.lastindex:
             captured = tuple([new or old for new, old in zip(match.groups(), captured, strict=True)])
-    return _launch(captured) if captured else NO_LAUNCH
+    return _launch(captured) if captured else NO_LAUNCH, annotations
 
 
 @lru_cache(maxsize=4096)
-def _launch(captured: Captured) -> Launch:
+def _launch(captured: Captured) -> LaunchAttributes:
     maximum, required, cluster = (_TRIPLE.unpack(raw) if raw else None for raw in captured[:3])
-    rank, size = (int.from_bytes(raw, "little") if raw else None for raw in captured[3:])
+    rank, version, size, barriers = (int.from_bytes(raw, "little") if raw else None for raw in captured[3:])
     threads = min(maximum[0] * maximum[1] * maximum[2], 1 << 32) if maximum else None
-    return Launch(size, threads, required, cluster, rank)
+    return LaunchAttributes(size, threads, required, cluster, rank, barriers, toolkit_from_number(version or 0))
+
+
+def toolkit_from_number(version: int) -> tuple[int, int] | None:
+    """118 as 11.8."""
+    return divmod(version, 10) if 10 <= version < 1000 else None
 
 
 def read_params(view: memoryview, start: int, end: int, span: Span) -> tuple[Param, ...]:

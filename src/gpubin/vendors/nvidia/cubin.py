@@ -1,33 +1,38 @@
-"""Cubins: ELF files of NVIDIA machine code, with one `.text.NAME` section for each function."""
+"""Cubins: ELF files of NVIDIA machine code, with one `.text.NAME` section for each function.
+
+NVIDIA publishes no specification. The fields are those that `cuobjdump -elf` prints.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+
+from msgspec import structs
 
 from gpubin.errors import UnsupportedError
 from gpubin.hosts.elf import ET_REL, SHF_EXECINSTR, SHT_NOTE, SHT_REL, SHT_RELA, SHT_SYMTAB, Elf
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span
 from gpubin.model import ConstantBank, Contents, Detail, Kernel
+from gpubin.vendors.clues import may_match
 from gpubin.vendors.entry import EM_CUDA, code_hash
-from gpubin.vendors.nvidia import attributes
+from gpubin.vendors.nvidia import attributes, spills
 
 _OLD_ABI, _NEW_ABI = 0x33, 0x41
 _INFO, _COMPAT = 0x70000000, 0x70000086
-# In relocatable cubins, global, local and shared memory have section types of their own, which hold no bytes.
-EMPTY_SECTION_TYPES = frozenset({0x70000007, 0x70000009, 0x7000000A, 0x70000015})
 _RELOCATIONS = (SHT_RELA, SHT_REL)
 _MERCURY = 0x10000000
 _ENTRY_SYMBOL = 0x10
 _UNKNOWN_STACK = 0xFFFFFFFF
 _SYMBOL_MASK = 0xFFFFFF
+_WARP = 32
+_RESERVED_SHARED, _FIRST_SM_RESERVING = 1024, 90
+_LITERAL_BANK = 2
 
 _DATA_SECTION = re.compile(rb"\.nv\.(?:constant(\d{1,3})|global)")
 _ARCH_OPTION = re.compile(rb"-arch[ =]sm_(\d{1,4})([af])\b")
 _RELEASE = re.compile(rb"release (\d{1,3})\.(\d{1,2})")
 
-# The fields of a kernel on either side of its code size.
-_NINE_UNKNOWN, _SEVEN_UNKNOWN = (None,) * 9, (None,) * 7
 _NOTE_TYPES = (SHT_NOTE, _COMPAT)
 # The type, offset and size of a section.
 Note = tuple[int, int, int]
@@ -44,17 +49,19 @@ def _open(span: Span) -> Elf:
         raise span.damage(f"not a cubin: its ELF machine is {elf.header.e_machine}")
     if elf.header.ei_osabi not in (_OLD_ABI, _NEW_ABI):
         raise UnsupportedError(span.location(), f"cubin has an unknown header layout (OS ABI {elf.header.ei_osabi:#x})")
+    elf.check_tables()
     return elf
 
 
-def _identify(elf: Elf, notes: Sequence[Note]) -> tuple[str | None, tuple[int, int] | None]:
-    """The target, and the version of the toolkit."""
+def _identify(elf: Elf, notes: Sequence[Note]) -> tuple[str | None, list[tuple[int, int]]]:
+    """The target, and the versions of the tools that made it, of which a device link brings several."""
     flags, version = elf.header.e_flags, elf.header.e_version
     if elf.header.ei_osabi == _OLD_ABI:
         sm = flags & 0xFF
         # Some sm_50 cubins set this bit without being architecture-specific.
         suffix = "a" if flags & 0x800 and sm >= 90 else ""
-        return f"sm_{sm}{suffix}" if sm else None, _old_toolkit(version)
+        toolkit = attributes.toolkit_from_number(version)
+        return f"sm_{sm}{suffix}" if sm else None, [toolkit] if toolkit else []
 
     sm, suffix, releases = flags >> 8 & 0xFF, "a" if flags & 8 else "", []
     for section_type, offset, size in notes[:8]:
@@ -65,21 +72,19 @@ def _identify(elf: Elf, notes: Sequence[Note]) -> tuple[str | None, tuple[int, i
             if any(attribute == attributes.ARCH_SPECIFIC and value == 1 for attribute, value, _ in found):
                 suffix = "a"
             continue
+        if size and not any(view[:12]):
+            raise section.damage("a note section is zeroed")
         # No field tells sm_100f from sm_100. Only the note that records the assembler's options does.
         if (option := _ARCH_OPTION.search(view)) and int(option[1]) == sm:
             suffix = suffix or option[2].decode()
         releases += [(int(major), int(minor)) for major, minor in _RELEASE.findall(view)]
-    return f"sm_{sm}{suffix}" if sm else None, max(releases, default=None)
-
-
-def _old_toolkit(version: int) -> tuple[int, int] | None:
-    return divmod(version, 10) if 10 <= version < 1000 else None
+    return f"sm_{sm}{suffix}" if sm else None, releases
 
 
 def toolkit_from_start(start: bytes) -> tuple[int, int] | None:
     """The toolkit's major version at least, from a cubin's first few kilobytes."""
     if len(start) >= 24 and start[7] == _OLD_ABI:
-        return _old_toolkit(int.from_bytes(start[20:24], "little"))
+        return attributes.toolkit_from_number(int.from_bytes(start[20:24], "little"))
     if release := _RELEASE.search(start):
         return int(release[1]), int(release[2])
     # The section names come first, and CUDA 13 renamed this one.
@@ -90,14 +95,15 @@ class _Sections:
     """One pass over the section table, sorted by what each section says about which function."""
 
     def __init__(self, elf: Elf, names: bytes, meter: Meter) -> None:
-        self.code: list[tuple[int, int, int, int, int]] = []
+        self.code: list[tuple[int, int, int, int, int, int]] = []
         self.info: dict[int, tuple[int, int]] = {}
         self.shared: dict[int, int] = {}
         self.banks: dict[int, tuple[ConstantBank, ...]] = {}
+        self.literals: dict[int, tuple[int, int]] = {}
         self.module_info: dict[tuple[int, int], None] = {}
         self.notes: list[Note] = []
         self.symbols = (0, 0)
-        self.has_data = False
+        self.has_data = self.has_shared_banks = False
 
         code, info, shared, banks = self.code, self.info, self.shared, self.banks
         spent, limit = 0, elf.span.size
@@ -114,13 +120,13 @@ class _Sections:
                 else:
                     self.module_info[offset, offset + size] = None
             elif flags & SHF_EXECINSTR:
-                code.append((index, name, offset, size, owner))
+                code.append((index, name, offset, size, owner, flags))
             elif (prefix := names[name : name + 14]) == b".nv.constant0." and owner and owner not in banks:
                 banks[owner] = _parameter_bank(size)
             elif prefix[:11] == b".nv.shared.":
                 shared[owner] = size
             elif prefix[:6] == b".text.":
-                code.append((index, name, offset, size, owner))
+                code.append((index, name, offset, size, owner, flags))
             elif section_type == SHT_SYMTAB:
                 self.symbols = (offset, size)
             elif section_type in _NOTE_TYPES:
@@ -128,8 +134,11 @@ class _Sections:
             elif match := _DATA_SECTION.match(names, name):
                 if not owner:
                     self.has_data = self.has_data or size > 0
+                    self.has_shared_banks = self.has_shared_banks or match[1] is not None
                 elif match[1]:
                     banks[owner] = (*banks.get(owner, ())[:31], ConstantBank(int(match[1]), size))
+                    if int(match[1]) == _LITERAL_BANK:
+                        self.literals[owner] = (offset, size)
         meter.spend(spent + sum(end - start for start, end in self.module_info))
 
 
@@ -144,69 +153,122 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
     if not elf.header.e_shoff:
         raise span.damage("cubin has no section table, so its kernels cannot be found")
     names = elf.section_names()
+    if not any(names):
+        raise span.damage("the cubin's section names are zeroed or missing")
     sections = _Sections(elf, names, meter)
+    # No record starts with a zero. Without `resources` nothing else looks at them.
+    for start, end in () if detail.resources else (*sections.module_info, *sections.info.values()):
+        if start < end and not view[start]:
+            raise span.damage("an attribute section is zeroed", start)
     visibility = elf.symbol_others(*sections.symbols)
+    target, releases = _identify(elf, sections.notes)
+    sm, relocatable = int(target[3:].rstrip("af")) if target else 0, elf.header.e_type == ET_REL
+    oldest = min(releases, default=(0, 0))
+    reserved = _RESERVED_SHARED if sm >= _FIRST_SM_RESERVING and not relocatable else 0
     registers: dict[int, int] = {}
     stacks: dict[int, int] = {}
     for start, end in sections.module_info if detail.resources else ():
-        attributes.read_module(view, start, end, span, registers, stacks)
+        attributes.read_module(view, start, end, span, registers, stacks, relocatable)
 
     kernels = []
-    for index, name_offset, offset, size, word in sections.code:
+    places = []
+    for index, name_offset, offset, size, word, flags in sections.code:
         symbol = word & _SYMBOL_MASK
         if symbol >= len(visibility) or name_offset >= len(names) or offset + size > span.size:
             raise span.damage(f"code section {index} refers to a symbol, name or bytes that do not exist")
         is_kernel = visibility[symbol] & _ENTRY_SYMBOL != 0
-        if not (is_kernel or detail.functions):
-            continue
+        if not is_kernel:
+            if symbol and not any(elf.symbol_bytes(sections.symbols[0], symbol)):
+                raise span.damage(f"the symbol of code section {index} is zeroed", sections.symbols[0])
+            if not detail.functions:
+                continue
         name = names[name_offset : names.find(0, name_offset)].removeprefix(b".text.")
+        if not name:
+            raise span.damage(f"the name of code section {index} is zeroed")
         meter.spend(len(name) + size)
+        readable_name = name.decode("utf-8", "backslashreplace")
+        if detail.clues is not None and not may_match(detail.clues, readable_name):
+            continue
+        places.append((index, offset, size))
         digest = code_hash(view[offset : offset + size]) if detail.code_hash else None
         if not detail.resources:
-            kernels.append(
-                Kernel(
-                    name.decode("utf-8", "backslashreplace"),
-                    is_kernel,
-                    *_NINE_UNKNOWN,
-                    size,
-                    *_SEVEN_UNKNOWN,
-                    None,
-                    digest,
-                )
-            )
+            kernels.append(Kernel(readable_name, is_kernel, code_bytes=size, code_hash=digest))
             continue
         start, end = sections.info.get(index, (0, 0))
-        param_bytes, threads, required, cluster, rank = attributes.read_launch(view, start, end, span)
+        launch, annotations = attributes.read_launch(view, start, end, span)
+        param_bytes, threads, required, cluster, rank, barriers, toolkit = launch
+        stored: int | None = None
+        loaded: int | None = None
+        if sm >= spills.FIRST_SM:
+            if annotations:
+                stored, loaded = spills.spill_bytes(view[offset : offset + size], annotations)
+            elif (toolkit or oldest) >= spills.FIRST_TOOLKIT:
+                stored = loaded = 0
         params = None
         if detail.params or (is_kernel and param_bytes is None):
             params = attributes.read_params(view, start, end, span)
             if is_kernel and param_bytes is None:
                 param_bytes = max((param.offset + param.size for param in params), default=0)
-        stack = stacks.get(symbol, 0)
+        stack, shared = stacks.get(symbol, 0), sections.shared.get(index, 0)
+        is_unbounded = stack == _UNKNOWN_STACK
+        # By keyword these fields would add 0.3 s to a library of 144,640 kernels. Their order is released, and fixed.
         kernels.append(
             Kernel(
-                name.decode("utf-8", "backslashreplace"),
+                readable_name,
                 is_kernel,
                 registers.get(symbol, word >> 24 or None),
-                None,
-                None,
-                None if stack == _UNKNOWN_STACK else stack,
-                True if stack == _UNKNOWN_STACK else None,
-                sections.shared.get(index, 0),
-                None,
-                None,
+                None,  # scalar_registers
+                None,  # accumulator_registers
+                None if is_unbounded else stack,
+                is_unbounded or None,
+                shared,
+                stored and (stored + 3) // 4,  # spills
+                None,  # scalar_spills
                 param_bytes,
                 size,
                 threads,
                 required,
                 cluster,
                 rank,
-                32,
+                _WARP,
                 sections.banks.get(index, ()),
-                None,
+                None,  # virtual_registers
                 params if detail.params else None,
                 digest,
+                spill_store_bytes=stored,
+                spill_load_bytes=loaded,
+                static_shared_bytes=shared - reserved if shared >= reserved else shared,
+                # Older toolkits keep the count in the section's flags.
+                barriers=barriers or flags >> 20 & 0x1F,
             )
         )
-    target, toolkit = _identify(elf, sections.notes)
-    return Contents(target, kernels, sections.has_data, toolkit=toolkit, relocatable=elf.header.e_type == ET_REL)
+    if detail.code_hash and kernels:
+        hashes = _masked_hashes(elf, sections, kernels, places, sm, meter)
+        kernels = [structs.replace(kernel, masked_hash=each) for kernel, each in zip(kernels, hashes, strict=True)]
+    if detail.mix:
+        from gpubin.vendors.nvidia.mix import mixes
+
+        counts = mixes(view, [place[1:] for place in places], sm)
+        kernels = [structs.replace(kernel, mix=each) for kernel, each in zip(kernels, counts, strict=True)]
+    return Contents(target, kernels, sections.has_data, toolkit=max(releases, default=None), relocatable=relocatable)
+
+
+def _masked_hashes(
+    elf: Elf, sections: _Sections, kernels: list[Kernel], places: list[tuple[int, int, int]], sm: int, meter: Meter
+) -> Iterator[str | None]:
+    masked, relocated = {}, {}
+    if elf.header.e_type == ET_REL:
+        from gpubin.vendors.nvidia.masking import relocated_names
+
+        relocated = relocated_names(elf, {place[0] for place in places}, meter)
+    elif sm >= spills.FIRST_SM and sections.has_shared_banks:
+        from gpubin.vendors.nvidia.masking import masked_code_hashes
+
+        masked = masked_code_hashes(elf, [place[1:] for place in places], meter)
+    for position, (kernel, (index, _, _)) in enumerate(zip(kernels, places, strict=True)):
+        digest, more = masked.get(position, kernel.code_hash), relocated.get(index, b"")
+        # Literals that fit in no instruction lie in a bank of the function's own. To change one is to change the code.
+        if literals := sections.literals.get(index):
+            meter.spend(literals[1])
+            more += elf.span.read(*literals, "constant bank")
+        yield code_hash(str(digest).encode() + more) if more else digest

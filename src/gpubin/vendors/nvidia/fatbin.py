@@ -1,26 +1,33 @@
-"""Fatbinaries: a header and a chain of entries, each one image of the same code for one target."""
+"""Fatbinaries: a header and a chain of entries, each one image of the same code for one target.
 
+NVIDIA publishes no specification. The layout is that of the files which its `fatbinary` tool writes.
+"""
+
+import contextlib
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpubin.errors import DamageError, UnsupportedError
-from gpubin.io.codecs import Decoder, Stream, encode
+from gpubin.errors import DamageError, ReadError, UnsupportedError
+from gpubin.io.codecs import Stream, encode
 from gpubin.io.limits import Meter
 from gpubin.io.pieces import Piece, Zeros, length
-from gpubin.io.span import Span, align_up
-from gpubin.model import Problem
+from gpubin.io.span import Span, align_up, text
+from gpubin.model import Kind, Problem
 from gpubin.vendors.entry import Entry
+from gpubin.vendors.interface import ContainerFormat, Image, signature
+from gpubin.vendors.revision import Revision
 
 MAGIC = b"\x50\xed\x55\xba"
 HEADER = struct.Struct("<4sHHQ")
 ENTRY = struct.Struct("<HHIQIIHHIIIQQQ")
 GROUP_TABLE = struct.Struct("<II")
+_OPTIONS = struct.Struct("<II")
 
 ENTRY_VERSION = 0x0101
 PTX, CUBIN, GROUP = 1, 2, 256
 # The name of each kind, and how its targets are spelled.
-_KINDS = {
+_KINDS: dict[int, tuple[Kind, str]] = {
     PTX: ("ptx", "compute"),
     CUBIN: ("cubin", "sm"),
     8: ("ltoir", "lto"),
@@ -29,6 +36,8 @@ _KINDS = {
 }
 LZ4, ZSTD, SCRAMBLED, ARCH_SPECIFIC, FAMILY_SPECIFIC = 0x2000, 0x8000, 0x10000, 0x100000, 0x200000
 _WIDE, _LINUX, _MERCURY = 0x1, 0x10, 0x1000000
+# The first toolkits that are known to write each codec. 12.8 brought `--compress-mode`.
+_FIRST_TOOLKITS = {"zstd": (12, 8), "lz4": (10, 0)}
 
 
 class EntryHeader(NamedTuple):
@@ -90,6 +99,11 @@ def record_entries(header: EntryHeader, record: Span) -> list[Entry]:
     if header.kind != GROUP:
         entry = _entry(header, stream, record)
         entry.problem = problem or entry.problem
+        if header.identifier_size:
+            entry.identifier = _header_text(header, record, header.identifier_offset, header.identifier_size)
+        # A cubin has binary attributes in the place of options.
+        if header.kind != CUBIN and ENTRY.size <= header.options_offset <= header.header_size - _OPTIONS.size:
+            entry.options = _header_text(header, record, *record.unpack(_OPTIONS, header.options_offset, "options"))
         return [entry]
 
     members = []
@@ -106,6 +120,12 @@ def record_entries(header: EntryHeader, record: Span) -> list[Entry]:
     except DamageError as error:
         return [Entry("unknown", None, stream, flags=header.flags, opaque=True, problem=error.problem)]
     return members
+
+
+def _header_text(header: EntryHeader, record: Span, offset: int, size: int) -> str | None:
+    if not size or not ENTRY.size <= offset <= header.header_size - size:
+        return None
+    return text(record.read(offset, size).partition(b"\0")[0]).strip() or None
 
 
 def group_table(header: EntryHeader, record: Span) -> list[EntryHeader]:
@@ -189,38 +209,38 @@ def write(entry_pieces: Sequence[Piece]) -> list[Piece]:
     return [HEADER.pack(MAGIC, 1, HEADER.size, length(entry_pieces)), *entry_pieces]
 
 
-def subset(span: Span, keep: Sequence[bool], meter: Meter) -> list[Piece]:
-    """The fatbinary with only some objects. `keep` has one flag for each that `entries` yields."""
-    flags = iter(keep)
-    kept: list[Piece] = []
-    for header, record in records(span, meter):
-        members = group_table(header, record) if header.kind == GROUP else [header]
-        staying = [member for member in members if next(flags)]
-        if len(staying) == len(members):
-            kept.append(record)
-        elif staying:
-            kept += _group(header, record, staying)
-    return write(kept)
+def _rewrite(span: Span, listed: Sequence[Entry], revision: Revision, meter: Meter) -> list[Piece]:
+    from gpubin.vendors.nvidia import fatbinedit
+
+    return fatbinedit.rewrite(span, revision, meter)
 
 
-def _group(header: EntryHeader, record: Span, members: list[EntryHeader]) -> list[Piece]:
-    stream = payload(header, record)[0]
-    decoded = Decoder().decode(stream)
-    table, data = bytearray(), bytearray()
-    for member in members:
-        table += ENTRY.pack(*member._replace(header_size=len(data)))
-        data += decoded[member.header_size : member.header_size + member.payload_size]
-        data += bytes(-len(data) % 8)
-    stored = encode(data, stream.codec)
-    padded, compressed = align_up(len(stored), 8), stream.codec != "none"
-    header = header._replace(
-        header_size=ENTRY.size + GROUP_TABLE.size + len(table),
-        payload_size=padded,
-        compressed_size=len(stored) if compressed else 0,
-        options_offset=ENTRY.size,
-        identifier_offset=0,
-        identifier_size=0,
-        decoded_size=len(data) if compressed else 0,
-    )
-    opening = ENTRY.pack(*header) + GROUP_TABLE.pack(len(members), GROUP_TABLE.size + len(table)) + table
-    return [opening, stored, Zeros(padded - len(stored))]
+def _codecs(images: Sequence[Image]) -> list[str]:
+    """A library is linked by a toolkit no older than its newest code, and so has a runtime at least that new."""
+    newest = max((image.toolkit for image in images if image.toolkit), default=(0, 0))
+    used = {image.codec for image in images}
+    return [codec for codec, first in _FIRST_TOOLKITS.items() if codec in used or newest >= first]
+
+
+def _header_bytes(span: Span, meter: Meter) -> int:
+    size = HEADER.size
+    with contextlib.suppress(ReadError):  # The walk has reported it.
+        for header, _ in records(span, meter):
+            size += header.header_size
+    return size
+
+
+FORMAT = ContainerFormat(
+    name="fatbinary",
+    magic=MAGIC,
+    extent=extent,
+    entries=entries,
+    # PE images cut section names to 8 bytes.
+    loaded_sections=(".nv_fatbin", ".nv_fatb"),
+    link_sections=("__nv_relfatbin", "__nv_rel"),
+    signature=signature(MAGIC, rb"\x01\0\x10\0.{5}\0\0\0..\x01\x01"),
+    header_bytes=_header_bytes,
+    rewrite=_rewrite,
+    codecs=_codecs,
+    registering_sections=(".nvFatBinSegment", ".nvFatBi"),
+)

@@ -1,4 +1,7 @@
-"""PTX, NVIDIA's assembly text. Only declarations are parsed; instructions are skipped with byte searches."""
+"""PTX, NVIDIA's assembly text. Only declarations are parsed; instructions are skipped with byte searches.
+
+Specification: https://docs.nvidia.com/cuda/parallel-thread-execution/
+"""
 
 import math
 import re
@@ -10,6 +13,7 @@ from gpubin.io.limits import Meter
 from gpubin.io.span import Span, align_up, text
 from gpubin.model import Contents, Detail, Kernel, Param, VirtualRegisters
 from gpubin.vendors.entry import code_hash
+from gpubin.vendors.nvidia.ptxshared import Block, Body, SharedMemory
 from gpubin.vendors.nvidia.ptxtext import as_utf8, target_in
 
 _NAME = rb"[A-Za-z_$%\x80-\xff][\w$\x80-\xff]*+"
@@ -37,9 +41,8 @@ _VARIABLE = re.compile(rb"\.(?:global|const)(?![\w$])")
 _TUNING = re.compile(rb"\.(maxntid|reqntid|reqnctapercluster|maxclusterrank)\s++([\w\s,]+)")
 _PARAMS_OR_STRING = re.compile(rb'\([^()]*+\)|"[^"\n]*+"')
 _TYPE = re.compile(rb"(?:[bsuf]|bf|tf)(8|16|32|64|128)(x2)?")
+_OPEN_DECLARATION = re.compile(rb"(?m)^[ \t]*+\.(?:visible|extern|weak|global|const|shared)\b[^({\n]*+\Z")
 _HANDLES = (b"texref", b"samplerref", b"surfref")
-# What following one name is charged, in bytes of reading.
-_STEP = 32
 
 
 class _Variable(NamedTuple):
@@ -106,7 +109,7 @@ def _variables(declaration: bytes, span: Span) -> list[_Variable]:
     raise span.damage(f"PTX has a declaration that cannot be read: {text(b' '.join(declaration[:80].split()))!r}")
 
 
-def _without_comments(source: bytes) -> bytes:
+def without_comments(source: bytes) -> bytes:
     # Each test is many times quicker than the one after it, and compilers write no block comments.
     if b"/" not in source:
         return source
@@ -142,9 +145,18 @@ def _functions(source: bytes, span: Span) -> Iterator[_Function]:
 
 def entry_names(data: bytes) -> set[str]:
     """The kernels that a module defines, with no demands on the rest of it."""
-    source = _without_comments(as_utf8(data))
+    source = without_comments(as_utf8(data))
     found = re.findall(rb"\.entry(?![\w$])\s*+(" + _NAME + rb")\s*+(?>(?:\([^()]*+\))?)\s*+(?!;)", source)
     return set(map(text, found))
+
+
+def kernel_text(span: Span, name: str) -> str:
+    """A kernel's declaration and body, without comments."""
+    source = without_comments(as_utf8(span.read()))
+    for function in _functions(source, span):
+        if function.is_kernel and text(function.name) == name:
+            return text(source[source.rfind(b".entry", 0, function.start) : function.end])
+    raise span.damage(f"PTX does not define {name}")
 
 
 def _params(function: _Function, span: Span, known: dict[bytes, list[_Variable]]) -> tuple[Param, ...]:
@@ -163,51 +175,14 @@ def _params(function: _Function, span: Span, known: dict[bytes, list[_Variable]]
     return tuple(params)
 
 
-class _SharedMemory:
-    """Static shared memory: a function's own variables, and those of the module and callees that it names."""
-
-    def __init__(self, source: bytes, functions: list[_Function], outside: bytes, span: Span, meter: Meter) -> None:
-        self._source, self._meter = source, meter
-        self._functions = {function.name: function for function in functions if not function.is_kernel}
-        self._own = {f: self._declared(source, f.start, f.end, span) for f in functions}
-        module = self._declared(re.sub(rb"\.extern\s[^;]*+", b"", outside), 0, len(outside), span)
-        self._module = {variable.name: variable for variable in module}
-        self._indirect = bool(self._module) or any(self._own[callee] for callee in self._functions.values())
-        self._mentions: dict[_Function, list[bytes]] = {}
-
-    @staticmethod
-    def _declared(source: bytes, start: int, end: int, span: Span) -> list[_Variable]:
-        return [variable for found in _SHARED.findall(source, start, end) for variable in _variables(found, span)]
-
-    def _mentioned(self, function: _Function) -> list[bytes]:
-        if function not in self._mentions:
-            words = dict.fromkeys(self._source[function.start : function.end].translate(_WORDS_ONLY).split())
-            self._mentions[function] = [word for word in words if word in self._module or word in self._functions]
-        return self._mentions[function]
-
-    def size(self, function: _Function) -> int:
-        variables, seen = list(self._own[function]), {function.name}
-        pending = [function] if self._indirect else []
-        while pending:
-            mentioned = self._mentioned(pending.pop())
-            self._meter.spend(_STEP * len(mentioned))
-            for name in mentioned:
-                if name in seen:
-                    continue
-                seen.add(name)
-                if name in self._module:
-                    variables.append(self._module[name])
-                else:
-                    variables += self._own[self._functions[name]]
-                    pending.append(self._functions[name])
-        self._meter.spend(_STEP * len(variables))
-        total = 0
-        for variable in variables:
-            total = align_up(total, variable.alignment) + variable.size
-        return total
+def _shared_in(source: bytes, start: int, end: int, span: Span) -> list[tuple[bytes, Block]]:
+    variables = (each for found in _SHARED.findall(source, start, end) for each in _variables(found, span))
+    return [(each.name, Block(each.size, each.alignment)) for each in variables]
 
 
-_WORDS_ONLY = re.sub(rb"[^\w$%\x80-\xff]", b" ", bytes(range(256)))
+def _body(source: bytes, function: _Function, span: Span) -> Body:
+    own = [block for _, block in _shared_in(source, function.start, function.end, span)]
+    return Body(function.name, function.start, function.end, own)
 
 
 def _triple(numbers: list[int] | None) -> tuple[int, int, int] | None:
@@ -220,9 +195,11 @@ def _triple(numbers: list[int] | None) -> tuple[int, int, int] | None:
 def read(span: Span, detail: Detail, meter: Meter) -> Contents:
     # Leaving the terminator out of the first copy saves a second one. In UTF-16 a final NUL is half a character.
     tail = b"" if span.peek(1) == b"\xff" else span.peek(16, max(span.size - 16, 0))
-    source = _without_comments(as_utf8(span.read(0, span.size - len(tail) + len(tail.rstrip(b"\0")))))
+    source = without_comments(as_utf8(span.read(0, span.size - len(tail) + len(tail.rstrip(b"\0")))))
     if source.endswith(b"/*"):
         raise span.damage("PTX ends inside a comment")
+    if _OPEN_DECLARATION.search(source, max(source.rfind(b";"), source.rfind(b"}")) + 1):
+        raise span.damage("PTX ends inside a declaration")
     functions = list(_functions(source, span))
     starts, ends = [0, *(f.end for f in functions)], [*(f.start for f in functions), len(source)]
     outside = b";".join(source[start:end] for start, end in zip(starts, ends, strict=True))
@@ -232,7 +209,9 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
     version, target = _VERSION.search(outside), _TARGET_LINE.search(outside)
     if not (version or functions):
         raise span.damage("not PTX: there is no .version line and no function")
-    shared = _SharedMemory(source, functions, outside, span, meter)
+    bodies = {function: _body(source, function, span) for function in functions}
+    module = dict(_shared_in(re.sub(rb"\.extern\s[^;]*+", b"", outside), 0, len(outside), span))
+    shared = SharedMemory(source, module, (bodies[each] for each in functions if not each.is_kernel), meter)
 
     kernels = []
     known: dict[bytes, list[_Variable]] = {}
@@ -256,29 +235,24 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
             word: [min(_number(number), 1 << 20) for number in _NUMBERS.findall(numbers)[:3]]
             for word, numbers in _TUNING.findall(function.tuning)
         }
+        shared_bytes = shared.size(bodies[function]) if detail.resources else None
+        digest = _body_hash(source, function) if detail.code_hash else None
         kernels.append(
             Kernel(
                 name=text(function.name),
                 is_kernel=function.is_kernel,
-                registers=None,
-                scalar_registers=None,
-                accumulator_registers=None,
-                stack_bytes=None,
-                dynamic_stack=None,
-                shared_bytes=shared.size(function),
-                spills=None,
-                scalar_spills=None,
+                shared_bytes=shared_bytes,
+                static_shared_bytes=shared_bytes,
                 param_bytes=param_bytes[shape],
-                code_bytes=None,
                 max_threads=math.prod(tuning[b"maxntid"]) if tuning.get(b"maxntid") else None,
                 required_threads=_triple(tuning.get(b"reqntid")),
                 cluster_size=_triple(tuning.get(b"reqnctapercluster")),
                 max_cluster_blocks=next(iter(tuning.get(b"maxclusterrank", ())), None),
                 wavefront_size=32,
-                constant_banks=None,
                 virtual_registers=tuple(VirtualRegisters(*item) for item in registers.items()),
                 params=params if detail.params else None,
-                code_hash=_body_hash(source, function) if detail.code_hash else None,
+                code_hash=digest,
+                masked_hash=digest,
             )
         )
     has_data = _VARIABLE.search(outside) is not None

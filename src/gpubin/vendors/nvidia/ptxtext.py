@@ -11,7 +11,17 @@ _PROLOGUE = re.compile(
     rb"(?s)" + _GAP + rb"\.version" + _GAP + rb"(\d{1,3}\.\d{1,3})" + _GAP + rb"\.target" + _GAP + rb"([\w\s,]{1,200})"
 )
 _ONLY_COMMENTS = re.compile(rb"(?s)" + _GAP + rb"(?:/\*|\Z)")
-_TARGET = re.compile(rb"(?:sm|compute)_(\d{1,4}[af]?)\b")
+# Only PTX itself needs these three, so they are not compiled at start-up.
+_TARGET = rb"(?:sm|compute)_(\d{1,4}[af]?)\b"
+_HEADER = rb"\.version[ \t]+\d+\.\d+\s+\.target\s"
+_OPTIX_NAME = rb"_(?:optix_\w|_(?:raygen|closesthit|anyhit|miss|intersection|\w{6,12}_callable)__)"
+_STEP = 1 << 20
+FOR_OPTIX = "optix"
+"""The packaging of a module that OptiX compiles, with messages of its own."""
+
+
+def is_for_optix(code: bytes) -> bool:
+    return re.search(_OPTIX_NAME, code) is not None
 
 
 def as_utf8(data: bytes) -> bytes:
@@ -36,6 +46,20 @@ def sniff(span: Span) -> tuple[str, str | None] | None:
     return None
 
 
+def holds_several(span: Span) -> bool:
+    """Whether another module follows the one that the file starts with. The search then tells them apart."""
+    seen = 0
+    for offset in range(0, span.size, _STEP):
+        text = span.peek(_STEP + 200, offset)
+        for hit in re.finditer(_HEADER, text):
+            if seen > 1:
+                return True
+            line = text[max(text.rfind(b"\n", 0, hit.start()), 0) : hit.start()]
+            in_block_comment = text.rfind(b"/*", 0, hit.start()) > text.rfind(b"*/", 0, hit.start())
+            seen += hit.start() < _STEP and b"//" not in line and not in_block_comment
+    return seen > 1
+
+
 def target_in(names: bytes) -> str | None:
-    match = _TARGET.search(names)
+    match = re.search(_TARGET, names)
     return f"compute_{match[1].decode()}" if match else None

@@ -1,0 +1,133 @@
+"""How many waves of a kernel fit on one SIMD, by the model behind clang's `Occupancy [waves/SIMD]` remark."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpubin.model import Kernel, Occupancy
+
+
+class _Limits(NamedTuple):
+    waves: int
+    registers: int
+    granule: int
+    """Both count registers of the native wave size."""
+    wave: int
+    shared: int
+    """For the four SIMDs of a compute unit, or on RDNA of a workgroup processor."""
+    shared_per_block: int
+    barriers: int
+
+
+class _Needs(NamedTuple):
+    registers: int
+    scalars: int
+    shared: int
+    block: int
+    wave: int
+
+
+_KIB = 1024
+_FAMILIES = {
+    "900 902 904 906 908 909 90c 9-generic": _Limits(10, 256, 4, 64, 64 * _KIB, 64 * _KIB, 16),
+    "90a 940 941 942": _Limits(8, 512, 8, 64, 64 * _KIB, 64 * _KIB, 16),
+    "950": _Limits(8, 512, 8, 64, 160 * _KIB, 160 * _KIB, 16),
+    "1010 1011 1012 1013 10-1-generic": _Limits(20, 1024, 8, 32, 128 * _KIB, 64 * _KIB, 32),
+    "1030 1031 1032 1033 1034 1035 1036 10-3-generic 1102 1103 1150 1152 1153": _Limits(
+        16, 1024, 16, 32, 128 * _KIB, 64 * _KIB, 32
+    ),
+    "1100 1101 1151 1200 1201": _Limits(16, 1536, 24, 32, 128 * _KIB, 64 * _KIB, 32),
+}
+_LIMITS = {f"gfx{name}": limits for names, limits in _FAMILIES.items() for name in names.split()}
+_SIMDS = 4
+_LARGEST_BLOCK = 1024
+# Waves, and the most scalar registers that allow them. RDNA gives every wave a full set.
+_SCALAR_STEPS = {10: 80, 9: 88, 8: 100}
+
+
+def occupancy(kernel: Kernel, target: str, block: int | None, dynamic_shared: int) -> Occupancy | None:
+    limits = _LIMITS.get(target.partition(":")[0])
+    registers, scalars, shared = kernel.registers, kernel.scalar_registers, kernel.shared_bytes
+    if limits is None or registers is None or scalars is None or shared is None:
+        return None
+    wave = kernel.wavefront_size or 0
+    if wave not in (limits.wave, 64):
+        return None
+    required = math.prod(kernel.required_threads or (0,))
+    most = kernel.max_threads or _LARGEST_BLOCK
+    # A kernel with no launch bounds records the largest block, so that value says nothing about its launches.
+    assumed = not block and not required and most == _LARGEST_BLOCK
+    needs = _Needs(
+        registers, scalars if limits.wave == 64 else 0, shared + dynamic_shared, block or required or most, wave
+    )
+    return _occupancy(limits, needs, required or most, assumed)
+
+
+def _bounds(limits: _Limits, needs: _Needs) -> dict[str, int]:
+    """The waves per SIMD that each resource allows."""
+    granule = limits.granule * limits.wave // needs.wave
+    per_block = -(-needs.block // needs.wave)
+    by_slots = _SIMDS * limits.waves // per_block
+    # A block of one wave needs no barrier.
+    blocks = by_slots if per_block == 1 else min(by_slots, limits.barriers)
+    by_shared = 0 if needs.shared > limits.shared_per_block else limits.shared // max(needs.shared, 1)
+    return {
+        "registers": limits.registers // limits.granule // max(1, -(-needs.registers // granule)),
+        "scalar registers": next(
+            (limits.waves if waves == 10 else waves for waves, most in _SCALAR_STEPS.items() if needs.scalars <= most),
+            7,
+        ),
+        "shared": -(-by_shared * per_block // _SIMDS),
+        "block size": -(-blocks * per_block // _SIMDS),
+        "waves": limits.waves,
+    }
+
+
+@lru_cache(1 << 14)
+def _occupancy(limits: _Limits, needs: _Needs, most: int, assumed: bool) -> Occupancy:
+    bounds = _bounds(limits, needs)
+    if needs.block > most:
+        bounds["block size"] = 0
+    waves = min(bounds.values())
+    full = waves == limits.waves
+    limited_by = ("waves",) if full else tuple(name for name, bound in bounds.items() if bound == waves)
+    if needs.block > most:
+        hint: str | None = f"the kernel accepts blocks of at most {most} threads"
+    else:
+        hint = None if full else _hint(limits, needs, limited_by, waves)
+    return Occupancy(
+        fraction=waves / limits.waves,
+        limited_by=limited_by,
+        block=needs.block,
+        block_assumed=assumed,
+        waves_per_simd=waves,
+        hint=hint,
+    )
+
+
+def _hint(limits: _Limits, needs: _Needs, limited_by: tuple[str, ...], waves: int) -> str | None:
+    """Every resource that binds must give way before another wave fits."""
+    changes, new = [], needs
+    if "block size" in limited_by:
+        sizes = sorted(range(needs.wave, _LARGEST_BLOCK + 1, needs.wave), key=lambda size: abs(size - needs.block))
+        block = next(size for size in sizes if _bounds(limits, needs._replace(block=size))["block size"] > waves)
+        new = new._replace(block=block)
+        changes.append(f"blocks of {block} threads")
+    bounds = _bounds(limits, new)
+    if bounds["registers"] <= waves:
+        granules = limits.registers // limits.granule // (waves + 1)
+        new = new._replace(registers=granules * limits.granule * limits.wave // needs.wave)
+        changes.append(_fewer(needs.registers - new.registers, "register"))
+    if bounds["scalar registers"] <= waves:
+        new = new._replace(scalars=_SCALAR_STEPS[waves + 1])
+        changes.append(_fewer(needs.scalars - new.scalars, "scalar register"))
+    if bounds["shared"] <= waves:
+        blocks = waves * _SIMDS // -(-new.block // new.wave) + 1
+        new = new._replace(shared=min(limits.shared // blocks, limits.shared_per_block))
+        changes.append(_fewer(needs.shared - new.shared, "shared byte"))
+    after = min(_bounds(limits, new).values())
+    return f"{' and '.join(changes)}: {after} wave{'s' * (after != 1)}"
+
+
+def _fewer(count: int, noun: str) -> str:
+    return f"{count:,} fewer {noun}{'s' * (count != 1)}"

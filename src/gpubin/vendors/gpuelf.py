@@ -1,0 +1,57 @@
+"""What cubins and AMD code objects have in common as ELF files: how one is found, and where it ends."""
+
+from collections.abc import Callable
+
+from gpubin.errors import ReadError
+from gpubin.hosts.elf import ET_REL, MAGIC, Elf
+from gpubin.io.codecs import Stream
+from gpubin.io.limits import Meter
+from gpubin.io.span import Span
+from gpubin.model import Kind
+from gpubin.vendors.entry import Entry, payload_kind
+from gpubin.vendors.interface import Bare, Finder, signature
+
+# One pattern for both machines, so that the search makes one pass for them.
+_SIGNATURE = signature(MAGIC, rb"[\x01\x02]\x01\x01.{9}[\x01-\x03]\0[\xbe\xe0]\0")
+
+
+class GpuElf:
+    """The hooks of a `CodeKind` whose objects are ELF files."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        identify: Callable[[Span, Meter], tuple[str | None, str | None]],
+        empty_section_types: frozenset[int] = frozenset(),
+    ) -> None:
+        """`identify` gives an object's target and version."""
+        self._kind = kind
+        self._identify = identify
+        self._empty_section_types = empty_section_types
+        self.finder = Finder(_SIGNATURE, self._embedded)
+
+    def as_file(self, span: Span, head: bytes, meter: Meter) -> Bare | None:
+        """A fault is kept as the entry's problem."""
+        if payload_kind(head) != self._kind:
+            return None
+        entry, relocatable = Entry(self._kind, None, Stream.plain(span)), False
+        try:
+            header = Elf(span).header
+            entry.flags, relocatable = header.e_flags, header.e_type == ET_REL
+            entry.target, entry.version = self._identify(span, meter)
+        except ReadError as error:
+            entry.problem = error.problem
+        return Bare(entry, relocatable)
+
+    def extent(self, span: Span, meter: Meter) -> int:
+        return Elf(span).extent(meter, self._empty_section_types)
+
+    def _embedded(self, span: Span, meter: Meter) -> Bare | None:
+        head = span.peek(20)
+        if payload_kind(head) != self._kind:
+            return None
+        names = Elf(span).section_names()
+        meter.spend(len(names))
+        if names.count(0) == len(names):
+            return None
+        return self.as_file(span.sub(0, self.extent(span, meter)), head, meter)

@@ -1,0 +1,114 @@
+"""The NVIDIA GPUs of this machine. Only child processes touch the driver, so this one never holds a CUDA context."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from typing import NamedTuple
+
+import msgspec
+
+from gpubin.model import Gpu, Version
+from gpubin.vendors import names
+from gpubin.vendors.nvidia.vendor import NVIDIA
+from gpubin.vendors.tables import gpu_table
+from gpubin.vendors.visibility import distinct, visible
+
+# WSL and old Windows drivers keep it off PATH.
+OTHER_FOLDERS = ("/usr/lib/wsl/lib", r"C:\Program Files\NVIDIA Corporation\NVSMI")
+# cuInit's answers when libcuda and the kernel driver do not go together.
+_MISMATCHES = (803, 804)
+
+
+class _Libcuda(msgspec.Struct):
+    status: int = 0
+    version: int = 0
+    devices: list[tuple[str, str]] = []
+
+
+class _Listed(NamedTuple):
+    name: str
+    capability: str | None
+    driver: int | None
+    uuid: str
+
+
+def _run(*command: str) -> tuple[bool, str]:
+    """Whether it succeeded, and its output or its complaint."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return False, f"it did not run: {error}"
+    return (True, done.stdout) if done.returncode == 0 else (False, done.stderr or done.stdout)
+
+
+def _ask_libcuda() -> _Libcuda:
+    _, output = _run(sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "probe.py"))
+    try:
+        return msgspec.json.decode(output, type=_Libcuda)
+    except msgspec.DecodeError:
+        return _Libcuda()
+
+
+def _listed(fields: dict[str, str]) -> _Listed:
+    capability = NVIDIA.gpu_target(fields.get("compute_cap", ""))
+    if capability is None and len(by_name := {each.target for each in names.find(NVIDIA, fields["name"])}) == 1:
+        capability = by_name.pop()
+    driver = re.match(r"(\d{3,4})\.\d", fields.get("driver_version", ""))
+    return _Listed(fields["name"], capability, int(driver[1]) if driver else None, fields.get("uuid", ""))
+
+
+def _ask_smi(program: str) -> tuple[list[_Listed], str]:
+    # Drivers before 510 refuse a query for compute_cap.
+    for query in ("name,compute_cap,driver_version,uuid", "name,driver_version,uuid"):
+        worked, output = _run(program, f"--query-gpu={query}", "--format=csv,noheader")
+        if worked:
+            break
+    rows = [map(str.strip, line.split(",")) for line in output.splitlines() if worked and "," in line]
+    said = " ".join(output.split())[:200]
+    found = [_listed(dict(zip(query.split(","), row, strict=False))) for row in rows]
+    return found, f"nvidia-smi lists none that is known{f' ({said})' if said else ''}"
+
+
+def _smi_release(program: str) -> Version | None:
+    match = re.search(r"CUDA (?:UMD )?Version\s*:\s*(\d+)\.(\d+)", _run(program)[1])
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _shown(listed: list[_Listed], setting: str | None) -> tuple[list[_Listed], str | None]:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves, or all of them with a remark if only libcuda could tell."""
+    chosen = [listed[at] for at in visible(setting, [each.uuid for each in listed])]
+    # By default CUDA numbers GPUs fastest first, and nvidia-smi by their bus.
+    by_speed = setting and "GPU-" not in setting and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    unsure = by_speed and 0 < len(chosen) < len(listed) and len({each.name for each in listed}) > 1
+    if unsure or (setting or "").startswith("MIG-"):
+        return listed, f"CUDA_VISIBLE_DEVICES={setting} may hide this GPU"
+    return chosen, None
+
+
+def local_gpus() -> tuple[list[Gpu], str]:
+    libcuda = _ask_libcuda()
+    program = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=os.pathsep.join(OTHER_FOLDERS))
+    listed, why_not = _ask_smi(program) if program else ([], "nvidia-smi is not on PATH")
+    driver = next((each.driver for each in listed if each.driver), None)
+    devices, remark, release = libcuda.devices, None, None
+    if devices:
+        release = libcuda.version // 1000, libcuda.version % 1000 // 10
+    elif program and listed:
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        shown, remark = _shown(listed, setting)
+        why_not = why_not if shown else f"CUDA_VISIBLE_DEVICES={setting} hides every NVIDIA GPU"
+        devices = [(each.name, each.capability) for each in shown if each.capability]
+        release = _smi_release(program)
+        if unknown := [each.name for each in shown if not each.capability]:
+            remark = f"{unknown[0]} is left out, because its compute capability is unknown"
+        if libcuda.status in _MISMATCHES:
+            remark = f"libcuda does not work with this kernel driver (error {libcuda.status}), so CUDA will not start"
+    # A Jetson's driver number is no branch: JetPack 6.2 has 540 with CUDA 12.6.
+    tegra = gpu_table("nvidia")["tegra"]
+    found = (
+        Gpu(name, "nvidia", target, None if target in tegra else driver, release, remark=remark)
+        for name, target in devices
+    )
+    return distinct(found), why_not

@@ -1,0 +1,152 @@
+"""A hash of a function's code that stays the same when other code and data move.
+
+A module's functions share two constant banks: 3 holds its `__constant__` variables, and 4 the addresses of its other
+variables and of external functions. An offset into either is replaced by the name of what lies there.
+"""
+
+import re
+import struct
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from functools import cache, cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpubin.hosts.elf import SHT_REL, SHT_RELA, SHT_SYMTAB, Elf, string_at
+from gpubin.io.limits import Meter
+from gpubin.vendors.entry import code_hash
+from gpubin.vendors.nvidia.mix import first_words
+from gpubin.vendors.nvidia.spills import INSTRUCTION_BYTES
+
+_VARIABLES, _ADDRESSES = 3, 4
+_LDC, _LDCU, _MOV_IMMEDIATE = 0xB82, 0x7AC, 0x802
+_NO_REGISTER = 0xFF
+_LOOK_BACK = 256
+_LONGEST_NAME = 1024
+_LOW = struct.Struct("<Q")
+_SYMBOL = struct.Struct("<I2xHQQ")
+_RELOCATION = {SHT_REL: struct.Struct("<Q4xI"), SHT_RELA: struct.Struct("<Q4xIq")}
+# Compilers number strings and other unnamed data in module order, and put a hash of the build in private names.
+_INCIDENTAL = re.compile(rb"(?s)\d*(\$str|__unnamed|_GLOBAL__N_|_INTERNAL_|__nv_static_|\$__|__T)\d*.*|\$\d+$")
+
+
+@cache
+def _reads_a_bank() -> NDArray[np.bool_]:
+    opcodes = np.arange(1 << 16) & 0xFFF
+    # Forms 3 and 5 of arithmetic have a constant operand. Barriers and textures use the same bits for other things.
+    arithmetic = np.isin(opcodes >> 9, (3, 5)) & (opcodes & 0x1FF <= 0x113)
+    return np.asarray(arithmetic | np.isin(opcodes, (_LDC, _LDCU)))
+
+
+class _Symbols:
+    """What lies where in the two shared banks, and what each relocation refers to."""
+
+    def __init__(self, elf: Elf, meter: Meter) -> None:
+        self.elf, self.meter, self.headers = elf, meter, elf.section_headers()
+        self.symbols: list[tuple[int, ...]] = []
+        self.strings = b""
+        table = next((header for header in self.headers if header.sh_type == SHT_SYMTAB), None)
+        if table and table.sh_link < len(self.headers) and elf.wide:
+            strings = self.headers[table.sh_link]
+            self.symbols = self._rows(table.sh_offset, table.sh_size, _SYMBOL)
+            self.strings = elf.span.read(strings.sh_offset, strings.sh_size, "symbol names")
+
+    def _rows(self, offset: int, size: int, layout: struct.Struct) -> list[tuple[int, ...]]:
+        self.meter.spend(size)
+        return list(layout.iter_unpack(self.elf.span.read(offset, size - size % layout.size, "section")))
+
+    def _name(self, symbol: int) -> bytes:
+        start = self.symbols[symbol][0]
+        return _INCIDENTAL.sub(rb"\1", string_at(self.strings[start : start + _LONGEST_NAME], 0))
+
+    def relocations(self, sections: Container[int]) -> Iterator[tuple[int, int, bytes, int]]:
+        """The section, place, symbol and addend of each. A function's own name is left out."""
+        for header in self.headers:
+            if header.sh_type in _RELOCATION and header.sh_info in sections:
+                for place, symbol, *addend in self._rows(header.sh_offset, header.sh_size, _RELOCATION[header.sh_type]):
+                    if symbol < len(self.symbols):
+                        own = self.symbols[symbol][1] == header.sh_info
+                        yield header.sh_info, place, b"" if own else self._name(symbol), sum(addend)
+
+    @cached_property
+    def _contents(self) -> dict[int, list[tuple[int, int, bytes]]]:
+        names = self.elf.section_names()
+        variables, addresses = (
+            {index for index, header in enumerate(self.headers) if names.startswith(title, header.sh_name)}
+            for title in (b".nv.constant3\0", b".nv.constant4\0")
+        )
+        return {
+            _VARIABLES: sorted(
+                (start, size, self._name(index))
+                for index, (_, section, start, size) in enumerate(self.symbols)
+                if size and section in variables
+            ),
+            _ADDRESSES: sorted((place, 8, name) for _, place, name, _ in self.relocations(addresses)),
+        }
+
+    def label(self, bank: int, offset: int) -> bytes:
+        items = self._contents.get(bank, [])
+        if after := bisect_right(items, offset, key=lambda item: item[0]):
+            start, size, name = items[after - 1]
+            if offset < start + size:
+                return b"%s+%d;" % (name, offset - start)
+        return b"%d;" % offset
+
+
+def _mask(code: bytearray, places: Sequence[int], banks: _Symbols) -> bytes:
+    """Blank the bank offsets of the instructions at these places, and give the names that stand for them."""
+    labels = []
+    for place in places:
+        (low,) = _LOW.unpack_from(code, place)
+        opcode, bank, register = low & 0xFFF, low >> 54 & 31, low >> 24 & 0xFF
+        shift = 37 if opcode == _LDCU else 38
+        field = (1 << 54) - (1 << shift)
+        offset = (low & field) >> shift
+        if opcode == _LDC and bank == _ADDRESSES and register != _NO_REGISTER:
+            # The slot of an external function, such as printf's, is first moved into a register.
+            for before in range(place, max(place - _LOOK_BACK * INSTRUCTION_BYTES, -1), -INSTRUCTION_BYTES):
+                (move,) = _LOW.unpack_from(code, before)
+                if move & 0xFFF == _MOV_IMMEDIATE and move >> 16 & 0xFF == register:
+                    labels.append(banks.label(bank, offset + (move >> 32)))
+                    _LOW.pack_into(code, before, move & 0xFFFFFFFF)
+                    break
+            continue
+        labels.append(banks.label(bank, offset))
+        _LOW.pack_into(code, place, low & ~field)
+    return b"".join(labels)
+
+
+def masked_code_hashes(elf: Elf, extents: Sequence[tuple[int, int]], meter: Meter) -> dict[int, str]:
+    """The hashes of those functions that use a shared bank, by their position in `extents`."""
+    view = elf.span.view()
+    words, ends = first_words(view, extents)
+    found = np.flatnonzero(_reads_a_bank().take(words))
+    owners = ends.searchsorted(found, "right")
+    starts = np.array([offset for offset, _ in extents])
+    places = (found - np.append(0, ends)[owners]) * INSTRUCTION_BYTES
+    data, at = np.frombuffer(view, np.uint8), starts[owners] + places
+    bank = data[at + 6] >> 6 | (data[at + 7] & 7) << 2
+    shared = (bank == _VARIABLES) | (bank == _ADDRESSES)
+    by_function = defaultdict(list)
+    for owner, place in zip(owners[shared].tolist(), places[shared].tolist(), strict=True):
+        by_function[owner].append(place)
+    if not by_function:
+        return {}
+    hashes, banks = {}, _Symbols(elf, meter)
+    for owner, own_places in by_function.items():
+        offset, size = extents[owner]
+        code = bytearray(view[offset : offset + size])
+        labels = _mask(code, own_places, banks)
+        code += labels
+        hashes[owner] = code_hash(memoryview(code))
+    return hashes
+
+
+def relocated_names(elf: Elf, sections: Container[int], meter: Meter) -> dict[int, bytes]:
+    """Until it is linked, code has blanks for addresses. This is what each section's blanks stand for."""
+    found = defaultdict(list)
+    for section, place, name, addend in _Symbols(elf, meter).relocations(sections):
+        found[section].append(b"%d:%s+%d;" % (place, name, addend))
+    return {section: b"".join(sorted(labels)) for section, labels in found.items()}

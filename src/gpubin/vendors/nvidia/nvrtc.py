@@ -1,0 +1,75 @@
+"""NVRTC compiles at run time, and knows only the GPUs of its own toolkit. Its version is read from file names."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from gpubin.model import Gpu, Location, Version
+from gpubin.vendors.interface import Finding
+from gpubin.vendors.nvidia.drivers import toolkits_for
+
+_ERROR = "nvrtc: error: invalid value for --gpu-architecture (-arch)"
+# auditwheel and delvewheel add a hash to the name of each library that they copy into a wheel.
+_HASH = r"(?:-[0-9a-f]{8,})*"
+_LINUX = rf"libnvrtc(?P<builtins>-builtins)?{_HASH}(?:\.alt)?\.so(?P<version>(?:\.\d{{1,4}})*)"
+_WINDOWS = rf"nvrtc(?P<builtins>-builtins)?64_(?P<version>\d{{2,3}})(?:_\d+)?{_HASH}(?:\.alt)?\.dll"
+_ANY_MINOR = 99
+
+
+class _Compiler(NamedTuple):
+    location: Location
+    oldest: Version
+    newest: Version
+    """The range that its names allow."""
+
+
+def findings(files: Sequence[Location], gpu: Gpu) -> Iterable[Finding]:
+    first, last = toolkits_for(gpu.target)
+    compilers = list(_compilers(files))
+    if first is None or not compilers:
+        return ()
+    if any(each.newest >= first and (last is None or each.oldest[0] <= last) for each in compilers):
+        return ()
+    location, oldest, newest = max(compilers, key=lambda each: each.newest)
+    version = f"{oldest[0]}.{oldest[1]}" if oldest == newest else str(oldest[0])
+    if newest < first:
+        fault, wanted = "does not know", f"{first[0]}.{first[1]} or newer" + (f", up to {last}.x" if last else "")
+    else:
+        fault, wanted = "no longer compiles for", f"{last}.x, with packages built for CUDA {last}"
+    reason = f"NVRTC {version} {fault} compute capability {gpu.target}; only code compiled at run time is affected"
+    return [
+        Finding(verdict="none", reason=reason, location=location, workaround=f"install NVRTC {wanted}", error=_ERROR)
+    ]
+
+
+def _compilers(files: Sequence[Location]) -> Iterator[_Compiler]:
+    libraries: dict[str, list[tuple[Location, tuple[int, ...]]]] = {}
+    builtins: dict[str, list[tuple[int, ...]]] = {}
+    for file in files:
+        if "nvrtc" not in (file.member or file.file).lower():
+            continue
+        *folders, name = re.split(r"[/\\!]", file.path)
+        match = re.fullmatch(_LINUX, name) or re.fullmatch(_WINDOWS, name.lower())
+        if match is None or "stubs" in folders[-1:]:
+            continue
+        digits = match["version"]
+        numbers = tuple(map(int, (digits[:-1], digits[-1]) if digits.isdigit() else digits.split(".")[1:]))
+        if match["builtins"]:
+            builtins.setdefault("/".join(folders), []).append(numbers)
+        else:
+            libraries.setdefault("/".join(folders), []).append((file, numbers))
+    for folder, found in libraries.items():
+        for file, numbers in sorted(found, key=lambda each: ".alt." in each[0].path):
+            # A shorter name beside a longer one is a copy of it.
+            if not any(len(other) > len(numbers) and other[: len(numbers)] == numbers for _, other in found):
+                yield _Compiler(file, *_range(numbers, builtins.get(folder, [])))
+
+
+def _range(numbers: tuple[int, ...], builtins: list[tuple[int, ...]]) -> tuple[Version, Version]:
+    # From 11.2 on, a name with under three numbers is a soname, which stays the same for the whole major version.
+    if len(numbers) > 2 or (len(numbers) == 2 and numbers < (11, 2)):
+        return (numbers[0], numbers[1]), (numbers[0], numbers[1])
+    beside = [(each[0], each[1]) for each in builtins if len(each) > 1 and numbers[:1] in ((), each[:1])]
+    if beside:
+        return min(beside), max(beside)
+    return ((numbers[0], 0), (numbers[0], _ANY_MINOR)) if numbers else ((0, 0), (99, _ANY_MINOR))
