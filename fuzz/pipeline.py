@@ -1,9 +1,10 @@
 """What the fuzzer and the mutation tests run on each input, and the inputs they start from."""
 
 import contextlib
+import io
 
 import gpubin
-from tests.support.builders import amd, cuda, hosts, minimal
+from tests.support.builders import amd, cuda, hosts, minimal, packages
 from tests.support.builders.raw import compress
 
 # Small enough that a false size costs microseconds, large enough for every seed.
@@ -13,7 +14,9 @@ LIMITS = gpubin.Limits(max_unit_bytes=4 << 20, max_input_bytes=16 << 20)
 def exercise(data):
     """Walk `data` and make every lazy call. Anything but a GpubinError from a lazy call is a bug."""
     kernels = 0
-    with gpubin.open(data, deep_search=True, limits=LIMITS, jobs=1) as binary:
+    # A pipe has its own way through the readers. The length chooses, so that a finding can be replayed.
+    source = io.BytesIO(data) if len(data) % 2 else data
+    with gpubin.open(source, deep_search=True, limits=LIMITS, jobs=1) as binary:
         for obj in binary.objects():
             str(obj.location)
             with contextlib.suppress(gpubin.GpubinError):
@@ -32,6 +35,7 @@ def seeds():
     members = {"a_member_with_a_long_name.o": cuda.library(80), "k.ptx": cuda.ptx()}
     image = (1, "amdgcn-amd-amdhsa", "gfx900", amd.code_object())
     packed = {"lib/x.so#0": {"gfx900": amd.code_object()}}
+    small = {"lib/k.fatbin": cuda.fatbin()}
     files = minimal.files()
     del files["repeated-records.cubin"]
     return files | {
@@ -45,5 +49,12 @@ def seeds():
         **{f"method{method}.zip": hosts.zipped(members, method) for method in (0, 8, 12, 14)},
         **{f"offload{n}.bin": amd.offload_binary(image, version=n) for n in (1, 2)},
         **{f"{scheme}.kpack": amd.kpack(packed, scheme) for scheme in ("none", "zstd-per-kernel")},
+        **{f"{codec}.tar": packages.packed(packages.tar(small), codec) for codec in packages.CODECS},
+        **{f"k.cubin.{codec}": packages.packed(cuda.cubin(), codec) for codec in packages.CODECS},
+        "links.tar": packages.tar(
+            [("d" * 120, cuda.fatbin()), ("h", packages.Hard("d" * 120)), ("s", packages.Soft("h"))]
+        ),
+        "k.conda": packages.conda(small),
+        "k.deb": packages.deb(small, None),
         "split.a": hosts.ar({"lib/x.so": amd.kpack_split("lib/x.so", ["x.kpack"]), "lib/x.kpack": amd.kpack(packed)}),
     }

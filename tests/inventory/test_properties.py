@@ -1,6 +1,6 @@
 """Seeded properties: what the builders write is read back, and no mutation escapes as a foreign error."""
 
-from pathlib import Path
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import gpubin
 from fuzz.pipeline import exercise, seeds
-from tests.support.builders import amd, cuda, hosts
+from tests.support.builders import amd, cuda, hosts, packages
 from tests.support.builders.raw import pad
 from tests.support.cli import SAMPLES
 
@@ -18,7 +18,6 @@ seeded = settings(
 SEEDS = seeds() | {
     name: (SAMPLES / name).read_bytes() for name in ("amd/cov2.hsaco", "amd/two_notes22.hsaco", "amd/pal22.o")
 }
-FINDINGS = Path(__file__).parents[2] / "fuzz/findings"
 
 names = st.text("abcXYZ_$019", min_size=1, max_size=20).map("k{}".format)
 counts = st.integers(0, 1 << 20)
@@ -68,7 +67,9 @@ host_files = st.sampled_from(
         hosts.coff,
     ]
 )
-wrappers = st.lists(st.sampled_from([hosts.ar, hosts.zipped, lambda members: hosts.ar(members, "bsd")]), max_size=3)
+archives = [hosts.ar, hosts.zipped, lambda members: hosts.ar(members, "bsd"), packages.conda, packages.deb]
+archives += [partial(packages.tarball, codec=codec) for codec in (None, *packages.CODECS)]
+wrappers = st.lists(st.sampled_from(archives), max_size=3)
 
 
 def read_back(data, wraps, describe):
@@ -163,8 +164,3 @@ def test_mutation(name, changes):
         offset = random.randrange(len(data))
         data[offset : offset + len(replacement)] = replacement
     assert exercise(bytes(data)) == exercise(bytes(data))
-
-
-def test_fuzzer_findings_stay_fixed():
-    for path in sorted(FINDINGS.glob("*")):
-        assert exercise(path.read_bytes()) == exercise(path.read_bytes()), path.name

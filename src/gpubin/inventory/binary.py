@@ -1,20 +1,24 @@
 """`gpubin.open` and what it returns."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterable, Iterator
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, Self, TypeAlias, cast
 
 from gpubin.errors import UsageError
+from gpubin.inventory.inputs import Given, Piped, Process
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
-from gpubin.inventory.names import name_matcher
-from gpubin.inventory.objects import CodeObject
+from gpubin.inventory.objects import CodeObject, with_launch
 from gpubin.inventory.select import Patterns, selector
 from gpubin.io.limits import Limits
 from gpubin.model import Detail, Kernel, Problem
 
-Input: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+if TYPE_CHECKING:
+    from gpubin.inventory.where import Condition
+
+Input: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 Inputs: TypeAlias = Input | Iterable[Input]
 
 
@@ -23,6 +27,7 @@ class Binary:
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
+        self._condition: Condition | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -45,13 +50,29 @@ class Binary:
         name: Patterns = None,
         params: bool = False,
         functions: bool = False,
+        mix: bool = False,
+        occupancy: bool = False,
+        block: int | None = None,
+        dynamic_shared: int = 0,
+        where: str | None = None,
     ) -> Iterator[tuple[CodeObject, list[Kernel]]]:
         """Each object that has matching kernels, with those kernels. An object that fails becomes a problem."""
+        # Imported here, so that `list` starts sooner.
+        from gpubin.fields import reading_for
+        from gpubin.inventory.names import name_matcher
+        from gpubin.inventory.where import Condition
+        from gpubin.vendors.clues import clues_in
+
         # Not split at commas, which are part of C++ names.
-        matches = None if name is None else name_matcher([name] if isinstance(name, str) else name)
-        wanted = self.objects(target=target, kind=kind)
-        for found, contents in self._inventory.contents(wanted, Detail(params=params, functions=functions)):
+        globs = None if name is None else [name] if isinstance(name, str) else list(name)
+        matches, clues = (None, None) if globs is None else (name_matcher(globs), clues_in(globs))
+        condition = self._condition = None if where is None else Condition(where)
+        detail = Detail(params=params, functions=functions, mix=mix, occupancy=occupancy, clues=clues)
+        detail = reading_for(condition.fields if condition else (), with_launch(detail, block, dynamic_shared))
+        for found, contents in self._inventory.contents(self.objects(target=target, kind=kind), detail):
             kernels = contents.kernels if matches is None else [each for each in contents.kernels if matches(each.name)]
+            if condition:
+                kernels = list(filter(condition.matches, kernels))
             if kernels:
                 yield found, kernels
 
@@ -60,30 +81,36 @@ class Binary:
         """Faults in any header, and in the payloads that have been decoded so far."""
         return self._inventory.problems()
 
+    @property
+    def notes(self) -> list[str]:
+        """What is no fault and still worth knowing, such as which platform of an image was read."""
+        return self._inventory.notes() + (self._condition.notes() if self._condition else [])
+
 
 def open(
-    inputs: Inputs,
+    inputs: Inputs = (),
     *,
+    pid: int | None = None,
+    platform: str | None = None,
     search: bool = True,
     deep_search: bool = False,
     limits: Limits | None = None,
     jobs: int | None = None,
 ) -> Binary:
-    """Open a file, a folder, the bytes of a file, or a list of those."""
-    given = (
-        inputs
-        if isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | bytearray | memoryview)
-        else [inputs]
-    )
-    options = Options(search, deep_search, limits or Limits())
-    return Binary(Inventory([_normal(each) for each in given], options, jobs))
+    """Open a file, a folder, the bytes of a file, a binary stream, or a list of those, or what a process has mapped."""
+    is_one = isinstance(inputs, str | bytes | bytearray | memoryview | io.IOBase) or not isinstance(inputs, Iterable)
+    given = [_normal(each) for each in ([inputs] if is_one else cast(Iterable[Input], inputs))]
+    options = Options(search, deep_search, limits or Limits(), platform=platform)
+    return Binary(Inventory([*given, *([] if pid is None else [Process(pid)])], options, jobs))
 
 
-def _normal(given: object) -> str | bytes:
+def _normal(given: object) -> Given:
     if isinstance(given, bytes | bytearray | memoryview):
         return bytes(given)
     if isinstance(given, str | os.PathLike):
         return os.fsdecode(given)
+    if isinstance(given, io.BufferedIOBase | io.RawIOBase):
+        return Piped(cast(BinaryIO, given))
     raise UsageError(f"expected a path or bytes, not {type(given).__name__}")
 
 

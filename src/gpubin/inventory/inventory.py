@@ -5,61 +5,86 @@ import itertools
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from msgspec import structs
-
-from gpubin.errors import DamageError, LimitError, ReadError, UnsupportedError, UsageError
-from gpubin.inventory import objects, paths
+from gpubin.errors import UsageError, as_error
+from gpubin.inventory import decoding, paths
+from gpubin.inventory.decoding import DecodeTask, Payload
+from gpubin.inventory.inputs import Found, Given, Process, title
 from gpubin.inventory.locate import Options
-from gpubin.inventory.objects import CodeObject, entry_of
+from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels
 from gpubin.inventory.parts import Container, Part
 from gpubin.inventory.walk import Walk
-from gpubin.io.codecs import Decoder, Stream, decode_start, lz4_start
+from gpubin.io.codecs import Stream
+from gpubin.io.cores import job_count
 from gpubin.io.output import StrPath, same_file
-from gpubin.io.source import Shelf
-from gpubin.io.span import Span
-from gpubin.io.threads import job_count, ordered_map
-from gpubin.io.units import apportion
+from gpubin.io.source import KeptSources
+from gpubin.io.threads import ordered_map
+from gpubin.io.units import apportion, listed
+from gpubin.io.workers import Workers
 from gpubin.model import Contents, Detail, Problem
-from gpubin.vendors.entry import Entry, payload_kind
+from gpubin.vendors.entry import Entry
+
+if TYPE_CHECKING:
+    from gpubin.inventory.moved import MovedCode
 
 R = TypeVar("R")
 
-_LARGE = 64 << 20
-_ERRORS = {error.kind: error for error in (DamageError, UnsupportedError, LimitError)}
-
 
 class Inventory:
-    def __init__(self, inputs: Sequence[str | bytes], options: Options, jobs: int | None) -> None:
+    def __init__(self, inputs: Sequence[Given], options: Options, jobs: int | None) -> None:
         for given in inputs:
             if isinstance(given, str):
                 paths.check_input(given)
+            elif isinstance(given, Found):
+                paths.check_input(given.path)
+            elif isinstance(given, Process):
+                from gpubin.inventory import process
+
+                process.mappings(given.pid)
         self.inputs = inputs
         self.limits = options.limits
+        self.platform = options.platform
         self.jobs = job_count(jobs)
         self.on_progress: Callable[[str], object] = lambda _: None
-        self._shelf = Shelf()
-        self._walk = Walk(options, self.jobs, self._shelf).parts(inputs)
+        self._kept_sources = KeptSources()
+        self._workers = Workers(self.jobs)
+        self._walk = Walk(options, self._workers, self._kept_sources, self._show_part).parts(inputs)
         self._walk_lock = threading.RLock()
         self._parts: list[Part] = []
+        self._moved: MovedCode | None = None
         self._numbers = itertools.count(1)
         self._later_problems: dict[Problem, None] = {}
-        self._local = threading.local()
         self._decoding: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._closed = self._interrupted = False
 
     def close(self) -> None:
         self._closed = True
+        self._workers.close()
         for results in list(self._decoding):
             # One that another thread is running cannot be closed, and ends at its next object.
             with contextlib.suppress(ValueError):
                 results.close()
         with self._walk_lock:
             self._walk.close()
-        self._shelf.close()
-        self._local = threading.local()
+        self._kept_sources.close()
+        decoding.free_buffers()
+
+    def _show_part(self, part: Part) -> None:
+        self.on_progress(f"reading {part.location.path}")
+
+    def titles(self) -> list[str]:
+        return [paths.shown(given) if isinstance(given, str) else title(given) for given in self.inputs]
+
+    def notes(self) -> list[str]:
+        """What users should know about the parts read so far, although it is no fault."""
+        found = [f"{part.location.path}: {note}" for part in self._parts for note in part.notes]
+        if odd := [part.location.path for part in self._parts if part.is_odd_test_data]:
+            found.append(f"not read in full, and taken for test data: {listed(odd, 1)}")
+        return found
 
     def folders(self) -> list[str]:
         """The inputs that are folders, spelled as locations spell them."""
@@ -97,7 +122,6 @@ class Inventory:
         return part is not None
 
     def _adopt(self, part: Part) -> None:
-        self.on_progress(f"reading {part.location.path}")
         for container in part.containers:
             stored = _stored_sizes(container.entries)
             for entry in container.entries:
@@ -112,126 +136,97 @@ class Inventory:
             yield from part.objects
 
     def moved_containers(self, part: Part) -> list[Container]:
-        """What the kpack archives among the inputs hold for a library whose code was moved out of it."""
-        reference = part.moved_to
-        archived = (each for other in self._parts for each in other.containers if each.format == "kpack")
-        return [each for each in archived if reference and reference.owns(each.entries[0].label or "")]
+        """What the archives among the inputs hold for a library whose code was moved, where its loader looks."""
+        return self._moved_code().containers(part) if part.moved_to else []
+
+    def _moved_code(self) -> "MovedCode":
+        from gpubin.inventory.moved import MovedCode
+
+        if self._moved is None:
+            self._moved = MovedCode(self._parts if self._closed else list(self.parts()))
+        return self._moved
 
     def problems(self) -> list[Problem]:
         """Everything met so far, in an order that does not depend on the threads. Finishes the walk."""
         parts = self._parts if self._closed else list(self.parts())
         found = [problem for part in parts for problem in part.problems]
-        for part in parts:
-            if part.moved_to is not None and not self.moved_containers(part):
-                where = ", ".join(part.moved_to.kpack_search_paths) or "an unnamed path"
-                message = f"its GPU code was moved to a kpack archive ({where}); add that archive to the inputs"
-                found.append(Problem(part.location, "missing", message))
+        found += filter(None, (self._moved_code().problem(part) for part in parts if part.moved_to))
         later = sorted(self._later_problems, key=_place)
         return list(dict.fromkeys([*found, *later]))
 
     def raise_first_problem(self) -> None:
         for problem in self.problems():
-            raise _error(problem)
+            raise as_error(problem)
 
     def report(self, problem: Problem) -> None:
-        getattr(self._local, "held_back", self._later_problems)[problem] = None
+        self._later_problems[problem] = None
 
-    def with_payload(self, found: CodeObject, use: Callable[[Span], R]) -> R:
-        """Call `use` on the object's decoded bytes, which are valid only during the call."""
+    def with_payload(self, found: CodeObject, work: Callable[[Payload], R]) -> R:
+        """Do `work` on one object's decoded bytes, and raise if that fails."""
         self._check_open()
-        try:
-            return use(self._payload(found))
-        except ReadError as error:
-            self.report(error.problem)
-            raise
+        [decoded] = decoding.decode(DecodeTask([(entry_of(found), work)], self.limits))
+        self._later_problems.update(dict.fromkeys(decoded.problems))
+        if decoded.failure is not None:
+            raise as_error(decoded.failure)
+        return cast(R, decoded.result)
 
-    def _payload(self, found: CodeObject) -> Span:
-        entry = entry_of(found)
-        stream = entry.stream
-        if entry.problem is not None and not (entry.opaque and entry.kind in ("unknown", "ltoir")):
-            raise _error(entry.problem)
-        if stream.size > _LARGE and stream.codec in ("zstd", "lz4") and entry.start is None and not entry.opaque:
-            _check_start(entry)
-        whole = stream.span if entry.opaque or stream.codec == "none" else self._decoded(stream)
-        return whole if entry.start is None else whole.sub(entry.start, entry.size, "entry")
+    def tasks(
+        self, steps: Iterable[tuple[CodeObject, Callable[[Payload], R]]]
+    ) -> Iterator[tuple[list[CodeObject], DecodeTask[R]]]:
+        """Objects that share a stream stay together, so that it is decoded once."""
+        for _, group in itertools.groupby(steps, lambda step: entry_of(step[0]).stream):
+            sharing = list(group)
+            task = DecodeTask([(entry_of(found), work) for found, work in sharing], self.limits)
+            yield [found for found, _ in sharing], task
 
-    def _decoded(self, stream: Stream) -> Span:
-        # The thread's buffer still holds the last stream, which the next object usually shares.
-        local = self._local
-        if getattr(local, "stream", None) is not stream:
-            local.stream = None
-            local.decoder = getattr(local, "decoder", None) or Decoder()
-            origin = structs.replace(stream.span.location(), decoded_offset=0)
-            try:
-                local.result = Span.of(local.decoder.decode(stream), origin)
-            except ReadError as error:
-                local.result = error
-            local.stream = stream
-        if isinstance(local.result, ReadError):
-            raise local.result
-        result: Span = local.result
-        return result
-
-    def map(
-        self, wanted: Iterable[CodeObject], use: Callable[[CodeObject, Span], R]
+    def run(
+        self, steps: Iterable[tuple[CodeObject, Callable[[Payload], R]]], *, parses: bool = False
     ) -> Generator[tuple[CodeObject, R | None], None, None]:
-        """Call `use` on each object's decoded bytes, on all cores. An object that fails gives None and a problem."""
+        """Do each object's own work on its decoded bytes, on all cores. One that fails gives None and a problem.
 
-        def attempt(found: CodeObject) -> tuple[CodeObject, R | None, dict[Problem, None]]:
-            # Threads run ahead. Their problems count only once the caller gets that far, or `jobs` would show.
-            local, problems = self._local, dict[Problem, None]()
-            local.held_back = problems
-            try:
-                return found, self.with_payload(found, lambda payload: use(found, payload)), problems
-            except ReadError:
-                return found, None, problems
-            finally:
-                del local.held_back
+        Work that `parses` is mostly Python and changes nothing, so it may go to other processes.
+        """
+        waiting = deque[list[CodeObject]]()
 
-        # Objects that share a stream stay together, so that it is decoded once.
-        units = (list(unit) for _, unit in itertools.groupby(wanted, lambda found: entry_of(found).stream))
-        results = ordered_map(lambda unit: list(map(attempt, unit)), units, self.jobs, _unit_size)
+        def tasks() -> Iterator[DecodeTask[R]]:
+            for sharing, task in self.tasks(steps):
+                waiting.append(sharing)
+                yield task
+
+        if parses:
+            if not self._parts:
+                # The other cores would be idle while the first large file is opened.
+                files = [given for given in self.inputs if isinstance(given, str) and os.path.isfile(given)]
+                self._workers.prepare(sum(map(os.path.getsize, files)))
+            results = self._workers.map(decoding.decode_and_forget, tasks(), decoding.weight)
+        else:
+            results = ordered_map(decoding.decode, tasks(), self.jobs, decoding.weight)
         self._decoding.add(results)
         try:
-            for unit in results:
-                self.on_progress(f"decoding object {unit[0][0].id:,} in {unit[0][0].location.path}")
-                for found, result, problems in unit:
-                    self._later_problems.update(problems)
-                    yield found, result
+            for outcomes in results:
+                self._check_open()
+                sharing = waiting.popleft()
+                self.on_progress(f"decoding object {sharing[0].id:,} in {sharing[0].location.path}")
+                for found, decoded in zip(sharing, outcomes, strict=True):
+                    # Workers run ahead. Their problems count only once the caller gets that far, or `jobs` would show.
+                    self._later_problems.update(dict.fromkeys(decoded.problems))
+                    yield found, decoded.result
             self._check_open()
         finally:
             results.close()
 
+    def map(self, wanted: Iterable[CodeObject], work: Callable[[Payload], R]) -> Iterator[tuple[CodeObject, R | None]]:
+        return self.run((found, work) for found in wanted)
+
     def contents(self, wanted: Iterable[CodeObject], detail: Detail) -> Iterator[tuple[CodeObject, Contents]]:
         """The kernels of each object that has readable ones."""
-        readable = filter(objects.has_readable_kernels, wanted)
-        for found, result in self.map(readable, lambda found, payload: objects.contents(found, payload, detail)):
+        return self.parsed(wanted, partial(decoding.contents, detail))
+
+    def parsed(self, wanted: Iterable[CodeObject], work: Callable[[Payload], R]) -> Iterator[tuple[CodeObject, R]]:
+        """What `work` makes of each object that has readable kernels, unless it fails."""
+        for found, result in self.run(((each, work) for each in wanted if has_readable_kernels(each)), parses=True):
             if result is not None:
                 yield found, result
-
-
-def _check_start(entry: Entry) -> None:
-    """Look at the first bytes of a large stream before spending memory on the rest, which may be a bomb's zeros."""
-    stream = entry.stream
-    start = lz4_start(stream.span, 64) if stream.codec == "lz4" else decode_start(stream, 64)
-    if "ptx" in entry.kind:
-        believable = start[:1].isspace() or start[:1] in (b".", b"/")
-    elif stream.codec == "lz4":
-        believable = entry.kind != "cubin" or start.startswith(b"\x7fELF")
-    else:
-        believable = entry.kind not in ("cubin", "amdgpu") or payload_kind(start) is not None
-    if not believable:
-        raise entry.stream.span.damage(
-            f"declares {entry.stream.size:,} bytes of {entry.kind}, but does not start as one"
-        )
-
-
-def _error(problem: Problem) -> ReadError:
-    return _ERRORS.get(problem.kind, ReadError)(problem.location, problem.message)
-
-
-def _unit_size(unit: list[CodeObject]) -> int:
-    return entry_of(unit[0]).stream.size
 
 
 def _place(problem: Problem) -> tuple[object, ...]:

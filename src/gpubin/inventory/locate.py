@@ -1,30 +1,18 @@
 """Finding the containers in one file that is not an archive."""
 
 import bisect
-import re
 
 from msgspec import Struct
 
+from gpubin import registry
 from gpubin.errors import ReadError
-from gpubin.hosts import elf, pe
-from gpubin.hosts.section import Section
+from gpubin.hosts.interface import Section
 from gpubin.inventory import containers, search
 from gpubin.inventory.parts import Container, Part
-from gpubin.io.codecs import Stream
 from gpubin.io.limits import Limits, Meter
 from gpubin.io.span import Span
-from gpubin.model import Problem
-from gpubin.vendors.amd import bundle, kpack
-from gpubin.vendors.entry import Entry, payload_kind
-from gpubin.vendors.nvidia import ptxtext
-
-# PE images cut section names to 8 bytes.
-_LOADED_SECTIONS = {".nv_fatbin", ".nv_fatb", ".hip_fatbin", ".hip_fat"}
-_RELOCATABLE_SECTIONS = {"__nv_relfatbin", "__nv_rel", ".llvm.offloading", ".llvm.of"}
-_KPACK_SECTIONS = {".rocm_kpack_ref", ".kpackrf"}
-_HIP_WRAPPER_SECTIONS = {".hipFatBinSegment", ".hipFatB"}
-_IMAGE_SECTION_PREFIX = bundle.MAGIC.decode()
-_GPU_TRIPLE = re.compile(rb"amdgcn-amd-amd|nvptx(?:64)?-nvidia-")
+from gpubin.model import FoundBy, Problem
+from gpubin.vendors.interface import ContainerFormat
 
 
 class Options(Struct, frozen=True):
@@ -33,21 +21,31 @@ class Options(Struct, frozen=True):
     limits: Limits = Limits()
     follow_links: bool = True
     report_packed: bool = True
-    """Whether it is a problem that a named input is a tarball or the like."""
+    """Whether an archive that is not read is a problem even if the user did not name it."""
+    platform: str | None = None
+    """Which image to read from an index of several."""
+    keep_host_files: bool = False
+    """Whether an archive's programs and libraries stay readable though they hold no GPU code, to be stripped."""
 
 
-def scan(part: Part, span: Span, options: Options) -> None:
-    """Fill in the part's format, containers and problems."""
+def locate(part: Part, span: Span, head: bytes, options: Options, *, must_be_whole: bool = False) -> None:
+    """Fill in the part's format, containers and problems. `head` is its first 64 bytes.
+
+    With `must_be_whole`, a host file that is cut short is a problem even if all its GPU code is there.
+    """
     meter = options.limits.meter(span)
     try:
-        head = span.peek(64)
         if _read_gpu_file(part, span, head, meter):
-            part.format = "gpu"
-            if options.search and head.startswith(elf.MAGIC):
-                _search_after_bare_object(part, span, meter)
+            part.is_gpu_file = True
+            if options.search:
+                _search_after_bare_object(part, span, head, meter)
         else:
             sections = _sections(part, span, head, meter)
-            known = _read_sections(part, span, sections, meter)
+            if part.host and sections:
+                part.strippable = part.host.strippable(span, sections)
+            known = _read_sections(part, span, sections, meter) if sections else []
+            if must_be_whole and not part.problems:
+                _note_missing_end(part, span, sections)
             if options.search or options.deep_search:
                 _search_between(part, span, sections, known, meter, options.deep_search)
     except ReadError as error:
@@ -55,53 +53,54 @@ def scan(part: Part, span: Span, options: Options) -> None:
     part.containers.sort(key=lambda container: container.span.start)
     for container in part.containers:
         for entry in container.entries:
-            if entry.kind == "fatbin":
+            if entry.nested:
                 message = "a fatbinary inside this entry was not looked into; extract it, and give gpubin that file"
-                entry.kind = "unknown"
                 part.problems.append(Problem(entry.stream.span.location(), "unsupported", message))
 
 
-def _search_after_bare_object(part: Part, span: Span, meter: Meter) -> None:
-    """A file that starts with a code object may be several of them, one after another."""
-    from gpubin.vendors.nvidia import cubin
+def starts_code(start: Span, options: Options) -> bool:
+    """Whether a file that begins with these bytes is a host file or GPU code."""
+    head, index = start.peek(64), registry.index()
+    if index.container_format(head) or any(host.sniff(start, head) for host in registry.HOSTS):
+        return True
+    return any(kind.as_file and kind.as_file(start, head, options.limits.meter(start)) for kind in index.kinds.values())
 
+
+def _search_after_bare_object(part: Part, span: Span, head: bytes, meter: Meter) -> None:
+    """A file that starts with a code object may be several of them, one after another."""
+    if part.gpu_sections:
+        return
+    kind = registry.index().kinds[part.containers[0].entries[0].kind]
+    if kind.extent is None or kind.as_file is None:
+        return
     try:
-        end = elf.Elf(span).extent(meter, cubin.EMPTY_SECTION_TYPES)
+        end = kind.extent(span, meter)
     except ReadError:
         # Reading the object itself reports it.
         return
-    if more := search.search(span.sub(end), meter, part.problems, found_by="search", signatures=search.USUAL):
-        part.containers = [containers.bare_object(span.sub(0, end), "file", meter), *more]
+    more = search.search(span.sub(end), meter, part.problems, found_by="search", reach="usual")
+    if more and (first := kind.as_file(span.sub(0, end), head, meter)):
+        part.containers = [containers.around(first, "file"), *more]
 
 
 def _read_gpu_file(part: Part, span: Span, head: bytes, meter: Meter) -> bool:
-    kind = payload_kind(head)
-    form = containers.format_of(head)
+    index = registry.index()
     # Text can start with a magic number that is made of letters. A real header has zeros close behind it.
-    if form is not None and (b"\0" in head or len(head) < 8 or not head.isascii()):
+    if index.container_format(head) and (b"\0" in head or len(head) < 8 or not head.isascii()):
         _read_run(part, span, "file", meter)
-    elif kind in ("cubin", "amdgpu"):
-        part.containers.append(containers.bare_object(span, "file", meter))
-    elif kind == "spirv" or (kind == "bitcode" and _is_gpu_bitcode(span)):
-        part.containers.append(Container("bare", span, "file", [Entry(kind, None, Stream.plain(span))], True))
-    elif found := ptxtext.sniff(span):
-        entry = Entry("ptx", found[1], Stream.plain(span), version=found[0])
-        part.containers.append(Container("bare", span, "file", [entry]))
-    else:
-        return False
-    return True
+        return True
+    for kind in index.kinds.values():
+        if kind.as_file and (bare := kind.as_file(span, head, meter)):
+            part.containers.append(containers.around(bare, "file"))
+            return True
+    return False
 
 
-def _is_gpu_bitcode(span: Span) -> bool:
-    # The triple is bit-packed at the front, but the string table at the end repeats it as text.
-    return _GPU_TRIPLE.search(span.peek(1 << 20, max(span.size - (1 << 20), 0))) is not None
-
-
-def _read_run(part: Part, span: Span, found_by: str, meter: Meter) -> list[Container]:
+def _read_run(part: Part, span: Span, found_by: FoundBy, meter: Meter) -> list[Container]:
     found, stopped = containers.read_run(span, found_by, meter, part.problems)
     if stopped < span.size:
         # After damage, the containers further on can still be found by their signatures.
-        found += search.search(span.sub(stopped), meter, part.problems, found_by=found_by, signatures=search.CONTAINERS)
+        found += search.search(span.sub(stopped), meter, part.problems, found_by=found_by, reach="containers")
     part.containers += found
     part.gpu_sections.append(span)
     return found
@@ -109,27 +108,29 @@ def _read_run(part: Part, span: Span, found_by: str, meter: Meter) -> list[Conta
 
 def _sections(part: Part, span: Span, head: bytes, meter: Meter) -> list[Section]:
     try:
-        if head.startswith(elf.MAGIC):
-            part.format = "elf"
-            return elf.Elf(span).sections(meter)
-        if pe.file_header_offset(span) is not None or pe.is_coff(head, span.size):
-            part.format = "pe" if head.startswith(b"MZ") else "coff"
-            return pe.sections(span, meter)
+        part.host = next((host for host in registry.HOSTS if host.sniff(span, head)), None)
+        return part.host.sections(span, meter) if part.host else []
     except ReadError as error:
         part.problems.append(error.problem)
-    return []
+        return []
+
+
+def _note_missing_end(part: Part, span: Span, sections: list[Section]) -> None:
+    end = max((section.offset + section.size for section in sections if section.size), default=0)
+    if end > span.size:
+        message = f"it is cut short: its sections need {end:,} bytes but it has {span.size:,}"
+        part.problems.append(span.damage(message, span.size).problem)
 
 
 def _read_sections(part: Part, span: Span, sections: list[Section], meter: Meter) -> list[Section]:
     """Read the sections that are known to hold GPU code, and return them in file order."""
-    code_moved = _read_kpack_reference(part, span, sections)
-    wanted = {
-        section
-        for section in sections
-        if section.name in _LOADED_SECTIONS | _RELOCATABLE_SECTIONS or section.name.startswith(_IMAGE_SECTION_PREFIX)
-    }
+    index = registry.index()
+    emptied = _read_reference(part, span, sections)
+    by_prefix = {form.image_section_prefix: form for form in index.containers if form.image_section_prefix}
+    prefixes = tuple(by_prefix)
+    wanted = {section for section in sections if section.name in index.sections or section.name.startswith(prefixes)}
     known: list[Section] = []
-    images: dict[bool, list[Entry]] = {}
+    images: dict[ContainerFormat, list[tuple[str, Span]]] = {}
     for section in sorted(
         (each for each in wanted if each.size), key=lambda each: (each.offset, -each.size, each.name)
     ):
@@ -147,33 +148,28 @@ def _read_sections(part: Part, span: Span, sections: list[Section], meter: Meter
             section = section._replace(size=remaining)
         known.append(section)
         data = span.sub(section.offset, section.size).as_section(section.name)
-        if section.name.startswith(_IMAGE_SECTION_PREFIX):
-            entry_id = section.name.removeprefix(_IMAGE_SECTION_PREFIX)
-            if not entry_id.startswith("host-"):
-                entry = bundle.describe(entry_id, data.peek(64), Stream.plain(data))
-                images.setdefault(entry.kind == "sycl", []).append(entry)
-        elif not (code_moved and section.name.startswith(".hip_fat")):
+        if prefix := next(filter(section.name.startswith, prefixes), None):
+            images.setdefault(by_prefix[prefix], []).append((section.name.removeprefix(prefix), data))
+        elif section.name not in emptied:
             for container in _read_run(part, data, "section", meter):
-                container.relocatable |= section.name in _RELOCATABLE_SECTIONS
-    for is_sycl, entries in images.items():
-        part.containers.append(Container("sections", entries[0].stream.span, "section", entries, not is_sycl))
+                container.relocatable |= index.sections[section.name]
+    for form, named in images.items():
+        for entries, awaits_link in form.from_image_sections(named) if form.from_image_sections else ():
+            part.containers.append(Container(None, entries[0].stream.span, "section", entries, awaits_link))
     return known
 
 
-def _read_kpack_reference(part: Part, span: Span, sections: list[Section]) -> bool:
-    """Whether the bundles were moved to an archive, which leaves only scraps in their section."""
-    marker = next((section for section in sections if section.name in _KPACK_SECTIONS), None)
-    if marker is None:
-        return False
-    wrappers = [section for section in sections if section.name in _HIP_WRAPPER_SECTIONS]
-    if wrappers and span.peek(4, wrappers[0].offset) == b"FPIH":
-        # The runtime still registers the bundles in this file.
-        return False
-    try:
-        part.moved_to = kpack.read_reference(span.sub(marker.offset, marker.size, marker.name).as_section(marker.name))
-    except ReadError as error:
-        part.problems.append(error.problem)
-    return True
+def _read_reference(part: Part, span: Span, sections: list[Section]) -> frozenset[str]:
+    """Notes where the code went, if it was moved to an archive. Returns the sections that this left as scraps."""
+    for form in registry.index().containers:
+        if form.outsourcing and (marker := form.outsourcing.marker(span, sections)):
+            try:
+                data = span.sub(marker.offset, marker.size, marker.name).as_section(marker.name)
+                part.moved_to = form.outsourcing.read(data)
+            except ReadError as error:
+                part.problems.append(error.problem)
+            return form.outsourcing.emptied_sections
+    return frozenset()
 
 
 def _search_between(
@@ -189,10 +185,9 @@ def _search_between(
             return hit
         return span.sub(offsets[index]).as_section(ordered[index].name).sub(offset - offsets[index], hit.size)
 
-    signatures = search.DEEP if deep else search.USUAL
     starts = [0, *(section.offset + section.size for section in known)]
     for start, end in zip(starts, [*(section.offset for section in known), span.size], strict=True):
         gap = span.sub(start, end - start)
         part.containers += search.search(
-            gap, meter, part.problems, found_by="search", signatures=signatures, place=in_section
+            gap, meter, part.problems, found_by="search", reach="deep" if deep else "usual", place=in_section
         )

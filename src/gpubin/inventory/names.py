@@ -1,15 +1,17 @@
 """Kernel names as people read and search for them."""
 
-import fnmatch
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
+from gpubin.inventory.select import glob_matcher
+from gpubin.vendors.clues import clues_in, may_match
+
 # One mangled name of 806 characters is known to expand to 12 MB.
 _LONGEST = 16 << 10
-_SURELY_SMALL = 64 << 20
+_SURELY_SMALL = 256 << 10
 _REFERENCE = re.compile(r"[ST][0-9A-Z]*+_?|[Ds]p")
 
 
@@ -51,21 +53,22 @@ def _without_module(name: str) -> str:
 _BRACKET = re.compile(r"operator\s*(?:<=>|<<=?|>>=?|<=?|>=?|->\*?|\(\))|->|[<>()]")
 
 
+@lru_cache(maxsize=1 << 14)
 def template_name(name: str) -> str:
     """The demangled name without return type, template arguments or parameters, so instantiations fold together."""
     name = _without_module(name)
     readable = demangle(name)
-    if readable is name:
+    if readable == name:
         return name
     readable = readable.replace("(anonymous namespace)", "{anonymous}")
     kept, open_brackets, position = [], list[str](), 0
     for token in _BRACKET.finditer(readable):
         bracket = token[0]
-        if bracket == "(" or (bracket == "<" and "(" not in open_brackets):
+        if bracket == "(" or (bracket == "<" and (not open_brackets or open_brackets[-1] == "<")):
             if not open_brackets:
                 kept.append(readable[position : token.start()])
             open_brackets.append(bracket)
-        elif open_brackets and bracket == {"(": ")", "<": ">"}[open_brackets[-1]]:
+        elif open_brackets and bracket == (")" if open_brackets[-1] == "(" else ">"):
             open_brackets.pop()
             position = token.end()
     if not open_brackets:
@@ -74,22 +77,24 @@ def template_name(name: str) -> str:
     return words[-1] if words else name
 
 
-def glob_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
-    expression = re.compile("|".join(fnmatch.translate(pattern) for pattern in patterns) or "(?!)")
-    return lambda candidate: expression.match(candidate) is not None
+def is_boilerplate(name: str) -> bool:
+    """Whether it is the kernel that CUB adds to every file that includes it, which tells people nothing."""
+    return "11EmptyKernel" in name or "EmptyKernel@" in name
 
 
 def name_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     """Matches a kernel by its stored name, its demangled name, or that without its brackets."""
     exact = set(patterns)
-    matches = glob_matcher(exact)
+    matches, clues = glob_matcher(exact), clues_in(exact)
 
     @lru_cache(maxsize=1 << 16)
     def matches_name(name: str) -> bool:
+        if not may_match(clues, name):
+            return False
         if matches(name):
             return True
         readable = demangle(name)
-        if readable is name:
+        if readable == name:
             return False
         # Brackets in a pasted signature are not meant as a character class.
         spellings = (readable, readable.removeprefix("void "), readable.removeprefix("void ").rpartition("(")[0])
@@ -100,9 +105,9 @@ def name_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
 
 # What differs from build to build of one source: hashes of the file and its flags, and CUB's list of targets.
 _HASHED_SCOPE = re.compile(r"_GLOBAL__N_|_INTERNAL_|__nv_static_|\.(?:intern|static)\.|__intern__|(?:CUB|THRUST)_\d")
-_SCOPE = re.compile(r"\b(_INTERNAL|CUB|THRUST)_[0-9a-f]\w*(?=::)")
+_SCOPE = re.compile(r"\b(_INTERNAL|CUB|THRUST)_[0-9a-f]\w*+(?=::)")
 _HASH = re.compile(
-    r"\d*(_GLOBAL__N_|_INTERNAL|__nv_static_\d+_)_?[0-9a-f]{8}|(_c(?:u|pp|c))_[0-9a-f]{8}(?:_\d+(?=[_\W]|$))?"
+    r"(?:(?<!\d)\d++)?(_GLOBAL__N_|_INTERNAL|__nv_static_\d+_)_?[0-9a-f]{8}|(_c(?:u|pp|c))_[0-9a-f]{8}(?:_\d+(?=[_\W]|$))?"
     r"|(?:\.(?:intern|static)\.|__intern__)[0-9a-f]+"
 )
 

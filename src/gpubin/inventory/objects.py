@@ -1,44 +1,40 @@
 """Code objects: what the headers declare, with methods for what has to be decoded."""
 
-import importlib
-import re
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol, TypeVar
 
 from msgspec import structs
 
-from gpubin.io.limits import Limits
-from gpubin.io.span import Span
-from gpubin.model import Contents, Detail, Kernel, Location, Problem
-from gpubin.vendors.amd import targets
-from gpubin.vendors.entry import Entry, payload_kind
+from gpubin import registry
+from gpubin.errors import UsageError
+from gpubin.inventory import decoding
+from gpubin.inventory.decoding import Payload
+from gpubin.model import BuildInfo, Detail, FoundBy, Kernel, Location
+from gpubin.vendors.entry import Entry
+from gpubin.vendors.interface import CodeKind
 
 R = TypeVar("R")
-
-# Imported on first use: `list` needs none of them, and they take a fifth of its start-up time.
-_READERS = {"cubin": "nvidia.cubin", "ptx": "nvidia.ptx", "relocatable-ptx": "nvidia.ptx", "amdgpu": "amd.codeobject"}
-KINDS = (*_READERS, "ltoir", "tileir", "bitcode", "spirv", "sycl", "unknown")
-_NVIDIA_TARGET = re.compile(r"(?:sm|compute|lto|tile)_(\d+)")
 
 
 class Owner(Protocol):
     """What a code object needs from the input that it belongs to."""
 
-    limits: Limits
-
-    def with_payload(self, found: "CodeObject", use: Callable[[Span], R]) -> R: ...
-
-    def report(self, problem: Problem) -> None: ...
+    def with_payload(self, found: "CodeObject", work: Callable[[Payload], R]) -> R: ...
 
 
 class CodeObject:
     """One image for one target. The attributes cost nothing; the methods decode, and raise if that fails."""
 
-    __slots__ = ("_entry", "_owner", "found_by", "id", "kind", "stored_bytes", "target")
+    __slots__ = ("_entry", "_kind", "_owner", "_vendor", "found_by", "id", "kind", "stored_bytes", "target")
 
-    def __init__(self, owner: Owner, entry: Entry, number: int, found_by: str, stored_bytes: int) -> None:
+    def __init__(self, owner: Owner, entry: Entry, number: int, found_by: FoundBy, stored_bytes: int) -> None:
+        index = registry.index()
+        vendor = index.vendor_of(entry.target, entry.kind)
         self._owner = owner
         self._entry = entry
+        self._kind = index.kinds[entry.kind]
+        self._vendor = vendor.name if vendor else None
         self.id = number
         self.kind = entry.kind
         self.target = entry.target
@@ -50,10 +46,7 @@ class CodeObject:
 
     @property
     def location(self) -> Location:
-        entry = self._entry
-        if entry.start is not None and entry.stream.codec == "none":
-            return entry.stream.span.location(entry.start)
-        return structs.replace(entry.stream.span.location(), decoded_offset=entry.start)
+        return decoding.location_of(self._entry)
 
     @property
     def file(self) -> str:
@@ -98,26 +91,47 @@ class CodeObject:
 
     @property
     def vendor(self) -> str | None:
-        if self.kind in ("cubin", "ptx", "relocatable-ptx", "ltoir", "tileir") or _NVIDIA_TARGET.match(
-            self.target or ""
-        ):
-            return "nvidia"
-        return "amd" if self.kind == "amdgpu" or (self.target or "").startswith(("gfx", "amdgcn")) else None
+        return self._vendor
 
     def read(self) -> bytes:
         """The decoded bytes. LTO-IR and entries of an unknown layout come as stored."""
-        return self._owner.with_payload(self, Span.read)
+        return self._owner.with_payload(self, decoding.all_bytes)
 
     def sha256(self) -> str:
         """The hash of the file that `extract` writes: the decoded bytes, less the NULs that end PTX."""
-        return self._owner.with_payload(self, lambda payload: sha256(self, payload))
+        return self._owner.with_payload(self, decoding.sha256)
 
-    def kernels(self, *, params: bool = False, functions: bool = False) -> list[Kernel]:
+    def kernels(
+        self,
+        *,
+        params: bool = False,
+        functions: bool = False,
+        mix: bool = False,
+        occupancy: bool = False,
+        block: int | None = None,
+        dynamic_shared: int = 0,
+    ) -> list[Kernel]:
         """The kernels, and with `functions` the device functions too. Empty for a kind that we cannot see into."""
         if not has_readable_kernels(self):
             return []
-        detail = Detail(params=params, functions=functions)
-        return self._owner.with_payload(self, lambda payload: contents(self, payload, detail)).kernels
+        detail = with_launch(
+            Detail(params=params, functions=functions, mix=mix, occupancy=occupancy), block, dynamic_shared
+        )
+        return self._owner.with_payload(self, partial(decoding.contents, detail)).kernels
+
+    def build(self) -> BuildInfo:
+        """How it was built. Every field is empty for a kind that we cannot see into."""
+        return self._owner.with_payload(self, decoding.build) if self._kind.build else BuildInfo()
+
+
+def with_launch(detail: Detail, block: int | None, dynamic_shared: int) -> Detail:
+    """A block size or dynamic shared memory matters only to occupancy, so giving either asks for it."""
+    if block is not None and block < 1:
+        raise UsageError(f"a block has at least 1 thread, not {block}")
+    if dynamic_shared < 0:
+        raise UsageError(f"dynamic shared memory cannot be {dynamic_shared} bytes")
+    wanted = detail.occupancy or bool(block or dynamic_shared)
+    return structs.replace(detail, occupancy=wanted, block=block, dynamic_shared=dynamic_shared)
 
 
 def entry_of(found: CodeObject) -> Entry:
@@ -125,40 +139,9 @@ def entry_of(found: CodeObject) -> Entry:
     return found._entry
 
 
+def kind_of(found: CodeObject) -> CodeKind:
+    return found._kind
+
+
 def has_readable_kernels(found: CodeObject) -> bool:
-    return found.kind in _READERS
-
-
-def file_bytes(found: CodeObject, payload: Span) -> memoryview:
-    """The object as a file of its own."""
-    view = payload.view()
-    # Only a container's entry has flags. A PTX file of its own may be UTF-16, where NULs are part of the text.
-    if found.kind.endswith("ptx") and found.flags is not None:
-        return memoryview(view.tobytes().partition(b"\0")[0])
-    return view
-
-
-def sha256(found: CodeObject, payload: Span) -> str:
-    import hashlib
-
-    return hashlib.sha256(file_bytes(found, payload)).hexdigest()
-
-
-def contents(found: CodeObject, payload: Span, detail: Detail) -> Contents:
-    # In a large compressed bundle the kind was inferred from the id. The bytes have the last word.
-    if found.kind == "amdgpu" and payload_kind(payload.peek(20)) in ("bitcode", "spirv"):
-        return Contents(None, [], has_data=True)
-    reader = importlib.import_module(f"gpubin.vendors.{_READERS[found.kind]}")
-    result: Contents = reader.read(payload, detail, found._owner.limits.meter(payload))
-    if found.target and result.target and _disagree(found.target, result.target):
-        message = f"listed as {found.target}, but the code itself says {result.target}"
-        found._owner.report(Problem(found.location, "mismatch", message))
-    return result
-
-
-def _disagree(outer: str, own: str) -> bool:
-    one, other = _NVIDIA_TARGET.match(outer), _NVIDIA_TARGET.match(own)
-    if one and other:
-        # Toolkits differ in where they record the `a` and `f` suffixes, so only the number is compared.
-        return one[1] != other[1]
-    return targets.conflict(outer, own)
+    return found._kind.read is not None

@@ -3,7 +3,7 @@
 import codecs
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from gpubin.errors import InputError, cause
@@ -17,6 +17,11 @@ class File(NamedTuple):
     times: tuple[int, int]
     """When its contents, and its inode, last changed. The second cannot be set back."""
     identity: tuple[int, int]
+    name: str | None = None
+    """What to call it, if not by its path."""
+    marker: str | None = None
+    """For a folder that is read as one archive: the file in it that says so."""
+    contents: tuple[str, ...] = ()
 
 
 def shown(path: str) -> str:
@@ -47,7 +52,9 @@ def unreadable(path: str, error: OSError) -> Problem:
     return Problem(Location(shown(path)), "unreadable", f"cannot open: {cause(error)}")
 
 
-def files(path: str, seen: set[tuple[int, int]], *, follow_links: bool = True) -> Iterator[File | Problem]:
+def files(
+    path: str, seen: set[tuple[int, int]], *, follow_links: bool = True, markers: Collection[str] = ()
+) -> Iterator[File | Problem]:
     """The regular files at or under `path`, in name order, less those in `seen`.
 
     Links are followed last, so a file that has both a real name and a link to it goes by the real name.
@@ -77,8 +84,22 @@ def files(path: str, seen: set[tuple[int, int]], *, follow_links: bool = True) -
             except OSError as error:
                 yield unreadable(current, error)
                 continue
+            if marker := next((name for name in markers if (os.path.join(current, name), False) in children), None):
+                yield from _as_one(current, identity, marker)
+                continue
             pending += [child for child, is_link in reversed(children) if not is_link]
             links += [child for child, is_link in children if is_link and follow_links]
+
+
+def _as_one(folder: str, identity: tuple[int, int], marker: str) -> Iterator[File | Problem]:
+    # A link in it could lead anywhere, and no part of an input chooses a path on disk.
+    found = list(files(folder, set(), follow_links=False))
+    yield from (each for each in found if isinstance(each, Problem))
+    inside = [each for each in found if isinstance(each, File)]
+    times = max((file.times for file in inside), key=lambda times: times[1], default=(0, 0))
+    yield File(
+        folder, sum(file.size for file in inside), times, identity, None, marker, tuple(file.path for file in inside)
+    )
 
 
 def from_list(data: bytes, name: str) -> list[str]:

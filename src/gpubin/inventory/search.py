@@ -1,45 +1,45 @@
 """Finding GPU code that no section announces. A hit counts only if its whole structure holds."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from typing import TYPE_CHECKING, Literal
 
+from gpubin import registry
 from gpubin.errors import ReadError
-from gpubin.hosts import elf
 from gpubin.inventory import containers
 from gpubin.inventory.parts import Container
 from gpubin.io import codecs
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span
-from gpubin.model import Location, Problem
-from gpubin.vendors.amd import bundle, ccob
-from gpubin.vendors.entry import Entry, payload_kind
-from gpubin.vendors.nvidia import fatbin
+from gpubin.model import FoundBy, Problem
+from gpubin.vendors.entry import Entry
+from gpubin.vendors.interface import Finder, Signature
 
-# Small enough to stay in the processor's cache for all the passes over it.
+if TYPE_CHECKING:
+    from ahocorasick_rs import BytesAhoCorasick
+
+Reach = Literal["containers", "usual", "deep"]
+"""Containers only; bare objects too; or also those that are costly to find."""
+
+# Small enough to stay in the processor's cache between being read and being searched.
 _WINDOW = 512 << 10
 _OVERLAP = 64
-
-
-class Signature(NamedTuple):
-    telltale: bytes
-    """Something that is quicker to rule out than the pattern: one byte that text lacks, or a long string."""
-    pattern: re.Pattern[bytes]
-    """A magic number, and enough of what follows to reject most false hits before any parser runs."""
-
-
-def _signature(telltale: bytes, magic: bytes, following: bytes) -> Signature:
-    return Signature(telltale, re.compile(re.escape(magic) + b"(?=" + following + b")", re.DOTALL))
-
-
-CONTAINERS = (
-    _signature(b"\xed", fatbin.MAGIC, rb"\x01\0\x10\0.{5}\0\0\0..\x01\x01"),
-    _signature(bundle.MAGIC, bundle.MAGIC, rb"..\0{6}"),
-    _signature(b"\0", ccob.MAGIC, rb"[\x01-\x03]\0[\0\x01]\0"),
-)
-USUAL = (*CONTAINERS, _signature(b"\x7f", elf.MAGIC, rb"[\x01\x02]\x01\x01.{9}[\x01-\x03]\0[\xbe\xe0]\0"))
-DEEP = (*USUAL, _signature(b"\xb5", codecs.ZSTD_MAGIC, b""))
+_WORTH_AN_IMPORT = 2 << 10
+# With more in a window than honest files have, a pass for each pattern is quicker than a look at each.
+_FEW_MAGICS = 4096
+_LEAD_IN = 16 << 10
 _ENTRY_ID = re.compile(r"[a-z0-9]+-[!-~]+")
+
+
+@lru_cache(maxsize=8)
+def _signatures(index: registry.Index, reach: Reach) -> dict[Signature, list[Finder]]:
+    """What to try at a hit of each signature. A container's has no finders: its magic number names its format."""
+    found: dict[Signature, list[Finder]] = {form.signature: [] for form in index.containers if form.signature}
+    for finder in (finder for kind in index.kinds.values() for finder in kind.finders):
+        if reach == "deep" or (reach == "usual" and not finder.deep):
+            found.setdefault(finder.signature, []).append(finder)
+    return found
 
 
 def search(
@@ -47,22 +47,25 @@ def search(
     meter: Meter,
     problems: list[Problem],
     *,
-    found_by: str,
-    signatures: Sequence[Signature],
+    found_by: FoundBy,
+    reach: Reach,
     place: Callable[[Span], Span] = lambda hit: hit,
 ) -> list[Container]:
     """The containers in `span`. `place` can give a hit a better location, such as its section."""
     found = []
-    position = 0
+    position, taken, signatures = 0, 0, _signatures(registry.index(), reach)
     try:
         while position < span.size:
             base, window = position, span.peek(_WINDOW + _OVERLAP, position)
-            for hit in _hits(window, signatures):
+            for hit, signature in _hits(window, signatures):
                 if base + hit < position:
                     continue
-                if container := _validate(place(span.sub(base + hit)), found_by, meter):
+                start = _start(span, taken, base + hit, signatures[signature])
+                if start is not None and (
+                    container := _validate(place(span.sub(start)), signatures[signature], found_by, meter)
+                ):
                     found.append(container)
-                    position = base + hit + container.span.size
+                    position = taken = start + container.span.size
                 else:
                     meter.spend_miss()
             position = max(position, base + _WINDOW)
@@ -71,34 +74,51 @@ def search(
     return found
 
 
-def _hits(window: bytes, signatures: Sequence[Signature]) -> list[int]:
-    patterns = [pattern for telltale, pattern in signatures if telltale in window]
-    return sorted(hit.start() for pattern in patterns for hit in pattern.finditer(window) if hit.start() < _WINDOW)
+def may_hold_container(chunk: bytes) -> bool:
+    return bool(_hits(chunk, _signatures(registry.index(), "containers"), len(chunk)))
 
 
-def _validate(span: Span, found_by: str, meter: Meter) -> Container | None:
-    from gpubin.vendors.nvidia import cubin
-
-    head = span.peek(32)
+@lru_cache(maxsize=8)
+def _one_pass(magics: tuple[bytes, ...]) -> "BytesAhoCorasick | None":
     try:
-        if form := containers.format_of(head):
-            container, problem = containers.read_container(form, span, found_by, meter)
-            if problem is not None:
-                return None
-        elif head.startswith(codecs.ZSTD_MAGIC):
-            return _compressed_cubin(span, found_by, meter)
-        else:
-            embedded = elf.Elf(span)
-            names = embedded.section_names()
-            meter.spend(len(names))
-            if names.count(0) == len(names):
-                return None
-            container = containers.bare_object(
-                span.sub(0, embedded.extent(meter, cubin.EMPTY_SECTION_TYPES)), found_by, meter
-            )
-    except ReadError:
+        from ahocorasick_rs import BytesAhoCorasick, MatchKind
+    except ImportError:
         return None
-    return container if _believable(container) else None
+    # Only the leftmost kinds of match use vector instructions, which are 25 times as quick as a pass for each pattern.
+    return BytesAhoCorasick(magics, matchkind=MatchKind.LeftmostFirst)
+
+
+def _hits(window: bytes, signatures: Collection[Signature], end: int = _WINDOW) -> list[tuple[int, Signature]]:
+    listed = list(signatures)
+    matcher = _one_pass(tuple([each.magic for each in listed])) if len(window) >= _WORTH_AN_IMPORT else None
+    if matcher and len(magics := matcher.find_matches_as_indexes(window)) <= _FEW_MAGICS:
+        return [(at, listed[index]) for index, at, _ in magics if at < end and listed[index].pattern.match(window, at)]
+    possible = (each for each in listed if each.magic in window)
+    hits = [(hit.start(), each) for each in possible for hit in each.pattern.finditer(window) if hit.start() < end]
+    return sorted(hits, key=lambda hit: hit[0])
+
+
+def _start(span: Span, taken: int, hit: int, finders: list[Finder]) -> int | None:
+    """Where the object of a hit starts, which is never in the first `taken` bytes. None for a false hit."""
+    for finder in finders:
+        if finder.lead_in:
+            first = max(taken, hit - _LEAD_IN)
+            length = finder.lead_in(span.read(first, hit - first), first == taken)
+            return None if length is None else hit - length
+    return hit
+
+
+def _validate(span: Span, finders: list[Finder], found_by: FoundBy, meter: Meter) -> Container | None:
+    try:
+        if not finders and (form := containers.format_at(span)):
+            container, problem = containers.read_container(form, span, found_by, meter)
+            return container if problem is None and _believable(container) else None
+        for finder in finders:
+            if (bare := finder.read(span, meter)) and bare.entry.problem is None:
+                return containers.around(bare, found_by)
+    except ReadError:
+        pass
+    return None
 
 
 def _believable(container: Container) -> bool:
@@ -115,19 +135,7 @@ def _starts_well(entry: Entry) -> bool:
         return True
     if entry.stream.codec == "zstd":
         return entry.stream.span.peek(4) == codecs.ZSTD_MAGIC
-    if entry.stream.codec == "none" and entry.kind == "cubin":
-        return payload_kind(entry.stream.span.peek(20)) == "cubin"
+    kind = registry.index().kinds[entry.kind]
+    if entry.stream.codec == "none" and kind.role == "machine":
+        return kind.starts_well(entry.stream.span.peek(20))
     return entry.stream.size > 0
-
-
-def _compressed_cubin(span: Span, found_by: str, meter: Meter) -> Container | None:
-    from gpubin.vendors.nvidia import cubin
-
-    stored, size = codecs.zstd_frame(span, meter)
-    meter.spend(stored)
-    stream = codecs.Stream(span.sub(0, stored), "zstd", size or 0)
-    if not size or payload_kind(codecs.decode_start(stream, 20)) != "cubin":
-        return None
-    meter.limits.check_unit(span.location(), size)
-    target = cubin.read_target(Span.of(codecs.Decoder().decode(stream), Location("")))
-    return Container("bare", stream.span, found_by, [Entry("cubin", target, stream)])

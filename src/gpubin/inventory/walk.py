@@ -1,182 +1,172 @@
-"""Going through files and the archives in them. Only this layer turns errors into problems."""
+"""Going through files and the archives in them. A fault becomes a problem of the part that it is in."""
 
 import re
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from itertools import tee
 
-from gpubin.archives import ar
+from gpubin.archives.interface import Listing, Member, Reading, Settled
 from gpubin.errors import DamageError, ReadError, cause
-from gpubin.inventory import paths
-from gpubin.inventory.locate import Options, scan
+from gpubin.inventory.inputs import Given
+from gpubin.inventory.locate import Options
+from gpubin.inventory.opening import Opening, open_part, owns_source, reading_of
 from gpubin.inventory.parts import Part
+from gpubin.inventory.roots import roots
 from gpubin.io.limits import Budget
-from gpubin.io.source import Shelf, Source
-from gpubin.io.span import Span
+from gpubin.io.source import KeptSources
 from gpubin.io.threads import heavy_first_map
+from gpubin.io.workers import Workers
 from gpubin.model import Location, Problem
 
-_ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
-# A folder can hold more small files than a process may have open.
-_WORTH_A_DESCRIPTOR = 16 << 20
 _HEAVY = 1 << 20
-_TAR_MAGIC_OFFSET = 257
-_PACKERS = {
-    b"\x1f\x8b\x08": "gzip",
-    b"\xfd7zXZ\0": "xz",
-    b"BZh9": "bzip2",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"7z\xbc\xaf\x27\x1c": "7-Zip",
-    b"\xed\xab\xee\xdb": "RPM",
-}
-# Where Debian and conda packages keep their files.
-_PACKAGE_BODY = re.compile(r"data\.tar(?:\.\w+)?|pkg-.*\.tar\.\w+")
-
-
-class _Task(NamedTuple):
-    part: Part
-    open: Callable[[], Span] | None
-    """None when the part has already been refused."""
-    essential: bool = False
-    """Whether it is worth a problem if the part is packed in a way that we cannot see into."""
+_COST_OF_A_FILE, _HEAVIEST_FILE = 96 << 10, 48 << 20
+# Enough to keep the workers busy while this process goes through an archive. Each can hold three files open.
+_BATCHES_AHEAD = 48
+_TEST_DATA = re.compile(r"(?:^|[/\\])(?:tests?|testdata|test_data|testing)[/\\]")
 
 
 class Walk:
-    def __init__(self, options: Options, jobs: int, shelf: Shelf) -> None:
+    def __init__(
+        self, options: Options, workers: Workers, kept_sources: KeptSources, progress: Callable[[Part], object]
+    ) -> None:
         self._options = options
-        self._jobs = jobs
-        self._shelf = shelf
+        self._workers = workers
+        self._jobs = workers.jobs
+        self._kept_sources = kept_sources
+        self._progress = progress
 
-    def parts(self, inputs: Sequence[str | bytes]) -> Generator[Part, None, None]:
+    def parts(self, given: Sequence[Given]) -> Generator[Part, None, None]:
         """Every file and member, each archive before its members, in an order that depends on the input alone."""
-        yield from self._run(list(self._inputs(inputs)), None, 0)
+        openings, ahead = tee(roots(given, self._options))
+        work = partial(open_part, options=self._options)
+        on_disk = (opening for opening in ahead if opening.is_on_disk)
+        with closing(self._workers.map(work, on_disk, _weight, ahead=_BATCHES_AHEAD)) as opened:
+            for opening in openings:
+                yield from self._expanded(next(opened) if opening.is_on_disk else work(opening), opening, None, 0)
 
-    def _inputs(self, inputs: Sequence[str | bytes]) -> Iterator[_Task]:
-        seen: set[tuple[int, int]] = set()
-        for given in inputs:
-            if isinstance(given, bytes):
-                location = Location("<bytes>")
-                yield _Task(Part(location, len(given)), partial(Span.of, given, location), True)
-                continue
-            for file in paths.files(given, seen, follow_links=self._options.follow_links):
-                if isinstance(file, Problem):
-                    yield _Task(Part(file.location, 0, problems=[file]), None)
+    def _opened(self, openings: list[Opening]) -> Iterator[Part]:
+        work = partial(open_part, options=self._options)
+        return heavy_first_map(work, openings, self._jobs, lambda opening: opening.part.size >= _HEAVY)
+
+    def _expanded(self, part: Part, opening: Opening, budget: Budget | None, depth: int) -> Iterable[Part]:
+        """An opened part, and all that is in it."""
+        self._progress(part)
+        if part.span is None and opening.listing is None:
+            return _forgiven([part], opening)
+        budget = budget or opening.budget or Budget(self._options.limits, part.size)
+        if part.archive is None:
+            self._keep(part)
+            self._charge(part, budget)
+            return _forgiven([part], opening)
+        reading = reading_of(part, budget, self._options, named=opening.named, jobs=self._jobs)
+        listing = partial(part.archive.members, part.span) if part.span else opening.listing
+        assert listing is not None
+        members = self._listed(part, listing, reading, depth)
+        if part.archive.sequential:
+            inside = self._as_they_arrive(part, members, budget, depth)
+        elif opening.named:
+            # Its first rows can be printed while its later members are still being read.
+            self._keep(part)
+            return self._with_members(part, list(members), budget, depth)
+        else:
+            inside = list(self._with_members(part, list(members), budget, depth))[1:]
+        if part.parent is None or part.hidden or any(member.containers or member.moved_to for member in inside):
+            self._keep(part)
+        else:
+            for unneeded in (*inside, part):
+                unneeded.forget_bytes(close=owns_source(unneeded))
+        return _forgiven([part, *inside], opening)
+
+    def _keep(self, part: Part) -> None:
+        try:
+            if part.span is not None and owns_source(part):
+                self._kept_sources.keep(part.span.source)
+        except OSError as error:
+            message = f"cannot keep it in a temporary file: {cause(error)} (set TMPDIR)"
+            part.problems.append(Problem(part.location, "unreadable", message))
+
+    def _listed(self, parent: Part, listing: Listing, reading: Reading, depth: int) -> Iterator[Member | Settled]:
+        try:
+            self._options.limits.check_depth(parent.location, depth)
+            for listed in listing(reading):
+                if isinstance(listed, Problem):
+                    parent.problems.append(listed)
                 else:
-                    location = Location(paths.shown(file.path))
-                    yield _Task(
-                        Part(location, file.size, identity=file.identity),
-                        partial(_open_file, file.path, location),
-                        file.path == given,
-                    )
-
-    def _run(self, tasks: list[_Task], budget: Budget | None, depth: int) -> Generator[Part, None, None]:
-        for part in heavy_first_map(self._open, tasks, self._jobs, lambda task: task.part.size >= _HEAVY):
-            span = part.span
-            if span is None:
-                yield part
-                continue
-            allowed = budget or Budget(self._options.limits, part.size)
-            if _owns_source(part, span):
-                try:
-                    self._shelf.keep(span.source)
-                except OSError as error:
-                    message = f"cannot keep it in a temporary file: {cause(error)} (set TMPDIR)"
-                    part.problems.append(Problem(part.location, "unreadable", message))
-            if part.format in ("ar", "zip"):
-                members = self._members(part, span, allowed, depth)
-                yield part
-                yield from self._run(members, allowed, depth + 1)
-            else:
-                self._charge(part, allowed)
-                yield part
-
-    def _open(self, task: _Task) -> Part:
-        part = task.part
-        if task.open is None:
-            return part
-        span = None
-        try:
-            span = task.open()
-            part.size = span.size
-            head = span.peek(8)
-            if head.startswith(_ZIP_MAGICS) or head == ar.MAGIC:
-                part.format = "ar" if head == ar.MAGIC else "zip"
-            elif head == ar.THIN_MAGIC:
-                message = "a thin archive holds only the names of its members; give gpubin those files"
-                part.problems.append(Problem(part.location, "unsupported", message))
-            else:
-                scan(part, span, self._options)
-                if not part.containers:
-                    part.packer = next((name for magic, name in _PACKERS.items() if head.startswith(magic)), None)
-                    if head.startswith(b"#!") and span.peek(4, max(span.size - 22, 0)) == _ZIP_MAGICS[1]:
-                        part.packer = "a zip behind a script"
-                if span.peek(5, _TAR_MAGIC_OFFSET) == b"ustar" and part.format == "other":
-                    # The search sees some of what is in it, but no wheel, PTX file or section name.
-                    part.packer = "tar"
-                if part.packer and task.essential and (part.parent or self._options.report_packed):
-                    message = f"packed with {part.packer}, which gpubin does not look into; unpack it first"
-                    part.problems.append(Problem(part.location, "unsupported", message))
+                    yield listed
         except ReadError as error:
-            part.problems.append(error.problem)
-        if span is not None and (part.containers or part.format in ("ar", "zip") or part.parent is None):
-            part.span = span
-            if part.parent is None and (
-                part.size < _WORTH_A_DESCRIPTOR or not (part.containers or part.format == "zip")
-            ):
-                span.source.rest()
-        elif span is not None and _owns_source(part, span):
-            span.source.close()
-        return part
+            parent.problems.append(error.problem)
 
-    def _members(self, archive: Part, span: Span, budget: Budget, depth: int) -> list[_Task]:
-        tasks: list[_Task] = []
-        try:
-            self._options.limits.check_depth(archive.location, depth)
-            listing = (
-                self._ar_members(archive, span) if archive.format == "ar" else self._zip_members(archive, span, budget)
-            )
-            for name, part, opener in listing:
-                tasks.append(_Task(part, opener, depth == 0 and _PACKAGE_BODY.fullmatch(name) is not None))
-        except ReadError as error:
-            archive.problems.append(error.problem)
-        return tasks
+    def _with_members(self, parent: Part, listed: list[Member | Settled], budget: Budget, depth: int) -> Iterator[Part]:
+        openings = list(self._admitted(parent, [member for member in listed if isinstance(member, Member)], budget))
+        yield parent
+        for opening, part in zip(openings, self._opened(openings), strict=True):
+            yield from self._expanded(part, opening, budget, depth + 1)
 
-    def _ar_members(self, archive: Part, span: Span) -> Iterator[tuple[str, Part, Callable[[], Span] | None]]:
-        for member in ar.members(span, self._options.limits.meter(span)):
-            if not member.is_table:
-                part = Part(archive.location.inside(member.name), member.data.size, parent=archive)
-                part.position = member.data.start - span.start
-                yield member.name, part, partial(member.data.relocated, part.location)
+    def _as_they_arrive(
+        self, parent: Part, members: Iterator[Member | Settled], budget: Budget, depth: int
+    ) -> list[Part]:
+        """A later entry can replace an earlier one, so nothing is final until the archive has ended."""
+        trees: dict[int, list[Part]] = {}
+        for member in members:
+            if isinstance(member, Settled):
+                return self._settled(parent, trees, member, budget, depth)
+            for opening in self._admitted(parent, [member], budget):
+                trees[member.position] = list(
+                    self._expanded(open_part(opening, self._options), opening, budget, depth + 1)
+                )
+        return [part for tree in trees.values() for part in tree]
 
-    def _zip_members(
-        self, archive: Part, span: Span, budget: Budget
-    ) -> Iterator[tuple[str, Part, Callable[[], Span] | None]]:
-        from gpubin.archives import zipreader as zips
+    def _settled(
+        self, parent: Part, trees: dict[int, list[Part]], settled: Settled, budget: Budget, depth: int
+    ) -> list[Part]:
+        found = []
+        for position, name in settled.visible:
+            tree, location = trees[position], parent.location.inside(name)
+            if tree[0].location != location:
+                tree = self._renamed(tree, location, name, budget, depth)
+            tree[0].packed_share = settled.packed_sizes[position]
+            found += tree
+        for position in settled.hidden:
+            trees[position][0].packed_share = settled.packed_sizes[position]
+        parent.hidden = [
+            trees[position] for position in settled.hidden if any(part.containers for part in trees[position])
+        ]
+        parent.notes = (settled.remark,) if settled.remark else ()
+        return found
 
-        try:
-            infos = zips.directory(span)
-        except DamageError as error:
-            archive.problems.append(error.problem)
-            infos = zips.salvage(span)
-        infos = [info for info in infos if info.file_size or not info.filename.endswith("/")]
-        overlapping = zips.overlapping(infos)
-        parts = []
-        for info in infos:
-            part = Part(archive.location.inside(info.filename), info.file_size, parent=archive)
-            part.position, part.packed_size = info.header_offset, info.compress_size
-            try:
-                if info in overlapping:
-                    part.packed_size = 0
-                    raise DamageError(part.location, "zip member overlaps another one, as in a zip bomb")
-                self._options.limits.check_member(part.location, info.compress_size, info.file_size)
-            except ReadError as error:
-                part.problems.append(error.problem)
-            parts.append(part)
-        admitted = budget.admit([(part.packed_size or 0, 0 if part.problems else part.size) for part in parts])
-        for info, part, fits in zip(infos, parts, admitted, strict=True):
+    def _renamed(self, tree: list[Part], location: Location, name: str, budget: Budget, depth: int) -> list[Part]:
+        """A link gave the file another name. Every place in it carries the name, so it is read anew."""
+        old = tree[0]
+        if old.span is None:
+            old.location = location
+            return tree
+        part = Part(location, old.size, parent=old.parent, position=old.position, is_borrowed=True)
+        opening = Opening(part, partial(old.span.relocated, location), inner_path=name)
+        return list(self._expanded(open_part(opening, self._options), opening, budget, depth + 1))
+
+    def _admitted(self, parent: Part, members: list[Member], budget: Budget) -> Iterator[Opening]:
+        """An opening for each member. Those that are over a limit are already refused."""
+        parts = [self._member_part(parent, member) for member in members]
+        sizes = [
+            (part.packed_size or 0, 0 if part.problems or part.packed_size is None else part.size) for part in parts
+        ]
+        for member, part, fits in zip(members, parts, budget.admit(sizes), strict=True):
             if not fits:
                 part.problems.append(budget.refusal(part.location).problem)
-            yield info.filename, part, None if part.problems else partial(zips.open_member, span, info, part.location)
+            yield Opening(part, None if part.problems else partial(member.open, part.location), inner_path=member.name)
+
+    def _member_part(self, parent: Part, member: Member) -> Part:
+        location = parent.location.inside(member.name)
+        part = Part(location, member.size, parent=parent, position=member.position, packed_size=member.packed_size)
+        try:
+            if member.damage is not None:
+                raise DamageError(location, member.damage)
+            if member.packed_size is not None:
+                self._options.limits.check_member(location, member.packed_size, member.size)
+        except ReadError as error:
+            part.problems.append(error.problem)
+        return part
 
     def _charge(self, part: Part, budget: Budget) -> None:
         """Mark the entries whose streams are over a limit, so that nothing later decodes them."""
@@ -194,12 +184,20 @@ class Walk:
                 entry.problem = budget.refusal(entry.stream.span.location()).problem
 
 
-def _owns_source(part: Part, span: Span) -> bool:
-    return part.parent is None or part.parent.span is None or part.parent.span.source is not span.source
+def _weight(opening: Opening) -> int:
+    """Searching a file takes a third of the time of decoding as much, and no memory."""
+    return _COST_OF_A_FILE + min(opening.part.size // 3, _HEAVIEST_FILE)
 
 
-def _open_file(path: str, location: Location) -> Span:
-    try:
-        return Span(Source.from_path(path), location)
-    except OSError as error:
-        raise ReadError(location, paths.unreadable(path, error).message) from None
+def _forgiven(tree: list[Part], opening: Opening) -> list[Part]:
+    """Packages ship odd and broken files to test themselves with. Those that show no GPU code get a note instead."""
+    faults = [problem for part in tree for problem in part.problems]
+    if not faults or not _TEST_DATA.search(opening.inner_path):
+        return tree
+    if any(part.containers or part.gpu_sections or part.moved_to for part in tree):
+        return tree
+    if all(problem.kind in ("damaged", "unsupported") for problem in faults):
+        for part in tree:
+            part.problems.clear()
+        tree[0].is_odd_test_data = True
+    return tree

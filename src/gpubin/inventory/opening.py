@@ -1,0 +1,108 @@
+"""Opening one part, and telling what it is."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import Struct
+
+from gpubin import registry
+from gpubin.archives import unread
+from gpubin.archives.interface import Archive, Listing, Reading
+from gpubin.errors import ReadError
+from gpubin.inventory import impostors
+from gpubin.inventory.locate import Options, locate, starts_code
+from gpubin.inventory.parts import Part
+from gpubin.inventory.search import may_hold_container
+from gpubin.io.holding import hold
+from gpubin.io.limits import Budget
+from gpubin.io.span import Span
+from gpubin.model import Problem
+
+_HEAD = 512
+# A folder can hold more small files than a process may have open.
+_WORTH_A_DESCRIPTOR = 16 << 20
+# Files that say which package installed what, or where moved code is. A member cannot be read again later.
+_RECORDS = re.compile(
+    r"(?:\.dist-info/(?:RECORD|INSTALLER)|conda-meta/(?:gpubin/)?[^/]+\.json|gpubin-prune\.json"
+    r"|var/lib/dpkg/(?:status|info/[^/]+\.list)|\.kpm)$"
+)
+_LARGEST_RECORD = 32 << 20
+_COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst")
+
+
+class Opening(Struct, frozen=True):
+    part: Part
+    open: Callable[[], Span] | None
+    """None when the part has already been refused, or has no bytes to read by position."""
+    named: bool = False
+    """Whether the user named it, as opposed to something that holds it."""
+    inner_path: str = ""
+    """Its path within what holds it."""
+    listing: Listing | None = None
+    """The members of an archive that is a stream or a folder."""
+    budget: Budget | None = None
+    is_on_disk: bool = False
+    """Whether it is a file that any process can open."""
+
+
+def reading_of(part: Part, budget: Budget, options: Options, *, named: bool, jobs: int = 1) -> Reading:
+    holder = partial(hold, is_promising=may_hold_container)
+    return Reading(part.location, options.limits, budget, options.platform, named, holder, jobs)
+
+
+def owns_source(part: Part) -> bool:
+    """Whether its bytes are its own, as opposed to a range of something that outlives it."""
+    span, outer = part.span, part.parent and part.parent.span
+    if span is None or part.is_borrowed or span.size != span.source.size:
+        return False
+    return part.parent is None or not (span.source.has_name or (outer and outer.source is span.source))
+
+
+def open_part(opening: Opening, options: Options) -> Part:
+    part = opening.part
+    if opening.open is None:
+        return part
+    try:
+        span = part.span = opening.open()
+        part.size = span.size
+        head = span.peek(_HEAD)
+        part.archive = _archive(span, head, named=opening.named, options=options)
+        if part.archive is None:
+            path = opening.inner_path or part.location.path
+            ending = impostors.ending_of(path, named=opening.named)
+            locate(part, span, head[:64], options, must_be_whole=ending is not None)
+            part.packer = unread.packer_of(span, head, part.location.path)
+            if part.packer and (opening.named or options.report_packed):
+                message = f"packed with {part.packer}, which gpubin does not look into; unpack it first"
+                part.problems.append(Problem(part.location, "unsupported", message))
+            is_known = part.is_recognised or part.packer
+            if ending and not is_known and (fault := impostors.fault(span, head, path, ending)):
+                part.problems.append(Problem(part.location, "damaged", fault))
+        if part.parent is not None and part.size <= _LARGEST_RECORD and _RECORDS.search(opening.inner_path):
+            import zlib
+
+            part.packed_text = zlib.compress(span.read(), 1)
+    except ReadError as error:
+        part.problems.append(error.problem)
+    if not (part.containers or part.archive or part.parent is None or (options.keep_host_files and part.host)):
+        part.forget_bytes(close=owns_source(part))
+    elif (
+        part.span and part.parent is None and (part.size < _WORTH_A_DESCRIPTOR or not (part.containers or part.unpacks))
+    ):
+        part.span.source.release_descriptor()
+    return part
+
+
+def _archive(span: Span, head: bytes, *, named: bool, options: Options) -> Archive | None:
+    archive = next((archive for archive in registry.ARCHIVES if archive.sniff(span, head)), None)
+    if archive is None or archive.inner_head is None or named:
+        return archive
+    # Most compressed files in an environment are documents and data, some of them huge.
+    inner = archive.inner_head(span)
+    if not inner and span.location().path.endswith(_COMPRESSED_ENDINGS):
+        # Its start is damaged, so it could hide anything. Reading it gives the problem.
+        return archive
+    start = Span.of(inner, span.location())
+    is_archive = any(other.sniff(start, inner) for other in registry.ARCHIVES) or unread.packer_of(start, inner, "")
+    return archive if is_archive or starts_code(start, options) else None
