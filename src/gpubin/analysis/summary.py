@@ -1,4 +1,4 @@
-"""The few facts that people want first about a package."""
+"""The few evidence that people want first about a package."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from gpubin.analysis.check.check import GpuVerdict, by_gpu, vendors_in, verdicts
-from gpubin.analysis.check.evidence import Facts
+from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import common_gpus
 from gpubin.analysis.check.verdicts import Verdict
 from gpubin.inventory.binary import Binary, Inputs, opened
@@ -14,7 +14,7 @@ from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.parts import Part, unpacked_size
 from gpubin.inventory.select import targets_of
-from gpubin.model import Contents, Detail, Problem
+from gpubin.model import Contents, Debug, Detail, Kind, Problem
 
 
 class LibrarySummary(Struct, frozen=True):
@@ -23,8 +23,11 @@ class LibrarySummary(Struct, frozen=True):
     bytes: int
     gpu_bytes: int
     objects: int
-    kernels: int
+    kernels: int | None
     targets: tuple[str, ...]
+    unreadable_objects: int = 0
+    debug_objects: int = 0
+    lineinfo_objects: int = 0
 
 
 class Summary(Struct, frozen=True):
@@ -32,35 +35,52 @@ class Summary(Struct, frozen=True):
     targets: tuple[str, ...]
     runs_on: tuple[GpuVerdict, ...]
     """The verdict of `check` on each common GPU."""
-    kinds: dict[str, int]
+    kinds: dict[Kind, int]
     """How many objects there are of each kind."""
     objects: int
     searched_objects: int
-    kernels: int
-    """One for each kernel in each object, as `kernels` lists them."""
-    kernel_names: int
+    kernels: int | None
+    """One for each kernel in each object, as `kernels` lists them. None if only unreadable objects may have any."""
+    kernel_names: int | None
     bytes: int
     """With wheels and zips unpacked."""
     gpu_bytes: int
     libraries: tuple[LibrarySummary, ...]
     """Those with GPU code, most first."""
     problems: tuple[Problem, ...]
+    unreadable_objects: int = 0
+    """Those whose kernels cannot be read, for their kind or for damage. With any, `kernels` is a lower bound."""
+    debug_objects: int = 0
+    """Those built with full debug information."""
+    lineinfo_objects: int = 0
+    """Those with line tables only."""
 
 
 def summary(source: Inputs | Binary) -> Summary:
     with opened(source) as inventory:
-        return summarize(inventory, inventory.contents(inventory.objects(), Detail(resources=False)))[1]
+        return summarize(inventory, inventory.contents(inventory.objects(), Detail(resources=False, build=True)))[1]
 
 
 def summarize(inventory: Inventory, decoded: Iterable[tuple[CodeObject, Contents]]) -> tuple[list[Verdict], Summary]:
     """The verdicts on the common GPUs, and the summary. The caller decodes, so that it can use the kernels too."""
     kernels: Counter[CodeObject] = Counter()
     names: set[int] = set()
-    facts = Facts(inventory)
+    levels: dict[CodeObject, Debug | None] = {}
+    evidence = Evidence(inventory)
     for found, contents in decoded:
-        facts.note(found, contents)
+        evidence.note(found, contents)
         kernels[found] = len(contents.kernels)
+        levels[found] = contents.debug
         names.update([hash(kernel.name) for kernel in contents.kernels])
+
+    def unreadable(objects: list[CodeObject]) -> int:
+        return sum(each not in kernels for each in objects)
+
+    def built_with(level: Debug, objects: list[CodeObject]) -> int:
+        return sum(levels.get(each) == level for each in objects)
+
+    def count(number: int, objects: list[CodeObject]) -> int | None:
+        return None if not number and unreadable(objects) else number
 
     by_library: dict[Part, list[CodeObject]] = {}
     for part in inventory.parts():
@@ -73,22 +93,29 @@ def summarize(inventory: Inventory, decoded: Iterable[tuple[CodeObject, Contents
             bytes=library.size,
             gpu_bytes=min(sum(each.stored_bytes for each in found), library.size),
             objects=len(found),
-            kernels=sum(kernels[each] for each in found),
+            kernels=count(sum(kernels[each] for each in found), found),
+            unreadable_objects=unreadable(found),
+            debug_objects=built_with("full", found),
+            lineinfo_objects=built_with("lineinfo", found),
             targets=targets_of(found),
         )
         for library, found in by_library.items()
     ]
     everything, vendors = list(inventory.objects()), vendors_in(inventory)
-    rows = verdicts(inventory, common_gpus(vendors), facts)[0]
+    gpus = common_gpus(vendors)
+    rows = verdicts(inventory, gpus, evidence)[0]
     return rows, Summary(
-        vendors=tuple(vendors),
+        vendors=tuple(vendor.name for vendor in vendors),
         targets=targets_of(everything),
-        runs_on=tuple(by_gpu(rows)),
+        runs_on=tuple(by_gpu(rows, gpus)),
         kinds=dict(Counter(each.kind for each in everything).most_common()),
         objects=len(everything),
         searched_objects=sum(each.found_by == "search" for each in everything),
-        kernels=kernels.total(),
-        kernel_names=len(names),
+        kernels=count(kernels.total(), everything),
+        unreadable_objects=unreadable(everything),
+        debug_objects=built_with("full", everything),
+        lineinfo_objects=built_with("lineinfo", everything),
+        kernel_names=count(len(names), everything),
         bytes=unpacked_size(inventory.parts()),
         gpu_bytes=sum(library.gpu_bytes for library in libraries),
         libraries=tuple(sorted(libraries, key=lambda library: -library.gpu_bytes)),

@@ -4,43 +4,9 @@ import pytest
 
 import gpubin
 from tests.support.builders import amd, cuda, hosts
-from tests.support.builders.raw import noise, patch
+from tests.support.builders.raw import noise
+from tests.support.checking import code, cubin, hip_library, library, only, ptx, tree
 from tests.support.cli import SAMPLES, pick, report, run, save
-
-
-def cubin(sm, *names, toolkit=124):
-    """The old header holds the toolkit's version, here 12.4, in `e_version`."""
-    functions = [cuda.Function(name) for name in names or ["add_one"]]
-    return patch(cuda.cubin(sm, functions, layout="old"), 20, "<I", toolkit)
-
-
-def code(sm, *names, codec="none", suffix="", toolkit=124):
-    return cuda.entry(cubin(sm, *names, toolkit=toolkit), sm, codec, suffix=suffix)
-
-
-def ptx(sm, version="8.8"):
-    entry = cuda.entry(cuda.ptx(f"sm_{sm}").replace(b"8.8", version.encode()), sm, kind=cuda.PTX)
-    return patch(entry, 24, "<HH", *map(int, reversed(version.split("."))))
-
-
-def library(*fatbins, rodata=b""):
-    """Each fatbinary is a list of entries."""
-    return hosts.elf({".rodata": rodata, ".nv_fatbin": b"".join(cuda.fatbin(*entries) for entries in fatbins)})
-
-
-def hip_library(*bundles):
-    return hosts.elf({".hip_fatbin": b"".join(amd.bundle(*each).ljust(4096, b"\0") for each in bundles)})
-
-
-def only(source, gpu, **options):
-    [row] = gpubin.check(source, gpu, **options).rows
-    return row
-
-
-def tree(folder, files):
-    for name, data in files.items():
-        save(folder, data, name)
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -58,7 +24,7 @@ def tree(folder, files):
         ("120f", "12.5", "unknown"),
         ("87", "8.7", "native"),
         ("80", "8.7", "none"),
-        ("87", "8.9", "none"),
+        ("87", "8.9", "unknown"),
         ("70", "7.2", "none"),
         ("72", "7.5", "none"),
         ("101", "11.0", "unknown"),
@@ -83,7 +49,7 @@ def test_machine_code_then_the_nearest_is_used():
     ids=["native", "jit", "partial"],
 )
 def test_require(verdict, second, exits, tmp_path):
-    path = save(tmp_path, library([code(90)], [second]))
+    path = save(tmp_path, library([code(80), code(90)], [second]))
     assert only(path, "h100").verdict == verdict
     levels = ("native", "jit", "partial")
     assert tuple(run("check", path, "--gpu=h100", "--require", level).code for level in levels) == exits
@@ -105,6 +71,34 @@ def test_only_relocatable_code_is_unknown(sample, gpu):
     status, [row], _ = report("check", SAMPLES / sample, "--gpu", gpu)
     assert (status, row["verdict"]) == (3, "unknown")
     assert "relocatable" in row["reason"]
+
+
+PORTABLE = {
+    "kit/runtime/math.bc": b"BC\xc0\xde" + bytes(60) + b"nvptx64-nvidia-cuda",
+    **{f"kit/shaders/{name}.spv": b"\x03\x02\x23\x07" + bytes(60) for name in ("lines", "mesh")},
+}
+
+
+def test_a_package_that_compiles_at_run_time_is_unknown(tmp_path):
+    result = gpubin.check(save(tmp_path, hosts.wheel(PORTABLE), "kit.whl"), "h100")
+    [row] = result.rows
+    assert row.verdict == "unknown"
+    assert "only bitcode and spirv" in row.reason
+    assert result.not_judged == ("3 files with only bitcode and spirv for no particular GPU",)
+
+
+@pytest.mark.parametrize(("gpu", "verdict"), [("h100", "native"), ("t4", "none"), ("gfx942", "none")])
+def test_portable_files_change_no_verdict_on_a_vendors_code(gpu, verdict, tmp_path):
+    assert only(tree(tmp_path, {**PORTABLE, "kit/lib.so": library([code(90)])}), gpu).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [(f"_ZN3cub90{'V' * 90}6detail4scanEv", "...::detail::scan"), ("k" * 90, "k" * 80 + "...")],
+    ids=["scopes", "one word"],
+)
+def test_a_long_kernel_name_is_visibly_shortened(name, shown):
+    assert f"affects {shown};" in only(library([code(90, name)]), "t4").reason
 
 
 def test_searched_code_is_shown_but_not_judged():
@@ -255,9 +249,11 @@ def test_ignore_waives_libraries(glob, tmp_path):
 
 def test_ignore_waives_a_container_only_if_all_its_kernels_match():
     flash = [f"flash_{number}" for number in range(6)]
-    assert only(library([code(80)], [code(90, *flash)]), "a100", ignore="flash_*").verdict == "native"
-    assert only(library([code(80)], [code(90, *flash, "gemm")]), "a100", ignore="flash_*").verdict == "partial"
-    mangled = library([code(80)], [code(90, "_ZN5flash3fwdILi1ELi2EEEvPf")])
+    assert only(library([code(80), code(90)], [code(90, *flash)]), "a100", ignore="flash_*").verdict == "native"
+    assert (
+        only(library([code(80), code(90)], [code(90, *flash, "gemm")]), "a100", ignore="flash_*").verdict == "partial"
+    )
+    mangled = library([code(80), code(90)], [code(90, "_ZN5flash3fwdILi1ELi2EEEvPf")])
     assert only(mangled, "a100", ignore="*flash::fwd<1, 2>*").verdict == "native"
 
 

@@ -1,28 +1,14 @@
-"""What `check` prints, and how it finds this machine's GPUs."""
+"""What `check` prints."""
 
 import re
 
 import pytest
 
-from tests.analysis.check.test_check import code, library, ptx
-from tests.support.builders import amd, hosts
+import gpubin
+from gpubin.model import Gpu
+from tests.support.builders import cuda, hosts
+from tests.support.checking import code, library, ptx
 from tests.support.cli import pick, report, run, save
-
-
-@pytest.fixture
-def machine(tmp_path, monkeypatch):
-    """Sets what nvidia-smi prints and which nodes the kernel lists. At first there is neither."""
-    programs, nodes = tmp_path / "bin", tmp_path / "nodes"
-    monkeypatch.setenv("PATH", str(programs))
-    monkeypatch.setattr("gpubin.analysis.check.local.KFD_NODES", nodes)
-
-    def install(smi=None, status=0, gfx=()):
-        if smi is not None:
-            save(programs, f"#!/bin/sh\necho '{smi}'\nexit {status}\n".encode(), "nvidia-smi").chmod(0o755)
-        for index, version in enumerate(gfx):
-            save(nodes, f"cpu_cores_count 0\ngfx_target_version {version}\n".encode(), f"{index}/properties")
-
-    return install
 
 
 def test_a_failure_says_all_that_is_needed_to_act(tmp_path):
@@ -64,25 +50,56 @@ def test_mistakes_exit_2(option, said, tmp_path):
     assert said in result.err
 
 
-def test_local_nvidia_gpus_bring_their_driver(machine, tmp_path):
-    machine("NVIDIA H100 80GB HBM3, 9.0, 535.104.05\n" * 2 + "NVIDIA A100-SXM4-40GB, 8.0, 535.104.05")
-    path = save(tmp_path, library([code(80), ptx(80, "8.4")]))
-    status, rows, _ = report("check", path, "--gpu=local")
-    assert (status, pick(rows, "gpu_target", "verdict")) == (1, [("9.0", "none"), ("8.0", "native")])
-    assert "not 535" in rows[0]["reason"]
-    assert run("check", path, "--gpu=local", "--driver=550").code == 0
+def installed(folder, name, files):
+    for path, data in files.items():
+        save(folder, data, path)
+    save(folder, "".join(f"{path},,\n" for path in files).encode(), f"{name}-1.5.dist-info/RECORD")
+    save(folder, f"Name: {name}\nVersion: 1.5\n".encode(), f"{name}-1.5.dist-info/METADATA")
 
 
-def test_local_amd_gpus(machine, tmp_path):
-    machine(gfx=[0, 90010, 90010, 110501])
-    status, rows, _ = report("check", save(tmp_path, amd.bundle("gfx90a")), "--gpu=local")
-    assert (status, pick(rows, "gpu_target", "verdict")) == (1, [("gfx90a", "native"), ("gfx1151", "none")])
+def test_only_what_is_wrong_is_told_and_once(tmp_path):
+    installed(tmp_path, "good", {f"good/lib{name}.so": library([code(60), code(70), code(90)]) for name in "abcdefgh"})
+    names = ["_ZN3cub11EmptyKernelIvEEvv", "_Z5solvePf"]
+    installed(tmp_path, "solver", {f"solver/lib{name}.so": library([code(90, *names)]) for name in "wxyz"})
+    result = run("check", tmp_path, "--gpu=h100,v100,p100")
+    lines = result.out.splitlines()
+    assert [line.split(",")[0] for line in lines[:3]] == [
+        "h100 (9.0): native",
+        "v100 (7.0): partial",
+        "p100 (6.0): partial",
+    ]
+    assert (result.code, result.out.count("why:"), lines.count("On v100, p100:")) == (1, 1, 1)
+    for part in (
+        "and 2 more  (from solver 1.5)",
+        "affects: solve(float*)\n",
+        "8 other libraries are fine",
+        "build of solver",
+    ):
+        assert part in result.out
+    assert "good/" not in result.out and "good/libh.so" in run("check", tmp_path, "--gpu=h100", "--all").out
 
 
-@pytest.mark.parametrize(("smi", "said"), [(None, "not on PATH"), ("No devices were found", "No devices were found")])
-def test_no_local_gpu(smi, said, machine, tmp_path):
-    machine(smi, status=6, gfx=[0])
-    result = run("check", save(tmp_path, library([code(90)])), "--gpu=local")
-    assert result.code == 2
-    assert "no GPU found" in result.err
-    assert said in result.err
+def test_many_failing_packages_fit_one_screen(tmp_path):
+    for number in range(40):
+        installed(tmp_path, f"p{number}", {f"p{number}/lib{'x' * number}.so": library([code(90)])})
+    result = run("check", tmp_path, "--gpu=t4,a100")
+    assert "40 of 40 libraries will not load" in result.out and len(result.out.splitlines()) < 25
+
+
+def test_with_no_path_the_active_environment_is_judged(tmp_path, monkeypatch):
+    save(tmp_path, b"home = /usr/bin\n", "pyvenv.cfg")
+    installed(tmp_path / "lib/python3.11/site-packages", "solver", {"solver/libs.so": library([code(90)])})
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path))
+    monkeypatch.setattr("gpubin.vendors.nvidia.local.local_gpus", lambda: ([Gpu("Tesla T4", "nvidia", "7.5", 550)], ""))
+    result = run("check")
+    assert (result.code, result.out.splitlines()[0]) == (1, "Tesla T4 (7.5): none")
+    assert "  solver/libs.so  (from solver 1.5)" in result.out
+    assert run("check", "--gpu=h100").code == 0 and not gpubin.check().passed
+
+
+def test_much_ptx_is_a_warning_and_no_failure(tmp_path):
+    text = cuda.ptx("sm_75") + b" " * 11_000_000
+    path = save(tmp_path, library([cuda.entry(text, 75, "zstd", kind=cuda.PTX)]))
+    result = run("check", path, "--gpu=a100")
+    assert result.code == 0 and "11.0 MB" in result.out and "hang" in result.out
+    assert pick(report("check", path, "--gpu=a100")[1], "jit_bytes") == [len(text) + 1]

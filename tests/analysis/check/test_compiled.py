@@ -54,7 +54,7 @@ def test_ptx_needs_the_driver_of_its_version(built):
     assert ".version 9.0" in tools.output(tools.cuobjdump(), "-ptx", path)
     code, [row], _ = report("check", path, "--gpu", "A100", "--driver", "550")
     assert (code, row["verdict"], row["min_driver"]) == (1, "none", 580)
-    assert row["error"] == "the provided PTX was compiled with an unsupported toolchain"
+    assert row["error"] == "CUDA driver version is insufficient for CUDA runtime version"
     code, [row], _ = report("check", path, "--gpu", "A100", "--driver", "580")
     assert (code, row["verdict"], row["uses"]) == (0, "jit", ["compute_80"])
 
@@ -97,7 +97,8 @@ def test_exact_and_generic_amd_targets(flags, tmp_path):
     code = compile.hip_object(tmp_path / "k.o", "gfx1030", "gfx11-generic", flags=flags)
     status, rows, _ = report("check", compile.library(tmp_path / "lib.so", code), "--gpu", "gfx1031,gfx1151")
     assert (status, pick(rows, "verdict", "uses")) == (1, [("none", []), ("native", ["gfx11-generic"])])
-    assert (rows[0]["error"], rows[0]["kernels"]) == ("hipErrorNoBinaryForGpu", ["add_one"])
+    assert "hipErrorNoBinaryForGpu" in rows[0]["error"]
+    assert rows[0]["kernels"] == ["add_one"]
     assert "gfx10-3-generic" in rows[0]["fix"]
 
 

@@ -3,17 +3,17 @@
 import csv
 import io
 import re
-from pathlib import Path
 
 import pytest
 
-from gpubin.analysis.check.gpus import gpus, parse_gpu
+from gpubin.analysis.check.gpunames import gpus, parse_gpu, split_names
 from gpubin.errors import UsageError
 from gpubin.vendors.amd.targets import PROCESSORS
 from gpubin.vendors.tables import gpu_table
+from tests.support import ROOT
 from tests.support.cli import pick, report, rows, run
 
-DEMO = Path(__file__).parents[3] / "examples" / "libdemo.so"
+DEMO = ROOT / "examples" / "libdemo.so"
 each_table = pytest.mark.parametrize("package", ["nvidia", "amd"])
 
 TYPED = {
@@ -40,6 +40,35 @@ TYPED = {
 }
 
 
+PRINTED = {
+    "3.5": ["Tesla K40m", "GeForce 920M"],
+    "5.0": ["GeForce GTX 960M", "GeForce 840M", "Quadro M1200", "GeForce MX130"],
+    "5.2": ["GeForce GTX 960", "GeForce GTX TITAN X", "GRID M60-8Q"],
+    "6.1": ["TITAN X (Pascal)", "GeForce GTX 1050 Ti with Max-Q Design", "GeForce GTX 1060 6GB", "GeForce MX150"],
+    "7.0": ["Tesla V100-SXM2-16GB", "Tesla V100S-PCIE-32GB", "GRID V100DX-16Q"],
+    "7.5": ["nvidia-tesla-t4", "GRID T4-2B", "Quadro RTX 4000", "Quadro T1000", "NVIDIA T4G"],
+    "8.0": ["NVIDIA-A100-SXM4-80GB-MIG-1g.10gb", "NVIDIA A100 80GB PCIe", "GRID A100D-3-40C"],
+    "8.6": ["(8, 6)", "86", "NVIDIA RTX A4000", "NVIDIA A10-24Q", "RTX 2050", "NVIDIA GeForce RTX 3050 Ti Laptop GPU"],
+    "8.7": ["Orin (nvgpu)", "Orin Nano"],
+    "8.9": ["NVIDIA RTX 4000 Ada Generation Laptop GPU", "NVIDIA GeForce RTX 3050 A Laptop GPU", "NVIDIA L40S-48Q"],
+    "9.0": ["nvidia-h100-80gb", "NVIDIA H100 80GB HBM3", "NVIDIA H100 NVL", "NVIDIA GH200 480GB", "sm_90a"],
+    "12.0": ["NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "120"],
+    "gfx803": ["rx580", "Radeon RX 580 Series", "Radeon RX 550"],
+    "gfx90a": ["AMD Instinct MI250X/MI250", "AMD Instinct MI250X / MI250"],
+    "gfx90a:sramecc+:xnack-": ["amdgcn-amd-amdhsa--gfx90a:sramecc+:xnack-", "mi210:xnack-:sramecc+"],
+    "gfx942": ["AMD_Instinct_MI300X_OAM", "AMD Instinct MI300X VF", "mi308x"],
+    "gfx1031": ["AMD Radeon RX 6800M", "RX 6750 GRE 12GB"],
+    "gfx1034": ["AMD Radeon RX 6500 XT"],
+    "gfx1103": ["Marketing Name: AMD Radeon 780M Graphics", "AMD Ryzen 7 7840U w/ Radeon 780M Graphics"],
+}
+
+
+@pytest.mark.parametrize(("name", "target"), [(name, target) for target, names in PRINTED.items() for name in names])
+def test_names_as_tools_print_them(name, target):
+    assert split_names(name) == [name]
+    assert (parse_gpu(name).name, parse_gpu(name).target) == (name, target)
+
+
 def _order(target):
     if target.startswith("gfx"):
         return int(target[3:], 16)
@@ -62,15 +91,77 @@ def test_no_name_is_shadowed():
     assert len(dict(_listed())) == len(_listed())
 
 
-@pytest.mark.parametrize("name", ["rtx 6000", "titan x", "nvidia", "radeon"])
-def test_a_name_of_several_targets_is_refused(name):
-    with pytest.raises(UsageError, match="unknown GPU"):
+@pytest.mark.parametrize(
+    ("name", "choices"),
+    [
+        ("rtx 6000", "7.5 8.6 8.9 12.0"),
+        ("titan x", "5.2 6.1"),
+        ("GeForce GT 730", "2.1 3.5"),
+        ("GeForce 820M", "2.1 3.0"),
+        ("AMD Radeon 840M Graphics", "gfx1152 gfx1153"),
+        ("GTX 860M", "3.0 5.0"),
+        ("AMD Radeon(TM) Graphics", "gfx90c gfx1036"),
+        ("840M", "5.0 gfx1152"),
+        ("RX 6750 GRE", "gfx1031 gfx1032"),
+    ],
+)
+def test_a_name_of_several_targets_is_refused(name, choices):
+    with pytest.raises(UsageError, match="several architectures") as caught:
         parse_gpu(name)
+    assert set(choices.split()) <= set(str(caught.value).split())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nvidia",
+        "radeon",
+        "580",
+        "RTX 6090",
+        "B100",
+        "HD 7700",
+        "GTX 960 Laptop",
+        "RX 6800 Mobile",
+        "RTX A2000 Ada",
+        "A100 80",
+    ],
+)
+def test_another_gpu_is_neither_chosen_nor_suggested(name):
+    assert split_names(name) == [name]
+    with pytest.raises(UsageError, match="unknown GPU") as caught:
+        parse_gpu(name)
+    assert "did you mean" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("written", "targets"),
+    [
+        ("8.0;8.6+PTX", "8.0 8.6"),
+        ("8.0 9.0a", "8.0 9.0"),
+        ("80-real;90", "8.0 9.0"),
+        ("a100 h100", "8.0 9.0"),
+        ("RTX 4000 Ada RTX 3090\nt4", "8.9 8.6 7.5"),
+        ("[(8, 6), (9, 0)]", "8.6 9.0"),
+        ("['sm_80', 'compute_90']", "8.0 9.0"),
+        ("GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-5d5b)\n  MIG 1g.5gb  Device  0: (UUID: MIG-c6d4)", "8.0"),
+    ],
+)
+def test_lists(written, targets):
+    assert [parse_gpu(name).target for name in split_names(written)] == targets.split()
+
+
+def test_every_rarer_name_resolves_to_its_target_or_is_ambiguous():
+    for row in rows("gpus", "--all"):
+        try:
+            found = parse_gpu(f"{row['vendor']} {row['name']}").target
+        except UsageError as error:
+            found = row["target"] if f"{row['target']} (" in str(error) else str(error)
+        assert found == row["target"], row["name"]
 
 
 @each_table
 def test_groups_have_sources_and_ascend(package):
-    table = gpu_table(package)
+    table = gpu_table(package, "products")
     assert re.fullmatch(r"20\d\d-\d\d", table["checked"])
     assert {group["source"] for group in table["products"]} <= set(table["sources"])
     assert all(address.startswith("https://") for address in table["sources"].values())
@@ -80,7 +171,7 @@ def test_groups_have_sources_and_ascend(package):
 
 @each_table
 def test_common_gpus_resolve_to_distinct_targets(package):
-    table = gpu_table(package)
+    table = gpu_table(package, "products")
     found = [parse_gpu(name).target for name in table["common"]]
     assert len(set(found)) == len(found) > 0
     assert set(found) <= set(pick(table["products"], "target"))
@@ -97,10 +188,11 @@ def test_a_family_starts_at_its_target_and_keeps_its_major_version():
         assert {member.split(".")[0] for member in members} == {number[:-1]}
 
 
-@pytest.mark.parametrize("key", ["toolkit_drivers", "ptx_drivers"])
+@pytest.mark.parametrize("key", ["toolkit_drivers", "releases"])
 def test_newer_versions_need_newer_drivers(key):
     table = gpu_table("nvidia")[key]
     drivers = [table[version] for version in sorted(table, key=lambda text: [*map(int, text.split("."))])]
+    drivers = [row["driver"] for row in drivers] if key == "releases" else drivers
     assert drivers == sorted(set(drivers))
 
 
@@ -108,7 +200,9 @@ def test_amd_targets_are_known_processors_in_one_place_each():
     table = gpu_table("amd")
     placed = [member for members in table["generic"].values() for member in members] + table["not_generic"]
     assert len(set(placed)) == len(placed)
-    assert {*placed, *table["generic"], *pick(table["products"], "target")} <= set(PROCESSORS.values())
+    assert {*placed, *table["generic"], *pick(gpu_table("amd", "products")["products"], "target")} <= set(
+        PROCESSORS.values()
+    )
 
 
 def test_listing_as_json():
@@ -122,7 +216,7 @@ def test_listing_as_json():
         "target": "9.0",
         "line": "data centre",
         "source": "https://developer.nvidia.com/cuda-gpus",
-        "checked": gpu_table("nvidia")["checked"],
+        "checked": gpu_table("nvidia", "products")["checked"],
     }
 
 
@@ -142,7 +236,7 @@ def test_listing_as_text(form):
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"), [("h1000", "H100"), ("mi3000x", "MI300X"), ("4090", "RTX 4090"), ("90", "9.0"), ("120", "12.0")]
+    ("typed", "meant"), [("h1000", "H100"), ("mi3000x", "MI300X"), ("4090", "RTX 4090"), ("gtx 4090", "RTX 4090")]
 )
 def test_a_mistyped_name_gets_suggestions(typed, meant):
     result = run("check", DEMO, "--gpu", typed)

@@ -1,0 +1,1 @@
+"""Will this load on that GPU?"""

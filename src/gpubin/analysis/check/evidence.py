@@ -1,14 +1,19 @@
 """What `check` has to learn from inside the images, at a small part of the cost of decoding them all."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from gpubin.analysis.check.libraries import Library, Unit
 from gpubin.errors import ReadError
+from gpubin.inventory import decoding
+from gpubin.inventory.decoding import Payload
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels
+from gpubin.inventory.names import is_boilerplate
+from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels, kind_of
 from gpubin.io.codecs import decode_start
-from gpubin.model import Contents, Detail
+from gpubin.model import Contents, Detail, Version
 
 # How much of a library is decoded in full, smallest images first. Most libraries fit, and so are checked throughout.
 _SAMPLE_BYTES = 32 << 20
@@ -22,72 +27,113 @@ class Learned(NamedTuple):
     first_kernels: tuple[str, ...]
     has_data: bool
     version: str | None
-    toolkit: tuple[int, int] | None
+    toolkit: Version | None
     relocatable: bool
 
 
-class Facts:
+class Evidence:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         self._learned: dict[CodeObject, Learned | None] = {}
-        self._toolkits: dict[Unit, tuple[int, int] | None] = {}
+        self._stand_ins: dict[Unit, CodeObject] = {}
+        self._toolkits: dict[Unit, Version | None] = {}
 
     def note(self, found: CodeObject, contents: Contents) -> None:
         """Keep what matters of an image that has been decoded for any reason."""
-        # One more than a failure names, to tell whether there are more.
-        names = tuple(kernel.name for kernel in contents.kernels[: KERNELS_NAMED + 1])
-        self._learned[found] = Learned(
-            names, contents.has_data, contents.version, contents.toolkit, contents.relocatable
-        )
+        self._learned[found] = _essentials(contents)
 
     def learn(self, objects: Iterable[CodeObject]) -> None:
         wanted = sorted({each for each in objects if each not in self._learned}, key=lambda each: each.id)
-        self._learned |= dict.fromkeys(wanted)
-        for found, contents in self._inventory.contents(wanted, Detail(resources=False)):
-            self.note(found, contents)
+        if wanted:
+            self._learned |= dict.fromkeys(wanted)
+            self._learned.update(self._inventory.parsed(wanted, _learn))
 
-    def sample(self, library: Library) -> None:
-        probes = {probe for unit in library.units if (probe := _probe(unit))}
-        wanted = {probe for probe in probes if (probe.decoded_bytes or 0) <= _MAYBE_EMPTY}
-        readable = [each for unit in library.units for each in unit.objects if has_readable_kernels(each)]
-        left, streams = _SAMPLE_BYTES, set()
-        for found in sorted(readable, key=lambda each: (each not in probes, entry_of(each).stream.size)):
-            stream = entry_of(found).stream
-            cost = _COST_OF_AN_OBJECT + (0 if stream in streams else stream.size)
-            if cost <= left:
-                left -= cost
-                streams.add(stream)
-                wanted.add(found)
-        self.learn(wanted)
-        # A fatbinary in a file of its own has no section name to say that it awaits a device link.
+    def sample(self, libraries: Sequence[Library]) -> None:
+        # All at once, since one library's sample is too little to keep every core busy.
+        probes = {library: set(filter(None, map(_probe, library.units))) for library in libraries}
+        self.learn(found for library in libraries for found in _sample_of(library, probes[library]))
+        for library in libraries:
+            self._follow_up(library, probes[library])
+
+    def _follow_up(self, library: Library, probes: set[CodeObject]) -> None:
+        smallest = min(probes, key=lambda probe: (probe.decoded_bytes or 0, probe.id), default=None)
+        self._stand_ins |= {unit: smallest for unit in library.units if smallest}
+
+        # Only a container outside any section has nothing but its images to say that it awaits a device link.
+        has_sections = any(unit.registered for unit in library.units)
+        asked = {} if has_sections else {unit: _probe(unit, "machine") for unit in library.units if not unit.pooled}
+        self.learn(filter(None, asked.values()))
         waiting = {
-            unit
-            for unit in library.units
-            if not unit.pooled
-            and any((known := self._learned.get(each)) and known.relocatable for each in unit.objects)
+            unit for unit, probe in asked.items() if probe and (known := self._learned[probe]) and known.relocatable
         }
         library.units = [unit for unit in library.units if unit not in waiting]
         library.has_link_only_code |= bool(waiting)
 
-    def counts(self, unit: Unit) -> bool:
-        """Whether there is anything in it to load. An image that was too large to sample is taken to hold something."""
-        probe = _probe(unit)
-        if probe is None or self._learned.get(probe) is None:
-            return True
-        learned = [self._learned.get(each) for each in unit.objects]
-        unseen = any(
-            known is None and (each.decoded_bytes or 0) > _MAYBE_EMPTY
-            for each, known in zip(unit.objects, learned, strict=True)
+        # An image with nothing in it does not speak for its neighbours, since code can be conditional on the target.
+        self.learn(
+            image for unit in library.units if _is_small(unit) and not self._holds(unit) for image in unit.objects
         )
-        return unseen or any(known and (known.first_kernels or known.has_data) for known in learned)
+
+    def _holds(self, unit: Unit, *, data_too: bool = True) -> bool:
+        """Whether any image that has been decoded so far has something in it, or could not be read."""
+        learned = [self._learned[image] for image in unit.objects if image in self._learned]
+        return any(known is None or known.first_kernels or (data_too and known.has_data) for known in learned)
+
+    def counts(self, unit: Unit) -> bool:
+        """Whether there may be anything in it to load. The answer does not depend on what else has been decoded."""
+        return not _is_small(unit) or self._holds(unit)
+
+    def _holds_on_a_closer_look(self, unit: Unit, *, data_too: bool) -> bool:
+        for image in sorted(unit.objects, key=lambda image: image.decoded_bytes or 0):
+            if not self._holds(unit, data_too=data_too):
+                self.learn([image])
+        return self._holds(unit, data_too=data_too)
+
+    def has_kernels(self, unit: Unit) -> bool:
+        return self._holds_on_a_closer_look(unit, data_too=False)
+
+    def empty_before_the_first_full(self, units: Iterable[Unit]) -> list[Unit]:
+        """Looks no further than it takes to find that some unit holds something."""
+        return list(takewhile(lambda unit: not self._holds_on_a_closer_look(unit, data_too=True), units))
+
+    def likeness(self, unit: Unit) -> Hashable:
+        """Equal for containers that load alike on every GPU, whatever kernels they hold."""
+        images = []
+        for image in unit.objects:
+            known, entry = self._learned.get(image), entry_of(image)
+            if known is None or unit.searched:
+                return unit
+            inside = known.version, known.toolkit, bool(known.first_kernels), known.has_data
+            images.append(
+                (
+                    image.kind,
+                    image.target,
+                    image.version,
+                    entry.stream.codec,
+                    entry.start is None,
+                    entry.packaging,
+                    inside,
+                )
+            )
+        return unit.registered, tuple(images)
+
+    def shows_need(self, unit: Unit, device: str) -> bool:
+        """Whether its code uses what the GPU of this target lacks."""
+        for image in unit.objects:
+            if uses_newer := kind_of(image).uses_newer:
+                return any(result for _, result in self._inventory.map([image], partial(_uses, uses_newer, device)))
+        return False
 
     def first_kernels(self, unit: Unit) -> tuple[str, ...]:
         self.learn(filter(None, [_probe(unit)]))
+        probe = _probe(unit)
+        if probe and (known := self._learned[probe]) and known.first_kernels:
+            return known.first_kernels
         return next(
             (
                 known.first_kernels
-                for each in unit.objects
-                if (known := self._learned.get(each)) and known.first_kernels
+                for image in unit.objects
+                if (known := self._learned.get(image)) and known.first_kernels
             ),
             (),
         )
@@ -99,13 +145,18 @@ class Facts:
             names[owners[found]].update(kernel.name for kernel in contents.kernels)
         return names
 
-    def ptx_version(self, found: CodeObject) -> str | None:
+    def version(self, found: CodeObject) -> str | None:
         if found.version is None:
             self.learn([found])
         known = self._learned.get(found)
         return (known and known.version) or found.version
 
-    def toolkit(self, found: CodeObject, unit: Unit) -> tuple[int, int] | None:
+    def sampled_version(self, found: CodeObject, unit: Unit, *, exactly: bool) -> str | None:
+        """The format version of machine code. Its container's cheapest image stands in, or else its library's."""
+        stand_in = _probe(unit, "machine") if exactly else self._stand_ins.get(unit)
+        return found.version or (self.version(stand_in) if stand_in and stand_in.kind == found.kind else None)
+
+    def toolkit(self, found: CodeObject, unit: Unit) -> Version | None:
         """The toolkit that made a cubin. For one that was not sampled, another from the same compile stands in."""
         if known := self._learned.get(found):
             return known.toolkit
@@ -113,29 +164,61 @@ class Facts:
             self._toolkits[unit] = self._unit_toolkit(found, unit)
         return self._toolkits[unit]
 
-    def _unit_toolkit(self, found: CodeObject, unit: Unit) -> tuple[int, int] | None:
-        from gpubin.vendors.nvidia import cubin
-
+    def _unit_toolkit(self, found: CodeObject, unit: Unit) -> Version | None:
         if sampled := [known.toolkit for each in unit.objects if (known := self._learned.get(each)) and known.toolkit]:
             return max(sampled)
-        entry = entry_of(found)
+        entry, from_start = entry_of(found), kind_of(found).toolkit_from_start
         try:
             if entry.start is None and not entry.problem and found.compression in ("none", "zstd"):
                 start = (
                     entry.stream.span.peek(4096) if found.compression == "none" else decode_start(entry.stream, 4096)
                 )
-                if toolkit := cubin.toolkit_from_start(start):
+                if from_start and (toolkit := from_start(start)):
                     return toolkit
         except ReadError as error:
             self._inventory.report(error.problem)
         smallest = min(
-            (each for each in unit.objects if each.kind == "cubin"), key=lambda each: each.decoded_bytes or 0
+            (each for each in unit.objects if each.kind == found.kind), key=lambda each: each.decoded_bytes or 0
         )
         self.learn([smallest])
         known = self._learned[smallest]
         return known.toolkit if known else None
 
 
-def _probe(unit: Unit) -> CodeObject | None:
+def _essentials(contents: Contents) -> Learned:
+    # One more than a failure names, to tell whether there are more.
+    own = (kernel.name for kernel in contents.kernels if not is_boilerplate(kernel.name))
+    names = tuple(islice(own, KERNELS_NAMED + 1)) or tuple(kernel.name for kernel in contents.kernels[:1])
+    return Learned(names, contents.has_data, contents.version, contents.toolkit, contents.relocatable)
+
+
+def _learn(payload: Payload) -> Learned:
+    return _essentials(decoding.contents(Detail(resources=False), payload))
+
+
+def _sample_of(library: Library, probes: set[CodeObject]) -> set[CodeObject]:
+    wanted = {probe for probe in probes if (probe.decoded_bytes or 0) <= _MAYBE_EMPTY}
+    readable = [each for unit in library.units for each in unit.objects if has_readable_kernels(each)]
+    left, streams = _SAMPLE_BYTES, set()
+    for found in sorted(readable, key=lambda each: (each not in probes, entry_of(each).stream.size)):
+        stream = entry_of(found).stream
+        cost = _COST_OF_AN_OBJECT + (0 if stream in streams else stream.size)
+        if cost <= left:
+            left -= cost
+            streams.add(stream)
+            wanted.add(found)
+    return wanted
+
+
+def _probe(unit: Unit, role: str | None = None) -> CodeObject | None:
     """The cheapest image that can stand for the unit."""
-    return min(filter(has_readable_kernels, unit.objects), key=lambda each: each.decoded_bytes or 0, default=None)
+    readable = (image for image in unit.objects if has_readable_kernels(image) and role in (None, kind_of(image).role))
+    return min(readable, key=lambda image: image.decoded_bytes or 0, default=None)
+
+
+def _is_small(unit: Unit) -> bool:
+    return all((image.decoded_bytes or 0) <= _MAYBE_EMPTY for image in unit.objects) and _probe(unit) is not None
+
+
+def _uses(uses_newer: Callable[[memoryview, str], bool], device: str, payload: Payload) -> bool:
+    return uses_newer(payload.span.view(), device)

@@ -6,14 +6,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from gpubin import registry
+from gpubin.analysis.check.caches import cache_folders
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject
+from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.model import Location
-
-# A device link consumes these. No runtime loads them.
-LINK_ONLY_KINDS = ("ltoir", "relocatable-ptx", "bitcode")
-_FROM_TARGET_FOLDER = re.compile(r"(?:^|[/\\])[^/\\]*(?:gfx\d|sm_?\d\d|compute_\d\d)[^/\\]*(?:[/\\].*)?$", re.DOTALL)
 
 
 class Unit(Struct, eq=False):
@@ -23,6 +21,11 @@ class Unit(Struct, eq=False):
     searched: bool = False
     pooled: bool = False
     """Objects for one architecture each, among which the program itself chooses."""
+    registered: bool = False
+    """In a section of a library, whose runtime registers it. That section also shows that it awaits no link."""
+    device_linked: bool = False
+    is_string: bool = False
+    """A module that the library keeps as text among its data."""
 
 
 class Library(Struct, eq=False):
@@ -30,28 +33,39 @@ class Library(Struct, eq=False):
     parts: list[Part] = []
     units: list[Unit] = []
     has_link_only_code: bool = False
+    is_cache: bool = False
+    """A compiler's cache, which is filled again on a miss, and so stops no GPU."""
 
 
 def _one_architecture(objects: Iterable[CodeObject]) -> bool:
-    return len({re.sub(r"^[a-z]+_|(?<=\d)[af]$|:.*", "", each.target or "") for each in objects}) == 1
+    index = registry.index()
+    owners = {target: index.vendor_of(target) for target in {found.target or "" for found in objects}}
+    return len({vendor.architecture(target) if vendor else target for target, vendor in owners.items()}) == 1
+
+
+def _above_target_folders(folder: str) -> str:
+    return re.sub(rf"(?s)(?:^|[/\\])[^/\\]*(?:{registry.index().any_target})[^/\\]*(?:[/\\].*)?$", "", folder)
+
+
+def _is_loose(container: Container) -> bool:
+    if container.format is None or container.is_outsourced:
+        return True
+    return container.format.comes_in_sets and _one_architecture(container.objects)
 
 
 def _set_location(part: Part, folders: list[str]) -> Location | None:
     """The folder whose set this part belongs to, if it is a loose object. Folders named after targets count as one."""
-    loose = part.format == "gpu" and all(
-        each.format in ("bare", "kpack") or (each.format != "fatbin" and _one_architecture(each.objects))
-        for each in part.containers
-    )
+    loose = part.is_gpu_file and all(map(_is_loose, part.containers))
     location = part.location
     if not loose or part.library is not part:
         return None
     if location.member is not None:
         archive, mark, name = location.member.rpartition("!")
-        folder = _FROM_TARGET_FOLDER.sub("", name.rpartition("/")[0])
+        folder = _above_target_folders(name.rpartition("/")[0])
         return Location(location.file, (archive + mark + folder).removesuffix("!") or None)
     for root in folders:
         if location.file.startswith(os.path.join(root, "")):
-            inner = _FROM_TARGET_FOLDER.sub("", os.path.dirname(location.file[len(os.path.join(root, "")) :]))
+            inner = _above_target_folders(os.path.dirname(location.file[len(os.path.join(root, "")) :]))
             return Location(os.path.join(root, inner) if inner else root)
     return None
 
@@ -63,35 +77,47 @@ def libraries(inventory: Inventory) -> list[Library]:
     claimed = {container for containers in moved.values() for container in containers}
     found: dict[Part | Location, Library] = {}
     pools: dict[tuple[Library, bool], Unit] = {}
+    caches = cache_folders(parts, folders)
+    cached: dict[Location, Library] = {}
     for part in parts:
         own = [container for container in part.containers if container not in claimed]
         if not own and part not in moved:
             continue
-        folder = _set_location(part, folders)
-        library = found.setdefault(folder or part.library, Library(part.library.location))
+        if folder := caches.get(part):
+            library = cached.setdefault(folder, Library(folder, is_cache=True))
+        else:
+            folder = _set_location(part, folders)
+            library = found.setdefault(folder or part.library, Library(part.library.location))
         library.parts.append(part)
         if folder is not None and len(library.parts) > 1:
             library.location = folder
         library.units += _merged_by_key(moved.get(part, []))
+        was_linked = any(container.relocatable for container in own)
         for container in own:
-            loadable = [each for each in container.objects if each.kind not in LINK_ONLY_KINDS]
+            loadable = [each for each in container.objects if kind_of(each).role != "link"]
             if container.relocatable or not loadable:
                 library.has_link_only_code |= bool(container.objects)
                 continue
             searched = container.found_by == "search"
-            if folder is None and not (searched and _one_architecture(loadable)):
-                library.units.append(Unit(loadable, searched))
+            if searched and container.format is None and kind_of(loadable[0]).is_text:
+                if not container.entries[0].is_probe:
+                    library.units.append(Unit(loadable, searched, is_string=True))
+            elif folder is None and not (searched and _one_architecture(loadable)):
+                registered = container.found_by == "section"
+                # A device link leaves its inputs in the file, and makes machine code only.
+                linked = registered and was_linked and all(kind_of(image).role == "machine" for image in loadable)
+                library.units.append(Unit(loadable, searched, registered=registered, device_linked=linked))
             elif (library, searched) in pools:
                 pools[library, searched].objects += loadable
                 pools[library, searched].pooled = True
             else:
                 pools[library, searched] = Unit(loadable, searched)
                 library.units.append(pools[library, searched])
-    return _lone_objects_together(found, folders)
+    return [*_lone_objects_together(found, folders), *cached.values()]
 
 
 def _lone_objects_together(found: dict[Part | Location, Library], folders: list[str]) -> list[Library]:
-    """Triton gives each object its own folder. Neighbours built for the same targets get one verdict between them."""
+    """Objects may have a folder each. Neighbours built for the same targets get one verdict between them."""
     together: dict[object, Library] = {}
     for place, library in found.items():
         parent = _parent(place, folders) if isinstance(place, Location) and len(library.parts) == 1 else None
@@ -115,7 +141,7 @@ def _parent(folder: Location, inputs: list[str]) -> Location | None:
 
 
 def _merged_by_key(archived: list[Container]) -> list[Unit]:
-    """One bundle's images can be spread over several kpack archives."""
+    """One bundle's images can be spread over several archives."""
     by_key: dict[str | None, Unit] = {}
     for container in archived:
         by_key.setdefault(container.entries[0].label, Unit([])).objects += container.objects

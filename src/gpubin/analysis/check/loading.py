@@ -3,80 +3,106 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpubin.analysis.check.evidence import Facts
+from gpubin.analysis.check.evidence import Evidence
+from gpubin.analysis.check.gpus import vendor_of
 from gpubin.analysis.check.libraries import Unit
-from gpubin.inventory.objects import CodeObject
-from gpubin.model import Fit, Gpu
-from gpubin.vendors.amd import compat as amd
-from gpubin.vendors.nvidia import compat as cuda
-
-_JIT_KINDS = ("ptx", "spirv")
+from gpubin.inventory.objects import CodeObject, entry_of, kind_of
+from gpubin.model import Fit, Gpu, Kind, Loads, Version
+from gpubin.vendors.interface import DriverNeed, Image, Software, Vendor
 
 
 class Outcome(NamedTuple):
-    result: str
-    """`native`, `jit`, `fails` or `unknown`."""
+    result: Loads
     image: CodeObject | None = None
     """The image that the runtime picks, even if the driver then refuses it."""
-    need: cuda.DriverNeed | None = None
+    need: DriverNeed | None = None
     why: tuple[str, ...] = ()
 
 
 @lru_cache(maxsize=4096)
-def _fit(kind: str, target: str | None, vendor: str, device: str, toolkit: tuple[int, int] | None) -> Fit:
+def _fit(
+    vendor: Vendor, kind: Kind, target: str | None, packaging: str | None, device: str, toolkit: Version | None
+) -> Fit:
     if target is None:
         return Fit(None, f"{kind} code has an unknown target")
-    if vendor == "nvidia" and kind in ("cubin", "ptx"):
-        return cuda.fit(target, device, toolkit)
-    if vendor == "amd" and kind in ("amdgpu", "spirv"):
-        return amd.fit(target, device)
-    return Fit(None, f"{target} is {kind} code, which has no published load rule")
+    return vendor.fit(Image(kind, target, toolkit=toolkit, packaging=packaging), device)
 
 
-def fits(unit: Unit, gpu: Gpu, facts: Facts) -> list[tuple[CodeObject, Fit]]:
-    """Every image for the GPU's vendor, in the runtime's order of preference: machine code first, then nearest."""
-    found = []
+def fits(unit: Unit, gpu: Gpu, evidence: Evidence) -> list[tuple[CodeObject, Fit]]:
+    """Every image for the GPU's vendor, in the runtime's order of preference."""
+    found, vendor = [], vendor_of(gpu)
     for image in unit.objects:
         if image.vendor in (gpu.vendor, None):
-            fit = _fit(image.kind, image.target, gpu.vendor, gpu.target, None)
-            if fit.runs is None and image.kind == "cubin":
-                fit = _fit(image.kind, image.target, gpu.vendor, gpu.target, facts.toolkit(image, unit))
+            fit = _fit(vendor, image.kind, image.target, entry_of(image).packaging, gpu.target, None)
+            if fit.runs is None and kind_of(image).toolkit_from_start:
+                fit = _fit(
+                    vendor,
+                    image.kind,
+                    image.target,
+                    entry_of(image).packaging,
+                    gpu.target,
+                    evidence.toolkit(image, unit),
+                )
             found.append((image, fit))
-    return sorted(found, key=lambda pair: cuda.preference(pair[0].target, pair[1], jit=is_jit(pair[0])))
+    return sorted(found, key=lambda pair: vendor.preference(kind_of(pair[0]), pair[0].target, pair[1]))
 
 
 def is_jit(image: CodeObject) -> bool:
-    return image.kind in _JIT_KINDS
+    return kind_of(image).role == "jit"
 
 
-def _need(image: CodeObject, unit: Unit, facts: Facts) -> cuda.DriverNeed:
-    return cuda.driver_need(
-        ptx_version=facts.ptx_version(image) if image.kind == "ptx" else None,
-        toolkit=facts.toolkit(image, unit) if image.kind == "cubin" else None,
-        codec=image.compression,
-        grouped=image.decoded_offset is not None,
-    )
+def _described(image: CodeObject, unit: Unit, gpu: Gpu, evidence: Evidence) -> Image:
+    toolkit = version = None
+    if kind_of(image).toolkit_from_start:
+        toolkit = evidence.toolkit(image, unit)
+    elif is_jit(image):
+        version = evidence.version(image)
+    else:
+        version = evidence.sampled_version(image, unit, exactly=gpu.release is not None)
+    grouped, packaging = image.decoded_offset is not None, entry_of(image).packaging
+    return Image(image.kind, image.target, version, toolkit, image.compression, grouped, packaging, unit.registered)
 
 
-def load(unit: Unit, gpu: Gpu, facts: Facts) -> Outcome:
-    candidates = fits(unit, gpu, facts)
+def _newest_level(gpu: Gpu, software: Software) -> tuple[int | None, str]:
+    """The newest driver or runtime that the GPU can have, and a clause that says so."""
+    if (level := software.installed(gpu)) is not None:
+        return level, f"not {software.spell(level)}"
+    last = software.supporting(gpu.target)[1]
+    return last, f"and this GPU's last is {software.spell(last or 0)}"
+
+
+def load(unit: Unit, gpu: Gpu, evidence: Evidence) -> Outcome:
+    candidates = fits(unit, gpu, evidence)
     usable = [image for image, fit in candidates if fit.runs]
     if not usable:
         doubts = [fit.why for _, fit in candidates if fit.runs is None]
-        return Outcome("unknown" if doubts else "fails", why=tuple(doubts or (fit.why for _, fit in candidates)))
-    image = usable[0]
-    result = "jit" if is_jit(image) else "native"
-    if gpu.vendor != "nvidia":
+        return Outcome("unknown" if doubts else "none", why=tuple(doubts or (fit.why for _, fit in candidates)))
+    image, software = usable[0], vendor_of(gpu).software
+    result: Loads = "jit" if is_jit(image) else "native"
+    if software is None:
         return Outcome(result, image)
 
-    need = _need(image, unit, facts)
-    if gpu.driver is None or (need.exact and gpu.driver >= need.at_least):
+    need = software.need(_described(image, unit, gpu, evidence))
+    level, limit = _newest_level(gpu, software)
+    if level is None or (level >= need.at_least and (need.exact or software.installed(gpu) is None)):
         return Outcome(result, image, need)
-    if gpu.driver >= need.at_least:
-        return Outcome("unknown", image, need, (f"it is not known which driver {need.cause} needs",))
-    why = f"{need.cause} needs driver {need.at_least} or newer, not {gpu.driver}"
-    if any(_need(other, unit, facts).at_least <= gpu.driver for other in usable[1:]):
-        return Outcome(
-            "unknown", image, need, (why, "it is not documented whether the driver then tries another image")
-        )
-    return Outcome("fails", image, need, (why,))
+    if level >= need.at_least:
+        return Outcome("unknown", image, need, (f"it is not known which {software.name} {need.cause} needs",))
+    why = f"{need.cause} needs {software.name} {software.spell(need.at_least)} or newer, {limit}"
+    if doubt := software.doubt(gpu):
+        return Outcome("unknown", image, need, (why, doubt))
+    if any(software.need(_described(other, unit, gpu, evidence)).at_least <= level for other in usable[1:]):
+        doubt = f"it is not documented whether {'the ' * software.is_driver}{software.name} then tries another image"
+        return Outcome("unknown", image, need, (why, doubt))
+    return Outcome("none", image, need, (why,))
+
+
+def refused_runtime(unit: Unit, gpu: Gpu, evidence: Evidence) -> DriverNeed | None:
+    """What the runtime that registers the unit needs, if the machine has less. It then fails before anything loads."""
+    software = vendor_of(gpu).software
+    level = _newest_level(gpu, software)[0] if software else None
+    own = [image for image in unit.objects if image.vendor == gpu.vendor]
+    if software is None or level is None or not own:
+        return None
+    need = software.runtime_need(_described(min(own, key=is_jit), unit, gpu, evidence))
+    return need if need and need.at_least > level else None

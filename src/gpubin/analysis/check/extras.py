@@ -1,0 +1,57 @@
+"""Whole libraries that a package keeps for certain GPUs, beside a general one that serves the rest.
+
+The package's own code decides whether to call such a library, so this is an inference, like that about variants.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from gpubin.analysis.check.evidence import Evidence
+from gpubin.analysis.check.gpus import vendor_of
+from gpubin.analysis.check.libraries import Library
+from gpubin.analysis.check.loading import fits, is_jit
+from gpubin.analysis.check.verdicts import Verdict
+from gpubin.model import Gpu
+
+FOR_NEWER_GPUS = "an extra that does not count, since it is only for features of newer GPUs"
+_MAY_BE_UNUSED = "it is built for features of other GPUs, and its package, which supports this one, may never call it"
+# Finding an instruction means decoding, and a library that needs one uses it nearly everywhere.
+_CONTAINERS_ASKED = 3
+
+
+def allowed_for(rows: Mapping[Library, Verdict], gpu: Gpu, evidence: Evidence) -> dict[Library, Verdict]:
+    """New rows for the libraries that have nothing for the GPU, and that their package may well do without."""
+    vendor, found = vendor_of(gpu), {}
+    for library, row in rows.items():
+        if row.verdict != "none" or not row.decides or not _has_general_sibling(row, rows, gpu):
+            continue
+        if any(fit.runs for unit in library.units for _, fit in fits(unit, gpu, evidence)):
+            continue  # It is meant for this GPU, and the driver refuses it.
+        if all(vendor.is_specific(target) and vendor.is_newer(target, gpu.target) for target in row.has):
+            found[library] = structs.replace(row, decides=False, reason=f"{FOR_NEWER_GPUS}; {row.reason}")
+        elif _needs_features(library, gpu, evidence):
+            # Packages do call such code by mistake, above all on GPUs that came out after it.
+            found[library] = structs.replace(row, verdict="unknown", reason=f"{_MAY_BE_UNUSED}; {row.reason}")
+    return found
+
+
+def _has_general_sibling(row: Verdict, rows: Mapping[Library, Verdict], gpu: Gpu) -> bool:
+    """Whether a library of the same package loads, has machine code for the GPU, and spans this one's generations."""
+    generation = vendor_of(gpu).generation
+    for library, other in rows.items():
+        if row.package and other.package == row.package and other.decides and other.verdict in ("native", "jit"):
+            images = [image for unit in library.units for image in unit.objects if image.vendor == gpu.vendor]
+            built = {image.target for image in images if image.target and not is_jit(image)}
+            if built & set(other.uses) and set(map(generation, row.has)) <= set(map(generation, built)):
+                return True
+    return False
+
+
+def _needs_features(library: Library, gpu: Gpu, evidence: Evidence) -> bool:
+    vendor = vendor_of(gpu)
+    targets = ([image.target for image in unit.objects if image.vendor == gpu.vendor] for unit in library.units)
+    if all(any(target and vendor.is_specific(target) for target in own) for own in targets):
+        return True
+    largest = sorted(library.units, key=lambda unit: -sum(image.stored_bytes for image in unit.objects))
+    return any(evidence.shows_need(unit, gpu.target) for unit in largest[:_CONTAINERS_ASKED])
