@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from tests.analysis.diff.test_diff import KERNEL_RULES, compared
 from tests.support import compile
 from tests.support.cli import pick, rows
+from tests.support.diffing import KERNEL_RULES, compared
 
 nvcc, clang = compile.fatbin, compile.bundle
 START = 'extern "C" __global__ void k(volatile int* p) {'

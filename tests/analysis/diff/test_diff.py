@@ -1,7 +1,5 @@
 """`diff`: what pairs with what, what it prints, and published releases."""
 
-import json
-
 import pytest
 
 from gpubin.analysis.diff.pairing import pair_names
@@ -9,27 +7,7 @@ from tests.support import corpus
 from tests.support.builders import cuda, hosts, raw
 from tests.support.builders.cuda import Function
 from tests.support.cli import SAMPLES, pick, rows, run, save
-
-KERNEL_RULES = "lost-gpu,driver,stack,spills,registers,shared"
-
-
-def compared(old, new, *flags):
-    result = run("diff", old, new, *flags, "--format", "json")
-    assert result.out, result.err
-    document = json.loads(result.out)
-    return document | document["summary"] | {"code": result.code}
-
-
-def changes(result, change):
-    return [row for row in result["rows"] if row["change"] == change]
-
-
-def fatbins(*units, sm=80):
-    return b"".join(cuda.fatbin(cuda.entry(cuda.cubin(sm, functions), sm)) for functions in units)
-
-
-def pair(folder, old, new):
-    return save(folder, old, "before.bin"), save(folder, new, "after.dat")
+from tests.support.diffing import KERNEL_RULES, changes, compared, fatbins, pair
 
 
 @pytest.mark.parametrize(
@@ -68,6 +46,31 @@ def test_renamed_libraries_pair(tmp_path, old, new):
 )
 def test_different_libraries_do_not_pair(old, new):
     assert set(pair_names([old, "same"], [new, "same"])) == {("same", "same"), (old, None), (None, new)}
+
+
+def _release(folder, version, changed=None):
+    for python in ("311", "312"):
+        for machine in ("x86_64", "aarch64"):
+            data = changed if changed and (python, machine) == ("312", "x86_64") else USUAL
+            members = {f"p/_C.cpython-{python}-{machine}-linux-gnu.so": data, "p/libother.so": cuda.library(90)}
+            save(folder, hosts.wheel(members), f"p-{version}-cp{python}-cp{python}-manylinux_2_28_{machine}.whl")
+    return folder
+
+
+def _built(registers, *targets):
+    entries = (cuda.entry(cuda.cubin(sm, [Function("scan", registers)]), sm) for sm in targets)
+    return hosts.elf({".nv_fatbin": cuda.fatbin(*entries)})
+
+
+USUAL = _built(32, 80, 90)
+
+
+@pytest.mark.parametrize(("changed", "rule"), [(_built(64, 80, 90), "registers"), (_built(32, 90), "lost-gpu")])
+def test_each_wheel_of_a_release_is_compared_with_its_counterpart(changed, rule, tmp_path):
+    old, same = _release(tmp_path / "old", "1.0"), _release(tmp_path / "same", "1.1")
+    result = compared(old, same)
+    assert set(pick(result["rows"], "change")) <= {"size-changed"} and result["kernels"]["identical"] == 12
+    assert run("diff", old, _release(tmp_path / "new", "1.1", changed), "--fail-on", rule)[0] == 1
 
 
 def test_kernels_are_multisets_in_any_order(tmp_path):

@@ -2,20 +2,19 @@
 
 import gzip
 import json
-from pathlib import Path
 
 import msgspec
 import pytest
 
 from gpubin.analysis.diff import baseline
 from gpubin.io.limits import Limits
-from tests.support import corpus
+from tests.support import ROOT, corpus
 from tests.support.builders import cuda, hosts
 from tests.support.cli import SAMPLES, run, save
 
 DEMO = SAMPLES.parents[1] / "examples/libdemo.so"
 # Written by the first release. It is never made again: every later release must read it.
-STORED = Path(__file__).parents[2] / "stored/libdemo.v1.json"
+STORED = ROOT / "tests/stored/libdemo.v1.json"
 
 
 def snapshot(source, out, *flags, code=0):
@@ -154,3 +153,9 @@ def test_a_snapshot_is_not_taken_for_a_build(tmp_path):
     assert run("snapshot", DEMO, "-o", tmp_path / "one").code == 0
     result = run("snapshot", tmp_path / "one", "-o", tmp_path / "two")
     assert (result.code, "already a snapshot" in result.err, (tmp_path / "two").exists()) == (2, True, False)
+
+
+def test_version_2_loads_whole_and_equals_its_source():
+    path = ROOT / "tests/stored/libdemo.v2.json"
+    assert contains(json.loads(msgspec.json.encode(baseline.load(path, Limits()))), json.loads(path.read_text()))
+    assert compared(path, DEMO)["rows"] == []

@@ -1,84 +1,93 @@
 """What `diff` compares, and the snapshot file that stores it.
 
-These records are the file format. Every later release must read what an earlier one wrote: add fields with defaults,
-at the end, or raise the version and convert in `load`.
+These records are the file format, and every later release must read what an earlier one wrote. A snapshot names the
+kernel fields that it holds, so a new field needs no new version. Version 1 did not, and always held `_V1_FIELDS`.
 """
 
 import gzip
 import os
 import re
 import zlib
+from types import GenericAlias
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, cast
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType, structs
 
-from gpubin.analysis.check.verdicts import RANKS
 from gpubin.errors import InputError
+from gpubin.fields import KERNEL_FIELDS
 from gpubin.inventory.paths import cannot_open, shown
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
-from gpubin.model import Problem
+from gpubin.model import Loads, Problem
 
-FORMAT, VERSION = "gpubin-snapshot", 1
+FORMAT, VERSION = "gpubin-snapshot", 2
+_V1_FIELDS = (
+    *("code_hash", "code_bytes", "registers", "stack_bytes", "shared_bytes", "param_bytes", "max_threads", "spills"),
+    *("scalar_registers", "accumulator_registers", "dynamic_stack", "required_threads", "cluster_size"),
+)
+DEBUG_LEVELS = ("none", "lineinfo", "full")
 _LARGEST_PLAIN = 1 << 20
 _GZIP = b"\x1f\x8b"
 _OPENING = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"')
 
 
-class Build(Struct, frozen=True, array_like=True, gc=False):
-    """One kernel, as compiled for one target."""
-
-    target: str
-    code_hash: str | None
-    code_bytes: int | None
-    registers: int | None
-    stack_bytes: int | None
-    shared_bytes: int | None
-    param_bytes: int | None
-    max_threads: int | None = None
-    spills: int | None = None
-    scalar_registers: int | None = None
-    accumulator_registers: int | None = None
-    dynamic_stack: bool = False
-    required_threads: tuple[int, int, int] | None = None
-    cluster_size: tuple[int, int, int] | None = None
+Record: TypeAlias = tuple[Any, ...]
+"""One kernel, as compiled for one target: that target, then a value for each of the baseline's `fields`."""
+_R = TypeVar("_R")
 
 
-class Library(Struct, frozen=True):
+class StoredLibrary(Struct, Generic[_R], frozen=True):
     name: str
     targets: tuple[str, ...]
     ptx_version: str | None
     """The newest."""
-    kernels: tuple[tuple[str, tuple[Build, ...]], ...]
+    kernels: tuple[tuple[str, tuple[_R, ...]], ...]
+    unlinked: tuple[tuple[tuple[str, ...], tuple[int, ...]], ...] | None = None
+    """The records that await a device link: lists of targets, each with its places in `kernels`. Not in version 1."""
+    debug: Literal["none", "lineinfo", "full"] | None = None
+    """The most that any of its code has."""
 
 
 class Loading(Struct, frozen=True):
-    """What `check` said of one library, or set of loose objects, by GPU target."""
+    """What `check` said of one library, or set of loose objects, by GPU target, under the rules of that release."""
 
     name: str
-    verdicts: dict[str, str]
+    verdicts: dict[str, Loads]
     drivers: dict[str, int]
 
 
-class Baseline(Struct, frozen=True, kw_only=True):
-    format: str = FORMAT
-    version: int = VERSION
+class StoredPackage(Struct, frozen=True):
+    """One of several packages. The names of its libraries start with its own and `!`."""
+
+    name: str
     stored_bytes: int
     download_bytes: int | None
-    """The size of the inputs, when they are all wheels or zips."""
+
+
+class Baseline(Struct, Generic[_R], frozen=True, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    fields: tuple[str, ...] = _V1_FIELDS
+    stored_bytes: int
+    download_bytes: int | None
+    """The size of the inputs, when they are all packages."""
+    packages: tuple[StoredPackage, ...] | UnsetType = UNSET
+    """Left out for a single input, and by releases that had no `gate`."""
     gpus: dict[str, str]
     """The GPU targets that were known, with a product's name for each."""
     problems: tuple[Problem, ...]
     loading: tuple[Loading, ...]
-    libraries: tuple[Library, ...]
+    libraries: tuple[StoredLibrary[_R], ...]
 
 
 class _Label(Struct):
     format: str
     version: int
+    fields: tuple[str, ...] = _V1_FIELDS
 
 
-def encode(baseline: Baseline) -> bytes:
+def encode(baseline: Baseline[Record]) -> bytes:
     """JSON with a line for each kernel, so that a commit shows what changed; gzipped once too large to read anyway."""
     # A quote inside a name is escaped, so these sequences occur only between records.
     text = (
@@ -88,22 +97,62 @@ def encode(baseline: Baseline) -> bytes:
     return text if len(text) <= _LARGEST_PLAIN else gzip.compress(text, 6, mtime=0)
 
 
-def _checked(baseline: Baseline) -> Baseline:
+def is_record(kind: object) -> bool:
+    """A record of counts is stored as a list, without its names."""
+    return hasattr(kind, "__struct_fields__")
+
+
+def _typed(fields: tuple[str, ...]) -> Any:
+    """The type of a baseline with these fields. One that a later release added is carried along, and never compared."""
+    declared = [KERNEL_FIELDS[name].type if name in KERNEL_FIELDS else None for name in fields]
+    values = [Any if kind is None else (tuple[int, ...] if is_record(kind) else kind) | None for kind in declared]
+    return cast(Any, Baseline)[GenericAlias(tuple, (str, *values))]
+
+
+def narrowed(baseline: Baseline[Record], fields: tuple[str, ...]) -> Baseline[Record]:
+    """With only these kernel fields, in this order."""
+    if fields == baseline.fields:
+        return baseline
+    places = [0, *(1 + baseline.fields.index(name) for name in fields)]
+
+    def kept(records: tuple[Record, ...]) -> tuple[Record, ...]:
+        return tuple(tuple(record[place] for place in places) for record in records)
+
+    libraries = [
+        structs.replace(library, kernels=tuple((name, kept(records)) for name, records in library.kernels))
+        for library in baseline.libraries
+    ]
+    return structs.replace(baseline, fields=fields, libraries=tuple(libraries))
+
+
+def _checked(baseline: Baseline[Record]) -> Baseline[Record]:
     """Damage that still parses, such as a bad merge, must not pass for a change in the code."""
     if baseline.format != FORMAT or baseline.version < 1:
         raise msgspec.ValidationError(f"there is no version {baseline.version} of {baseline.format!r}")
-    if not all(0 <= (size or 0) < 1 << 64 for size in (baseline.stored_bytes, baseline.download_bytes)):
+    sizes = [(baseline.stored_bytes, baseline.download_bytes)]
+    sizes += [(each.stored_bytes, each.download_bytes) for each in baseline.packages or ()]
+    if not all(0 <= (size or 0) < 1 << 64 for pair in sizes for size in pair):
         raise msgspec.ValidationError("a size is out of range")
-    if strange := {verdict for each in baseline.loading for verdict in each.verdicts.values()} - set(RANKS):
-        raise msgspec.ValidationError(f"{min(strange)!r} is not a verdict")
     for library in baseline.libraries:
-        used = {build.target for _, builds in library.kernels for build in builds}
+        used = {record[0] for _, records in library.kernels for record in records}
         if strange := used - {*library.targets, "unknown"}:
             raise msgspec.ValidationError(f"{min(strange)!r} is not among the targets of {library.name!r}")
+        if not all(0 <= place < len(library.kernels) for _, places in library.unlinked or () for place in places):
+            raise msgspec.ValidationError(f"{library.name!r} marks a kernel that it does not have")
     return baseline
 
 
-def load(path: StrPath, limits: Limits) -> Baseline | None:
+def looks_mangled(path: StrPath) -> bool:
+    """Whether a file that `load` does not recognise is empty, or was a snapshot before a merge or an editor."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(4096).replace(b"\0", b"")
+    except OSError:
+        return False
+    return not head.strip() or f'"{FORMAT}"'.encode() in head
+
+
+def load(path: StrPath, limits: Limits) -> Baseline[Record] | None:
     """None if the file is not a snapshot at all."""
     name = shown(os.fspath(path))
     if not os.path.isfile(path):
@@ -127,7 +176,7 @@ def load(path: StrPath, limits: Limits) -> Baseline | None:
             raise InputError(
                 f"{name}: snapshot version {label.version} is newer than this gpubin reads ({VERSION}); upgrade gpubin"
             )
-        return _checked(msgspec.json.decode(data, type=Baseline))
+        return _checked(msgspec.json.decode(data, type=_typed(label.fields)))
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{name}: the snapshot is damaged ({error}); make it again with `gpubin snapshot`") from None
     except OSError as error:

@@ -3,44 +3,29 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from gpubin.analysis.check.verdicts import RANKS, is_loss, overall
 from gpubin.analysis.diff import baseline
-from gpubin.analysis.diff.baseline import Baseline, Build, Library
+from gpubin.analysis.diff.baseline import DEBUG_LEVELS, Baseline, Record, StoredLibrary
+from gpubin.analysis.diff.change import Change as Change
+from gpubin.analysis.diff.gpus import gpu_changes
+from gpubin.analysis.diff.kernels import MEASURES, kernel_change
 from gpubin.analysis.diff.pairing import pair_kernels, pair_names
 from gpubin.analysis.diff.snapshot import capture
 from gpubin.errors import InputError, UsageError
+from gpubin.fields import COMPARED_FIELDS
 from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.inputs import Piped
+from gpubin.inventory.names import name_matcher
 from gpubin.inventory.select import Patterns, split_list
 from gpubin.io.units import parse_size
 from gpubin.model import Problem
 
-RULES = ("lost-gpu", "driver", "stack", "spills", "registers", "shared", "size")
-# The fields that each kind of kernel regression watches, worst kind first.
-_WATCHED = {
-    "stack": ("dynamic_stack", "stack_bytes"),
-    "spills": ("spills",),
-    "registers": ("registers", "accumulator_registers"),
-    "shared": ("shared_bytes",),
-    "code": ("code_bytes",),
-}
+RULES = ("lost-gpu", "driver", "stack", "spills", "registers", "shared", "occupancy", "fp64", "tensor", "debug", "size")
 _REMOVALS = ("library-removed", "target-removed", "kernel-removed", "gpu-lost")
 _ADDITIONS = ("library-added", "target-added", "kernel-added", "gpu-gained")
-
-
-class Change(Struct, frozen=True):
-    change: str
-    library: str | None = None
-    target: str | None = None
-    name: str | None = None
-    old: Any = None
-    new: Any = None
-    regressions: tuple[str, ...] = ()
-    """The kinds of regression that this is, by their `fail_on` names."""
 
 
 class Diff(Struct, frozen=True):
@@ -51,38 +36,57 @@ class Diff(Struct, frozen=True):
     failed: tuple[str, ...]
     """The `fail_on` rules that were hit."""
     problems: tuple[Problem, ...]
+    undecided: tuple[str, ...] = ()
+    """The `fail_on` rules that cannot be judged, because a side does not record what they watch."""
 
 
-def diff(old: Inputs | Binary, new: Inputs | Binary, *, fail_on: Patterns = None) -> Diff:
-    """Either side may be the path of a snapshot."""
-    rules = [_parse_rule(rule) for rule in split_list(fail_on)]
-    before, after = _baseline(old), _baseline(new)
+def diff(old: Inputs | Binary, new: Inputs | Binary, *, fail_on: Patterns = None, name: Patterns = None) -> Diff:
+    """Either side may be the path of a snapshot. `name` limits the kernels that are compared."""
+    written = split_list(fail_on)
+    # A misspelt rule is reported before gigabytes are read.
+    for rule in written:
+        parse_rule(rule)
+    return compare(_baseline(old), _baseline(new), fail_on=written, name=name)
+
+
+def compare(before: Baseline[Record], after: Baseline[Record], *, fail_on: list[str], name: Patterns = None) -> Diff:
+    rules = list(map(parse_rule, fail_on))
+    shared = tuple(field for field in COMPARED_FIELDS if field in before.fields and field in after.fields)
+    before, after = baseline.narrowed(before, shared), baseline.narrowed(after, shared)
     counts: Counter[str] = Counter()
-    rows = [*_size_changes(before, after), *_gpu_changes(before, after), *_driver_changes(before, after)]
-    rows += _library_changes(before, after, counts)
+    rows = [*_size_changes(before, after), *gpu_changes(before, after)]
+    ranked: list[tuple[Change, float]] = []
+    wanted = (lambda _: True) if name is None else name_matcher([name] if isinstance(name, str) else name)
+    rows += _library_changes(before, after, wanted, ranked, counts)
+    rows += [row for row, _ in sorted(ranked, key=_severity)]
     # What seems to be missing from a side that could not be read in full may be in the unread part.
     unsure = (*(_REMOVALS if after.problems else ()), *(_ADDITIONS if before.problems else ()))
-    rows = sorted((row for row in rows if row.change not in unsure), key=_severity)
+    unsure += ("gpu-changed",) if unsure else ()
+    rows = [row for row in rows if row.change not in unsure]
     counts.update(row.change for row in rows)
     kernels = {word: counts[f"kernel-{word}"] for word in ("added", "removed", "changed", "identical")}
-    failed = tuple(written for written, name, allowed in rules if any(_breaks(row, name, allowed) for row in rows))
-    return Diff(tuple(rows), kernels, failed, tuple(dict.fromkeys([*before.problems, *after.problems])))
+    failed = tuple(written for written, rule, allowed in rules if any(_breaks(row, rule, allowed) for row in rows))
+    undecided = tuple(rule for _, rule, _ in rules if rule not in failed and _undecided(rule, rows, before, after))
+    return Diff(tuple(rows), kernels, failed, tuple(dict.fromkeys([*before.problems, *after.problems])), undecided)
 
 
-def _baseline(source: Inputs | Binary) -> Baseline:
+def _baseline(source: Inputs | Binary) -> Baseline[Record]:
     with opened(source) as inventory:
         only = inventory.inputs[0] if len(inventory.inputs) == 1 else None
         if isinstance(only, str) and os.path.isfile(only):
             if stored := baseline.load(only, inventory.limits):
                 return stored
             # Taking a mangled snapshot for an empty binary would report everything as added.
-            part = next(inventory.parts())
-            if part.format == "other" and not part.containers:
-                raise InputError(f"{part.location.file}: not a snapshot, a binary or an archive; is it damaged?")
+            if not any(part.is_recognised or part.containers or part.problems for part in inventory.parts()):
+                raise InputError(f"{inventory.titles()[0]}: not a snapshot, a binary or an archive; is it damaged?")
+        elif isinstance(only, Piped) and not any(
+            part.is_recognised or part.containers or part.problems for part in inventory.parts()
+        ):
+            raise InputError("standard input is not a binary or an archive; a snapshot must be given as a file")
         return capture(inventory)
 
 
-def _parse_rule(written: str) -> tuple[str, str, float | int]:
+def parse_rule(written: str) -> tuple[str, str, float | int]:
     """The rule as written, its name, and the growth that it allows: a float is a fraction, an int is bytes."""
     name, colon, limit = written.partition(":")
     if name not in RULES or (colon and name != "size"):
@@ -98,7 +102,7 @@ def _breaks(row: Change, rule: str, allowed: float | int) -> bool:
     return rule != "size" or bool(row.new - row.old > (allowed * row.old if isinstance(allowed, float) else allowed))
 
 
-def _size_changes(old: Baseline, new: Baseline) -> Iterator[Change]:
+def _size_changes(old: Baseline[Record], new: Baseline[Record]) -> Iterator[Change]:
     sizes = {
         "download_bytes": (old.download_bytes, new.download_bytes),
         "stored_bytes": (old.stored_bytes, new.stored_bytes),
@@ -110,59 +114,21 @@ def _size_changes(old: Baseline, new: Baseline) -> Iterator[Change]:
             yield Change("size-changed", None, None, name, one, other, ("size",) if other > one and not index else ())
 
 
-def _gpu_changes(old: Baseline, new: Baseline) -> Iterator[Change]:
-    before, after = ({each.name: each for each in side.loading} for side in (old, new))
-    pairs = [(before[one], after[other]) for one, other in pair_names(list(before), list(after)) if one and other]
-    for target in _shared_gpus(old, new):
-        was, now = _overall(old, target), _overall(new, target)
-        # One library that already failed must not hide another that now does.
-        moves: list[tuple[str | None, str, str]] = [(None, was, now)]
-        moves += [(b.name, a.verdicts.get(target, "none"), b.verdicts.get(target, "none")) for a, b in pairs]
-        moves = [
-            move for move in moves if move[1] != move[2] and not ("unknown" in move and old.problems + new.problems)
-        ]
-        lost = [move for move in moves if is_loss(move[1], move[2])]
-        for library, one, other in (lost or moves)[:1]:
-            change = (
-                "gpu-lost" if lost else "gpu-gained" if RANKS[one] < RANKS["jit"] <= RANKS[other] else "gpu-changed"
-            )
-            yield Change(change, library, target, new.gpus[target], one, other, ("lost-gpu",) if lost else ())
-
-
-def _driver_changes(old: Baseline, new: Baseline) -> Iterator[Change]:
-    moves: dict[tuple[int | None, int | None], list[str]] = {}
-    for target in _shared_gpus(old, new):
-        was, now = _floor(old, target), _floor(new, target)
-        # Code that loads and has no floor has an unknown one, which must not pass for the same.
-        loads = all(_overall(side, target) in ("native", "jit", "partial") for side in (old, new))
-        if was != now and (loads or (was and now)):
-            moves.setdefault((was, now), []).append(new.gpus[target])
-    for (was, now), names in moves.items():
-        worse = ("driver",) if was and now and now > was else ()
-        yield Change("driver-changed", None, None, ", ".join(names), was, now, worse)
-
-
-def _shared_gpus(old: Baseline, new: Baseline) -> list[str]:
-    """A snapshot knows only the GPUs of the release that wrote it."""
-    return [target for target in new.gpus if target in old.gpus]
-
-
-def _overall(side: Baseline, target: str) -> str:
-    return overall([each.verdicts[target] for each in side.loading if target in each.verdicts] or ["none"])
-
-
-def _floor(side: Baseline, target: str) -> int | None:
-    return max((each.drivers[target] for each in side.loading if target in each.drivers), default=None)
-
-
-def _library_changes(old: Baseline, new: Baseline, counts: Counter[str]) -> Iterator[Change]:
+def _library_changes(
+    old: Baseline[Record],
+    new: Baseline[Record],
+    wanted: Callable[[str], bool],
+    kernels: list[tuple[Change, float]],
+    counts: Counter[str],
+) -> Iterator[Change]:
+    """Yields the changes to whole libraries. Those to kernels go to `kernels`, each with its weight."""
     before, after = ({each.name: each for each in side.libraries} for side in (old, new))
-    nothing = Library("", (), None, ())
+    nothing = StoredLibrary[Record]("", (), None, ())
     for old_name, new_name in pair_names(list(before), list(after)):
         one, other, name = before.get(old_name or "", nothing), after.get(new_name or "", nothing), new_name or old_name
         if not (old_name and new_name):
             yield Change("library-added" if new_name else "library-removed", name, name=name)
-        had, has = (Counter(build.target for _, builds in side.kernels for build in builds) for side in (one, other))
+        had, has = (Counter(build[0] for _, builds in side.kernels for build in builds) for side in (one, other))
         yield from (
             Change("target-removed", name, each, old=had[each]) for each in one.targets if each not in other.targets
         )
@@ -171,40 +137,35 @@ def _library_changes(old: Baseline, new: Baseline, counts: Counter[str]) -> Iter
         )
         if one.ptx_version and other.ptx_version and one.ptx_version != other.ptx_version:
             yield Change("ptx-version-changed", name, old=one.ptx_version, new=other.ptx_version)
-        for kernel, was, now in pair_kernels(one, other):
-            if was == now:
-                counts["kernel-identical"] += 1
+        yield from _debug_changes(name, one, other, added=old_name is None)
+        for kernel, was, now in pair_kernels(one, other, new.fields):
+            if not wanted(kernel):
+                continue
+            if was != now and (changed := kernel_change(name, kernel, was, now, new.fields)):
+                kernels.append(changed)
             else:
-                yield _kernel_change(name, kernel, was, now)
+                counts["kernel-identical"] += 1
 
 
-def _kernel_change(library: str | None, name: str, was: Build | None, now: Build | None) -> Change:
-    one, other = (structs.asdict(build) if build else {} for build in (was, now))
-    target = (one | other)["target"]
-    if was is None or now is None:
-        known = {field: value for field, value in (one | other).items() if field != "target" and value is not None}
-        if now is None:
-            return Change("kernel-removed", library, target, name, old=known)
-        # Any new kernel has registers and code. Only stack and spills are something that it should not have.
-        worse = tuple(rule for rule in ("stack", "spills") if any(known.get(field) for field in _WATCHED[rule]))
-        return Change("kernel-added", library, target, name, new=known, regressions=worse)
-    fields = [field for field in one if one[field] != other[field]]
-    one, other = ({field: side[field] for field in fields} for side in (one, other))
-    worse = tuple(
-        rule for rule, watched in _WATCHED.items() if any(_growth(one, other, field) > 0 for field in watched)
-    )
-    return Change("kernel-changed", library, target, name, one, other, worse)
+def _debug_changes(
+    name: str | None, old: StoredLibrary[Record], new: StoredLibrary[Record], *, added: bool
+) -> Iterator[Change]:
+    was, now = "none" if added else old.debug, new.debug
+    if was is not None and now is not None and was != now:
+        worse = ("debug",) if DEBUG_LEVELS.index(now) > DEBUG_LEVELS.index(was) else ()
+        yield Change("debug-changed", name, old=was, new=now, regressions=worse)
 
 
-def _growth(old: dict[str, Any] | None, new: dict[str, Any], field: str) -> int:
-    before, after = (0 if old is None else old.get(field)), new.get(field)
-    return 0 if before is None or after is None else int(after - before)
+def _severity(ranked: tuple[Change, float]) -> tuple[int, float]:
+    row, size = ranked
+    if row.regressions:
+        return list(MEASURES).index(row.regressions[0]), -size
+    return len(MEASURES), ("kernel-removed", "kernel-added", "kernel-changed").index(row.change)
 
 
-def _severity(row: Change) -> tuple[int, int]:
-    if not row.change.startswith("kernel-"):
-        return -1, 0
-    for rank, (rule, fields) in enumerate(_WATCHED.items()):
-        if rule in row.regressions:
-            return rank, -max(_growth(row.old, row.new, field) for field in fields)
-    return len(_WATCHED), ("kernel-removed", "kernel-added", "kernel-changed").index(row.change)
+def _undecided(rule: str, rows: Sequence[Change], old: Baseline[Record], new: Baseline[Record]) -> bool:
+    if rule == "debug":
+        has_debug = any(library.debug not in (None, "none") for library in new.libraries)
+        is_known = [any(library.debug for library in side.libraries) or not side.libraries for side in (old, new)]
+        return not is_known[1] or (has_debug and not is_known[0])
+    return any(rule in row.undecided for row in rows)

@@ -3,11 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
+from functools import cache, partial
+from itertools import product, zip_longest
 
-from gpubin.analysis.diff.baseline import Build, Library
+from gpubin.analysis.diff.baseline import Record, StoredLibrary
+from gpubin.analysis.diff.packagenames import PACKAGE_KEYS
+from gpubin.fields import WATCHED_FIELDS
 from gpubin.inventory.names import stable_name
 
+Pairs = list[tuple[str | None, str | None]]
 _VERSIONS = re.compile(
     r"""
       [-.][0-9a-f]{8}(?:[0-9a-f]{24})?(?=[-.])    # auditwheel's or delvewheel's hash
@@ -26,50 +30,75 @@ def _unversioned(name: str) -> str:
     return _VERSIONS.sub("", _TARGET.sub(r"\1", name))
 
 
-def pair_names(old: Sequence[str], new: Sequence[str]) -> list[tuple[str | None, str | None]]:
-    """Pairs by name, then by name without versions, then by that without folders. Never on a guess between several."""
-    if len(old) == len(new) == 1:
-        return [(old[0], new[0])]
-    pairs: list[tuple[str | None, str | None]] = []
-    keys: list[Callable[[str], str]] = [str, _unversioned, lambda name: re.split("[/!]", _unversioned(name))[-1]]
+def _bare(name: str) -> str:
+    return re.split("[/!]", _unversioned(name))[-1]
+
+
+def _within_package(package_key: Callable[[str], str], member_key: Callable[[str], str], name: str) -> str:
+    package, mark, member = name.partition("!")
+    return f"{package_key(package)}!{member_key(member)}" if mark else name
+
+
+def pair_names(old: Sequence[str], new: Sequence[str]) -> Pairs:
+    return [(old[0], new[0])] if len(old) == len(new) == 1 else pair_libraries(old, new)
+
+
+def pair_libraries(old: Sequence[str], new: Sequence[str]) -> Pairs:
+    """Pairs by name, then by name without versions, then by that without folders. Never on a guess between several.
+
+    Each package's counterpart is tried first, since the wheels of one release all hold the same names.
+    """
+    # Every pass sees the same few packages, and the names that are still unpaired.
+    package_keys = [cache(key) for key in PACKAGE_KEYS]
+    loose_keys: list[Callable[[str], str]] = [cache(_unversioned), cache(_bare)]
+    within = [partial(_within_package, *each) for each in product(package_keys, [str, *loose_keys])]
+    return pair_by([*within, *loose_keys], old, new)
+
+
+def pair_by(keys: Sequence[Callable[[str], str]], old: Sequence[str], new: Sequence[str]) -> Pairs:
+    """Each key in turn pairs those that are left, where it is unique on both sides."""
+    pairs: Pairs = []
     for key in keys:
-        old_keys, new_keys = Counter(map(key, old)), Counter(map(key, new))
-        unique = {key(name): name for name in new if old_keys[key(name)] == new_keys[key(name)] == 1}
-        pairs += [(name, unique[key(name)]) for name in old if key(name) in unique]
-        old, new = ([name for name in side if key(name) not in unique] for side in (old, new))
+        key_of = {name: key(name) for name in (*old, *new)}
+        old_keys, new_keys = (Counter(key_of[name] for name in side) for side in (old, new))
+        unique = {key_of[name]: name for name in new if old_keys[key_of[name]] == new_keys[key_of[name]] == 1}
+        pairs += [(name, unique[key_of[name]]) for name in old if key_of[name] in unique]
+        old, new = ([name for name in side if key_of[name] not in unique] for side in (old, new))
     return [*pairs, *((name, None) for name in old), *((None, name) for name in new)]
 
 
-def _grouped(library: Library, targets: set[str]) -> dict[tuple[str, str], list[tuple[str, Build]]]:
-    groups: dict[tuple[str, str], list[tuple[str, Build]]] = {}
+def _grouped(library: StoredLibrary[Record], targets: set[str]) -> dict[tuple[str, str], list[tuple[str, Record]]]:
+    groups: dict[tuple[str, str], list[tuple[str, Record]]] = {}
     for name, builds in library.kernels:
         key = stable_name(name)
         for build in builds:
-            if build.target in targets:
-                groups.setdefault((build.target, key), []).append((name, build))
+            if build[0] in targets:
+                groups.setdefault((build[0], key), []).append((name, build))
     return groups
 
 
-def _weight(item: tuple[str, Build]) -> tuple[int, ...]:
-    build = item[1]
-    return tuple(each or 0 for each in (build.stack_bytes, build.spills, build.registers, build.code_bytes))
-
-
-def pair_kernels(old: Library, new: Library) -> Iterator[tuple[str, Build | None, Build | None]]:
+def pair_kernels(
+    old: StoredLibrary[Record], new: StoredLibrary[Record], fields: Sequence[str]
+) -> Iterator[tuple[str, Record | None, Record | None]]:
     """The kernels of the targets that both have. Where several share a name, equal ones pair first."""
     targets = {*old.targets, "unknown"} & {*new.targets, "unknown"}
     before, after = _grouped(old, targets), _grouped(new, targets)
+    watched = [1 + fields.index(name) for names in WATCHED_FIELDS.values() for name in names if name in fields]
+
+    def weight(item: tuple[str, Record]) -> tuple[int, ...]:
+        return tuple(item[1][place] or 0 for place in watched)
+
     for key in before | after:
         olds, news = before.get(key, []), after.get(key, [])
         if len(olds) > 1 or len(news) > 1:
             equal = Counter(build for _, build in olds) & Counter(build for _, build in news)
             yield from ((key[1], build, build) for build in equal.elements())
-            olds, news = (sorted(_less(side, equal.copy()), key=_weight, reverse=True) for side in (olds, news))
+            olds, news = (sorted(_less(side, equal.copy()), key=weight, reverse=True) for side in (olds, news))
         for one, other in zip_longest(olds, news):
             yield (other or one)[0], one[1] if one else None, other[1] if other else None
 
 
-def _less(items: list[tuple[str, Build]], taken: Counter[Build]) -> Iterator[tuple[str, Build]]:
+def _less(items: list[tuple[str, Record]], taken: Counter[Record]) -> Iterator[tuple[str, Record]]:
     for item in items:
         taken[item[1]] -= 1
         if taken[item[1]] < 0:

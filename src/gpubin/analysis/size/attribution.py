@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpubin.analysis.size.download import Range, deflated_size, lost_matches
+from gpubin.analysis.size.stripping import strippable
 from gpubin.errors import ReadError
 from gpubin.inventory.containers import header_bytes
 from gpubin.inventory.inventory import Inventory
@@ -16,8 +17,10 @@ from gpubin.io.span import Span
 from gpubin.io.threads import ordered_map
 from gpubin.io.units import apportion
 
-HOST, HEADERS, PADDING, UNREAD, ZIP = "(host)", "(headers)", "(padding)", "(padding or unread)", "(zip headers)"
+HOST, HEADERS, PADDING, UNREAD = "(host)", "(headers)", "(padding)", "(padding or unread)"
+HOST_DEBUG, HOST_SYMBOLS = "(host debug data)", "(host symbol tables)"
 SHARED = "(shared by targets)"
+HIDDEN, HIDDEN_HOST = "(GPU code hidden in lower layers)", "(the rest of those hidden files)"
 # How many blocks are deflated for each kind of range. Entropy-coded data hardly varies, but LZ4 is not that.
 _SAMPLES = {"host": 512, "plain": 192, "compressed": 16, "gaps": 128, "other file": 16, "seams": 48}
 
@@ -35,7 +38,11 @@ class Account(Struct, eq=False):
     objects: dict[CodeObject, Cost] = {}
     overhead: dict[str, Cost] = {}
     download_is_exact: bool = False
-    """Whether the total is known from a zip directory. Its split is always an estimate."""
+    """Whether the total is known from the package that holds it. Its split is always an estimate."""
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.objects) or HOST_DEBUG in self.overhead or HOST_SYMBOLS in self.overhead
 
 
 def accounts(inventory: Inventory) -> list[Account]:
@@ -44,24 +51,49 @@ def accounts(inventory: Inventory) -> list[Account]:
         members.setdefault(part.parent, []).append(part)
 
     def visit(part: Part, download: int | None) -> Iterator[Account]:
-        if part.format == "zip":
+        if part.unpacks:
             inside = members.get(part, [])
-            packed = [min(each.packed_size or 0, part.size) for each in inside]
+            packed = [min(_packed_size(each), part.size) for each in (*inside, *(tree[0] for tree in part.hidden))]
             total = part.size if download is None else download
             *shares, rest = apportion(total, [*packed, max(part.size - sum(packed), 0 if any(packed) else 1)])
-            yield Account(part, overhead={ZIP: Cost(0, 0, rest)}, download_is_exact=True)
-            for member, share in zip(inside, shares, strict=True):
-                yield from visit(member, share)
+            overhead = {f"({part.format} headers)": Cost(0, 0, rest)} | _hidden(part, shares[len(inside) :])
+            yield Account(part, overhead=overhead, download_is_exact=not _is_solid(inside))
+            for member, share in zip(inside, shares, strict=False):
+                for account in visit(member, share):
+                    account.download_is_exact &= member.packed_share is None
+                    yield account
             return
         contents = [part]
         for each in contents:
-            contents += members.get(each, []) if each.format == "ar" else []
-        zips = [each for each in contents if each.format == "zip"]
-        yield _account(inventory, part, [each for each in contents if each.containers], zips, download)
-        for each in zips:
+            contents += members.get(each, []) if each.is_library_archive else []
+        packages = [each for each in contents if each.unpacks]
+        account = _account(inventory, part, [each for each in contents if each.containers], packages, download)
+        account.overhead |= _host_rows(inventory, part, contents, account.overhead[HOST])
+        yield account
+        for each in packages:
             yield from visit(each, 0)
 
     return [account for part in members.get(None, []) for account in visit(part, None)]
+
+
+def _packed_size(member: Part) -> int:
+    return next(size for size in (member.packed_size, member.packed_share, member.size) if size is not None)
+
+
+def _is_solid(members: list[Part]) -> bool:
+    return any(member.packed_share is not None for member in members)
+
+
+def _hidden(archive: Part, downloads: list[int]) -> dict[str, Cost]:
+    """Files with GPU code that nothing can use, and that are downloaded and unpacked all the same."""
+    code = code_download = decoded = 0
+    for tree, download in zip(archive.hidden, downloads, strict=True):
+        containers = [container for part in tree for container in part.containers]
+        own = min(sum(span.size for span in {container.span for container in containers}), tree[0].size)
+        code, code_download = code + own, code_download + download * own // tree[0].size
+        decoded += sum(entry.decoded_size for container in containers for entry in container.entries)
+    host = sum(tree[0].size for tree in archive.hidden) - code
+    return {HIDDEN: Cost(code, decoded, code_download), HIDDEN_HOST: Cost(host, host, sum(downloads) - code_download)}
 
 
 def _merged(spans: list[Span], base: int) -> list[Range]:
@@ -86,9 +118,11 @@ def _without(ranges: Sequence[Range], holes: Sequence[Range]) -> list[Range]:
     return [each for each in left if each[1] > 0]
 
 
-def _account(inventory: Inventory, library: Part, parts: list[Part], zips: list[Part], download: int | None) -> Account:
+def _account(
+    inventory: Inventory, library: Part, parts: list[Part], packages: list[Part], download: int | None
+) -> Account:
     account, span = Account(library, download_is_exact=download is not None), library.span
-    if span is None or not (parts or zips):
+    if span is None or not (parts or packages):
         if download is None:
             download = _estimates(inventory, span, [([(0, library.size)], "other file")])[0] if span else 0
         account.overhead[HOST] = Cost(library.size, library.size, download)
@@ -131,7 +165,7 @@ def _account(inventory: Inventory, library: Part, parts: list[Part], zips: list[
             account.objects |= {each: Cost(stored, each.decoded_bytes or 0, down) for each, stored, down in shares}
 
     headers = min(sum(header_bytes(each, inventory.limits) for each in containers.values()), sizes[-2])
-    padding, host_size = sizes[-2] - headers, sizes[-1] - sum(each.size for each in zips)
+    padding, host_size = sizes[-2] - headers, sizes[-1] - sum(each.size for each in packages)
     damaged = any(part.problems for part in parts)
     # Zeros deflate to almost nothing.
     header_cost, padding_cost = apportion(costs[-2], [headers * (1 if damaged else 100), padding])
@@ -142,6 +176,22 @@ def _account(inventory: Inventory, library: Part, parts: list[Part], zips: list[
         UNREAD if damaged else PADDING: Cost(padding, padding, padding_cost),
     }
     return account
+
+
+def _host_rows(inventory: Inventory, library: Part, parts: list[Part], host: Cost) -> dict[str, Cost]:
+    """The host's cost, split into debug data, symbol tables and the rest."""
+    found = [strippable(part) for part in parts]
+    debug, symbols = (sum(size for ranges in found for _, size in ranges[index]) for index in (0, 1))
+    if not 0 < debug + symbols <= host.stored:
+        return {}
+    sizes = [debug, symbols, host.stored - debug - symbols]
+    # Where the bytes are gone, or are spread over an archive's members, each is taken to deflate as well as any other.
+    weights = sizes
+    if library.span is not None and len(parts) == 1:
+        weights = _estimates(inventory, library.span, [(ranges, "other file") for ranges in found[0]])
+        weights.append(max(host.download - sum(weights), 0))
+    rows = zip((HOST_DEBUG, HOST_SYMBOLS, HOST), sizes, apportion(host.download, weights), strict=True)
+    return {name: Cost(size, size, download) for name, size, download in rows if size or name == HOST}
 
 
 def _savings(inventory: Inventory, span: Span, wanted: list[tuple[list[Range], str]], costs: list[int]) -> list[int]:

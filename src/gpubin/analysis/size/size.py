@@ -8,13 +8,16 @@ from msgspec import Struct
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.decoding import debug_bytes
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import stable_name, template_name
-from gpubin.inventory.objects import CodeObject
+from gpubin.inventory.objects import CodeObject, has_readable_kernels
+from gpubin.inventory.parts import package_size
 from gpubin.io.units import apportion, format_size
 from gpubin.model import Contents, Detail, Kernel, Problem
 
-GROUPINGS = ("target", "file", "kernel", "template", "duplicate")
+GROUPINGS = ("target", "file", "kernel", "template", "duplicate", "debug")
+DEVICE_DEBUG, DEVICE_REST = "(device debug data)", "(the rest of the GPU code)"
 NOT_CODE, NOT_READABLE, NOT_DUPLICATED = (
     "(device data and metadata)",
     "(objects with no readable kernels)",
@@ -81,9 +84,11 @@ def size(source: Inputs | Binary, by: str = "target") -> Size:
         else:
             for account in found:
                 for name, cost in account.overhead.items():
-                    rows[name, None].add(cost, exact_download=account.download_is_exact and not account.objects)
+                    rows[name, None].add(cost, exact_download=account.download_is_exact and not account.is_split)
             if by == "target":
                 _by_target(rows, found)
+            elif by == "debug":
+                _by_debug(rows, found, inventory)
             else:
                 _by_kernel(rows, found, inventory, by)
         kept = [row for row in rows.values() if row.stored_bytes or row.decoded_bytes or row.download_bytes]
@@ -91,8 +96,18 @@ def size(source: Inputs | Binary, by: str = "target") -> Size:
         if by == "duplicate":
             kept.sort(key=lambda row: row.count is None)
         total = summed("total", kept)
-        total.estimated, total.download_estimated = False, not all(account.download_is_exact for account in found)
+        total.estimated, total.download_estimated = False, package_size(inventory.parts()) is None
         return Size(tuple(kept), total, tuple(_warnings(found)), tuple(inventory.problems()))
+
+
+def over_budget(total: SizeRow, budget: int) -> str | None:
+    """By how much, in words."""
+    download = total.download_bytes
+    if download <= budget:
+        return None
+    about = "about " if total.download_estimated else ""
+    excess = f"{format_size(download - budget)} over the budget of {format_size(budget)}"
+    return f"the download is {about}{format_size(download)}, which is {excess}"
 
 
 def target_label(found: CodeObject) -> str:
@@ -109,10 +124,10 @@ def _by_file(rows: _Rows, found: list[Account], inventory: Inventory) -> None:
     for account in found:
         location = account.library.location
         name = (len(inventory.inputs) == 1 and not inventory.folders() and location.member) or location.path
-        row = rows[next(iter(account.overhead)) if account.library.format == "zip" else name, None]
-        for cost in [*account.overhead.values(), *account.objects.values()]:
-            row.add(cost, exact_download=account.download_is_exact)
-        row.count = len(account.objects) or None
+        for label, cost in account.overhead.items():
+            rows[label if account.library.unpacks else name, None].add(cost, exact_download=account.download_is_exact)
+        for cost in account.objects.values():
+            rows[name, None].add(cost, exact_download=account.download_is_exact, count=1)
 
 
 def kernel_costs(contents: Contents, cost: Cost) -> tuple[list[tuple[Kernel, Cost]], Cost]:
@@ -124,17 +139,41 @@ def kernel_costs(contents: Contents, cost: Cost) -> tuple[list[tuple[Kernel, Cos
     return list(zip(contents.kernels, shares, strict=False)), shares[-1]
 
 
+def _split(cost: Cost, decoded: int) -> tuple[Cost, Cost]:
+    """The share of so many decoded bytes, and the rest."""
+    weights = [min(decoded, cost.decoded), max(cost.decoded - decoded, 0)]
+    share, rest = map(Cost, *(apportion(total, weights) for total in cost))
+    return share, rest
+
+
+def _by_debug(rows: _Rows, found: list[Account], inventory: Inventory) -> None:
+    costs = {each: cost for account in found for each, cost in account.objects.items()}
+    for each, size in inventory.map(sorted(filter(has_readable_kernels, costs), key=lambda each: each.id), debug_bytes):
+        if size is not None:
+            share, rest = _split(costs.pop(each), size)
+            estimated = each.stored_estimated or (size > 0 and each.compression != "none")
+            rows[DEVICE_REST, None].add(rest, estimated=estimated)
+            if size:
+                rows[DEVICE_DEBUG, None].add(share, estimated=estimated, count=1)
+    for each, cost in costs.items():
+        rows[NOT_READABLE, None].add(cost, estimated=each.stored_estimated)
+
+
 def _by_kernel(rows: _Rows, found: list[Account], inventory: Inventory, by: str) -> None:
     pending: dict[CodeObject, tuple[Account, Cost]] = {
         each: (account, cost) for account in found for each, cost in account.objects.items()
     }
     label: Callable[[str], str] = cache(template_name) if by == "template" else str
     first_copies: dict[tuple[Account, str | None, str, str | None], tuple[CodeObject, str]] = {}
-    detail = Detail(resources=False, functions=True, code_hash=by == "duplicate")
+    detail = Detail(resources=False, functions=True, code_hash=by == "duplicate", build=by != "duplicate")
     for each, contents in inventory.contents(sorted(pending, key=lambda each: each.id), detail):
         account, cost = pending.pop(each)
         shares, rest = kernel_costs(contents, cost)
         estimated = each.compression != "none"
+        # PTX has line directives among its instructions. Those stay with their kernel.
+        if contents.debug_bytes and not contents.text_bytes:
+            debug, rest = _split(rest, contents.debug_bytes)
+            rows[DEVICE_DEBUG, None].add(debug, estimated=estimated)
         rows[NOT_DUPLICATED if by == "duplicate" else NOT_CODE, None].add(rest, estimated=estimated)
         for kernel, share in shares:
             if by != "duplicate":

@@ -1,0 +1,34 @@
+"""Telling the same package in two releases by its file name."""
+
+import re
+from collections.abc import Callable
+
+_WHEEL = re.compile(r"(?P<project>.*?[^-/]+)-\d[^-+/]*(?P<local>\+[^-/]*)?(?:-\d[^-/]*)?(?P<tags>(?:-[^-/]+){3})\.whl")
+_OTHER_VERSION = re.compile(r"[-_]v?\d+(?:\.\d+)+\w*(?:-\d+(?=_))?|h[0-9a-f]{7}_\d+")
+_COMMIT_OR_DATE = re.compile(r"(?<=[+.])(?:(?:g|git)?[0-9a-f]{6,}|git|dirty)(?:\.|$)")
+_PLATFORM_LEVEL = re.compile(r"(?<=linux)(?:_\d+_\d+|\d+)|(?<=macosx)_\d+_\d+")
+
+
+def _identity(name: str, local: Callable[[str], str], *, any_level: bool) -> str:
+    """A package's name without what changes from one release to the next."""
+    wheel = _WHEEL.fullmatch(name)
+    if wheel is None:
+        return _OTHER_VERSION.sub("", name)
+    interpreter, _, platforms = wheel["tags"].rpartition("-")
+    if any_level:
+        platforms = ".".join(sorted(set(_PLATFORM_LEVEL.sub("", platforms).split("."))))
+    return f"{wheel['project'].lower()}+{local(wheel['local'] or '').strip('+.')}{interpreter}-{platforms}"
+
+
+def _without_commit(local: str) -> str:
+    return _COMMIT_OR_DATE.sub("", local)
+
+
+# The strictest first. A local version such as +cu124 tells two wheels of one release apart.
+PACKAGE_KEYS: list[Callable[[str], str]] = [
+    str,
+    lambda name: _identity(name, _without_commit, any_level=False),
+    lambda name: _identity(name, _without_commit, any_level=True),
+    lambda name: _identity(name, lambda local: " ".join(re.findall(r"(?:cu|cuda|rocm)\d+", local)), any_level=True),
+    lambda name: _identity(name, lambda _: "", any_level=True),
+]

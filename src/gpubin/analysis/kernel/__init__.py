@@ -1,0 +1,1 @@
+"""One kernel at a time: its resources on each target, its disassembly, and how that changed."""

@@ -1,0 +1,85 @@
+"""How kernels' instructions differ between two builds."""
+
+import difflib
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, TypeAlias
+
+from gpubin.analysis.diff import baseline
+from gpubin.analysis.diff.pairing import pair_names
+from gpubin.analysis.diff.snapshot import relative_name
+from gpubin.analysis.kernel.disassembly import disassemble
+from gpubin.errors import UsageError
+from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.names import name_matcher, stable_name
+from gpubin.inventory.objects import CodeObject
+from gpubin.inventory.select import Patterns, target_order
+from gpubin.model import Detail, Kernel
+
+# By library, then by target and name, then by the hash of the code, under which copies fold.
+_Builds: TypeAlias = dict[str | None, tuple[CodeObject, Kernel]]
+_Libraries: TypeAlias = dict[str, dict[tuple[str | None, str], _Builds]]
+
+
+class AsmDiff(NamedTuple):
+    library: str
+    name: str
+    target: str | None
+    lines: list[str] | None
+    """The hunks of a unified diff, which count instructions. None if a side could not be disassembled."""
+
+
+def refuse_snapshot(inventory: Inventory) -> None:
+    for given in inventory.inputs:
+        if isinstance(given, str) and baseline.load(given, inventory.limits):
+            raise UsageError(f"{given} is a snapshot, which holds no instructions; --asm needs the build itself")
+
+
+def asm_diffs(old: Inventory, new: Inventory, name: Patterns) -> Iterator[AsmDiff]:
+    """One for each matching kernel and target that both sides have, with different bytes."""
+    before, after = _libraries(old, name), _libraries(new, name)
+    for old_name, new_name in pair_names(list(before), list(after)):
+        if old_name is None or new_name is None:
+            continue
+        olds, news = before[old_name], after[new_name]
+        for key in sorted(olds.keys() & news.keys(), key=lambda key: (key[1], target_order(key[0]))):
+            for one, other in _changed(olds[key], news[key]):
+                yield AsmDiff(new_name, other[1].name, key[0], _hunks(_text(old, *one), _text(new, *other)))
+
+
+def _libraries(inventory: Inventory, name: Patterns) -> _Libraries:
+    matches = name_matcher([name] if isinstance(name, str) else name or ["*"])
+    folders, alone = inventory.folders(), len(inventory.inputs) == 1
+    # Libraries without the kernel count too, or two unrelated ones would pair as the only ones on each side.
+    libraries: _Libraries = {relative_name(each.location, folders, alone=alone): {} for each in inventory.objects()}
+    named = inventory.contents(inventory.objects(), Detail(resources=False))
+    holders = [found for found, contents in named if any(matches(each.name) for each in contents.kernels)]
+    for found, contents in inventory.contents(holders, Detail(code_hash=True)):
+        library = libraries[relative_name(found.location, folders, alone=alone)]
+        for kernel in contents.kernels:
+            if matches(kernel.name):
+                builds = library.setdefault((found.target, stable_name(kernel.name)), {})
+                builds.setdefault(kernel.code_hash, (found, kernel))
+    return libraries
+
+
+def _changed(olds: _Builds, news: _Builds) -> Iterator[tuple[tuple[CodeObject, Kernel], tuple[CodeObject, Kernel]]]:
+    """Equal code pairs first, and the rest in file order. Code with no hash may differ."""
+    gone = [build for digest, build in olds.items() if digest is None or digest not in news]
+    come = [build for digest, build in news.items() if digest is None or digest not in olds]
+    # When only some copies changed, they are compared with one that did not.
+    for index in range(max(len(gone), len(come))):
+        one, other = gone or list(olds.values()), come or list(news.values())
+        yield one[min(index, len(one) - 1)], other[min(index, len(other) - 1)]
+
+
+def _text(inventory: Inventory, found: CodeObject, kernel: Kernel) -> list[str] | None:
+    [(_, listing)] = inventory.map([found], partial(disassemble, kernel))
+    return None if listing is None else listing.comparable
+
+
+def _hunks(old: list[str] | None, new: list[str] | None) -> list[str] | None:
+    if old is None or new is None:
+        return None
+    return list(islice(difflib.unified_diff(old, new, lineterm=""), 2, None))
