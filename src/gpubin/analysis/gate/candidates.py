@@ -1,0 +1,97 @@
+"""From patterns to what is judged: each package on its own, since people install one, and all else together."""
+
+import contextlib
+import glob
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO, NamedTuple
+
+from gpubin import registry
+from gpubin.analysis.gate.config import Config
+from gpubin.errors import InputError, ReadError, UsageError
+from gpubin.inventory.inputs import STANDARD_INPUT
+from gpubin.inventory.paths import check_input, shown
+from gpubin.io.output import StrPath
+from gpubin.io.source import Source
+from gpubin.io.span import Span
+from gpubin.io.units import listed
+from gpubin.model import Location
+
+LOOSE = ""
+"""The name of the candidate that is made of the files and folders outside any package."""
+
+
+class Candidate(NamedTuple):
+    name: str
+    """What a baseline calls it."""
+    inputs: Sequence[str | BinaryIO]
+
+    @property
+    def paths(self) -> list[str]:
+        return [shown(each) if isinstance(each, str) else STANDARD_INPUT for each in self.inputs]
+
+    @property
+    def title(self) -> str:
+        return listed(self.paths, 2)
+
+
+def candidates(given: Sequence[StrPath | BinaryIO], config: Config) -> list[Candidate]:
+    streams = [each for each in given if not isinstance(each, str | os.PathLike)]
+    named = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
+    matched = [path for each in named for path in _named(each)] if given else list(_configured(config))
+    found: dict[str, str] = {}
+    for path in (path for each in matched for path in _wheelhouse(each)):
+        check_input(path)
+        found.setdefault(os.path.realpath(path), path)
+    packages = [path for path in found.values() if _is_package(path)]
+    namesakes = Counter(map(os.path.basename, packages))
+
+    def name_of(path: str) -> str:
+        if namesakes[os.path.basename(path)] == 1:
+            return shown(os.path.basename(path))
+        return shown(os.path.relpath(path, config.beside(os.curdir))).replace(os.sep, "/")
+
+    loose: list[str | BinaryIO] = [*(path for path in found.values() if path not in packages), *streams]
+    return [*(Candidate(name_of(path), [path]) for path in packages), *([Candidate(LOOSE, loose)] if loose else [])]
+
+
+def _matches(pattern: str, folder: str = "") -> list[str]:
+    """A file whose name only looks like a pattern is taken as it is."""
+    if os.path.lexists(os.path.join(folder, pattern)):
+        return [pattern]
+    return sorted(glob.glob(pattern, root_dir=folder or None, recursive=True))
+
+
+def _named(pattern: str) -> list[str]:
+    """Not every shell expands patterns, and the action passes them on unexpanded."""
+    if not (found := _matches(pattern)):
+        raise InputError(f"{shown(pattern)} matches no file")
+    return found
+
+
+def _configured(config: Config) -> Iterator[str]:
+    if not config.settings.paths:
+        raise UsageError(f'{config.place("paths")}: nothing to judge; set paths = ["dist/*.whl"], or give a PATH')
+    folder = os.path.dirname(config.path)
+    found = {pattern: _matches(os.path.expanduser(pattern), folder) for pattern in config.settings.paths}
+    if empty := [repr(pattern) for pattern, paths in found.items() if not paths]:
+        where = shown(os.path.abspath(folder))
+        raise InputError(f"{config.place('paths')}: paths: no file in {where} matches {' or '.join(empty)}")
+    return (config.beside(path) for paths in found.values() for path in paths)
+
+
+def _wheelhouse(path: str) -> list[str]:
+    """A folder of wheels is not one build, and stands for what is in it."""
+    inside = sorted(glob.glob(os.path.join(glob.escape(path), "*")))
+    return inside if any(each.endswith((".whl", ".conda")) for each in inside) else [path]
+
+
+def _is_package(path: str) -> bool:
+    # Reading the file reports whatever goes wrong here.
+    with contextlib.suppress(OSError, ReadError), contextlib.closing(Source.from_path(path)) as source:
+        span = Span(source, Location(path))
+        head = span.peek(512)
+        archive = next((archive for archive in registry.ARCHIVES if archive.sniff(span, head)), None)
+        return archive is not None and not archive.is_library
+    return False

@@ -1,0 +1,219 @@
+"""The gate's settings: finding them, and rejecting every mistake in them before any input is read."""
+
+import difflib
+import io
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from gpubin.analysis.check.expecting import parse_expected
+from gpubin.analysis.check.gpus import parse_driver, parse_release, resolve
+from gpubin.analysis.check.verdicts import BEST_FIRST
+from gpubin.analysis.diff.diff import parse_rule
+from gpubin.errors import UsageError
+from gpubin.inventory.paths import cannot_open, shown
+from gpubin.inventory.select import split_list
+from gpubin.io.output import StrPath
+from gpubin.io.units import parse_size
+
+_OWN_FILE, _PROJECT_FILE = "gpubin.toml", "pyproject.toml"
+
+
+class Settings(Struct, frozen=True, rename="kebab"):
+    paths: tuple[str, ...] = ()
+    gpus: tuple[str, ...] | None = None
+    driver: str | None = None
+    cuda: str | None = None
+    rocm: str | None = None
+    require: str = "jit"
+    strict: bool = False
+    verify: bool = True
+    expect: tuple[str, ...] | None = None
+    ignore: tuple[str, ...] = ()
+    max_download: str | None = None
+    baseline: str | None = None
+    fail_on: tuple[str, ...] = ("lost-gpu",)
+
+
+class Config(Struct, frozen=True):
+    path: str
+    settings: Settings
+    lines: dict[str, int]
+    """Where each key is, if it starts a line."""
+    warnings: tuple[str, ...] = ()
+
+    def place(self, key: str) -> str:
+        return shown(self.path) + (f":{self.lines[key]}" if key in self.lines else "")
+
+    def beside(self, path: str) -> str:
+        """A path from the file, as seen from the current folder."""
+        joined = os.path.join(os.path.dirname(self.path), os.path.expanduser(path))
+        return joined.removeprefix(os.curdir + os.sep) or os.curdir
+
+
+def _requirement(written: str) -> None:
+    if written not in BEST_FIRST[:-1]:
+        raise UsageError(f"must be native, jit or partial, not {written!r}")
+
+
+_TYPES = {field.encode_name: field.type for field in structs.fields(Settings)}
+_LISTS = ("paths", "gpus", "expect", "ignore", "fail-on")
+_MAY_BE_NUMBERS = ("gpus", "driver", "expect", "max-download")
+_EXAMPLES = {
+    "paths": '["dist/*.whl"]',
+    "gpus": '["a100", "h100"]',
+    "driver": "570",
+    "cuda": '"12.4"',
+    "rocm": '"6.3"',
+    "require": '"native"',
+    "strict": "true",
+    "verify": "false",
+    "expect": '"8.0;9.0+PTX"',
+    "ignore": '["libextra*"]',
+    "max-download": '"400MiB"',
+    "baseline": '"gpu-baseline.json"',
+    "fail-on": '["lost-gpu", "size:+2%"]',
+}
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "gpus": resolve,
+    "driver": parse_driver,
+    "cuda": lambda written: parse_release(written, "CUDA"),
+    "rocm": lambda written: parse_release(written, "ROCm"),
+    "require": _requirement,
+    "expect": parse_expected,
+    "max-download": parse_size,
+    "fail-on": lambda written: [parse_rule(rule) for rule in split_list(written)],
+}
+# A key that has no effect without one of these would leave its writer sure of a test that never runs.
+_NEEDS_ONE_OF = {
+    **dict.fromkeys(("driver", "cuda", "rocm", "require"), ("gpus",)),
+    "strict": ("gpus", "expect"),
+    "fail-on": ("baseline",),
+}
+
+
+def load(path: StrPath | None) -> Config:
+    name, warnings = _find() if path is None else (os.fspath(path), ())
+    text, document = _read(name)
+    table = _table(name, document)
+    config = Config(name, Settings(), _lines(text, table), warnings)
+    if faults := list(_faults(config, table)):
+        error = UsageError(faults[0])
+        for fault in faults[1:]:
+            error.add_note(fault)
+        raise error
+    settings = Settings(**{key.replace("-", "_"): _value(key, value) for key, value in table.items()})
+    return structs.replace(config, settings=settings)
+
+
+def _find() -> tuple[str, tuple[str, ...]]:
+    """The nearest, but never one above the repository."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        own, project = (os.path.relpath(folder / name) for name in (_OWN_FILE, _PROJECT_FILE))
+        if os.path.lexists(own):
+            hidden = os.path.isfile(project) and _nested(_read(project)[1]) is not None
+            return own, (f"[tool.gpubin] in {project} is not used, since {own} is there",) if hidden else ()
+        if os.path.lexists(project):
+            return project, ()
+        if (folder / ".git").exists():
+            break
+    raise UsageError(
+        f"nothing is configured: add [tool.gpubin] to {_PROJECT_FILE}, write a {_OWN_FILE}, or give --config FILE"
+    )
+
+
+def _read(name: str) -> tuple[str, dict[str, Any]]:
+    try:
+        data = Path(name).read_bytes()
+    except OSError as error:
+        raise cannot_open(name, error) from None
+    # JSON's rules for telling UTF-8, -16 and -32 apart hold for any text that starts with ASCII.
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+    try:
+        # As a float, the version 6.10 would be 6.1.
+        return text, tomllib.loads(text, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{shown(name)}: not valid TOML: {error}") from None
+
+
+def _nested(document: dict[str, Any]) -> Any:
+    tools = document.get("tool")
+    return tools.get("gpubin") if isinstance(tools, dict) else None
+
+
+def _table(name: str, document: dict[str, Any]) -> dict[str, Any]:
+    nested = _nested(document)
+    if nested is None and os.path.basename(name) != _PROJECT_FILE and not {"tool", "gpubin"} & document.keys():
+        return document
+    if nested is None:
+        tools = document.get("tool")
+        tables = [*document, *(f"tool.{each}" for each in (tools if isinstance(tools, dict) else ()))]
+        close = [each for each in tables if difflib.get_close_matches(each.lower(), ["tool.gpubin", "gpubin"], 1, 0.85)]
+        hint = f"; did you mean that by [{close[0]}]?" if close else ""
+        raise UsageError(f"{shown(name)}: nothing is configured, since there is no [tool.gpubin]{hint}")
+    if not isinstance(nested, dict):
+        raise UsageError(f"{shown(name)}: tool.gpubin must be a table, written [tool.gpubin]")
+    if stray := [key for key in document if key in _TYPES]:
+        raise UsageError(f"{shown(name)}: {stray[0]} is outside [tool.gpubin]; move it below that line")
+    return nested
+
+
+def _lines(text: str, table: dict[str, Any]) -> dict[str, int]:
+    """tomllib keeps no positions."""
+    header = re.search(r"(?m)^[ \t]*\[[ \t]*tool\.gpubin[ \t]*\]", text)
+    found = {
+        key: re.compile(rf"(?m)^[ \t]*[\"']?{re.escape(key)}[\"']?[ \t]*=").search(text, header.end() if header else 0)
+        for key in table
+    }
+    return {key: text.count("\n", 0, match.start()) + 1 for key, match in found.items() if match}
+
+
+def _value(key: str, written: Any) -> Any:
+    """A list of one needs no brackets, and a version or size no quotes."""
+
+    def as_text(item: Any) -> Any:
+        return str(item) if type(item) is int and key in _MAY_BE_NUMBERS else item
+
+    if key in _LISTS:
+        written = list(map(as_text, written if isinstance(written, list) else [written]))
+    value = msgspec.convert(as_text(written), _TYPES[key])
+    if key == "ignore":
+        # Each glob is named on its own if it is idle. A comma before a space is part of a C++ name.
+        return tuple(glob for item in value for glob in re.split(r",(?=\S)", item))
+    return value.lower() if key == "require" else value
+
+
+def _faults(config: Config, table: dict[str, Any]) -> Iterator[str]:
+    unknown = [key for key in table if key not in _TYPES]
+    for key in unknown:
+        close = difflib.get_close_matches(key.lower(), _TYPES, 1)
+        hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(_TYPES)}"
+        yield f"{config.place(key)}: unknown key {key!r}; {hint}"
+    for key in (key for key in table if key in _TYPES):
+        try:
+            value = _value(key, table[key])
+            if value == "" or (isinstance(value, tuple) and "" in value):
+                raise UsageError(f"is empty; write it like {key} = {_EXAMPLES[key]}")
+            if key in _PARSERS:
+                _PARSERS[key](value)
+        except msgspec.ValidationError:
+            yield f"{config.place(key)}: {key} has the wrong type; write it like {key} = {_EXAMPLES[key]}"
+        except UsageError as error:
+            yield f"{config.place(key)}: {key}: {error}"
+    # What seems to be missing may only be misspelt.
+    if unknown:
+        return
+    for key, needed in _NEEDS_ONE_OF.items():
+        if table.get(key) and not table.keys() & needed:
+            yield f"{config.place(key)}: {key} does nothing without {' or '.join(needed)}"
+    compares = "baseline" in table and table.get("fail-on") != []
+    if not (compares or table.keys() & {"gpus", "expect", "max-download"}):
+        yield f"{shown(config.path)}: nothing is configured to fail on; set gpus, expect, max-download or baseline"
