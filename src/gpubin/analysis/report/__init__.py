@@ -1,0 +1,1 @@
+"""Everything on one HTML page."""

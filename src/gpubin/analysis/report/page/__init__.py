@@ -7,7 +7,11 @@ import json
 from importlib import resources
 from string import Template
 
-_SCRIPTS = ("common.js", "summary.js", "matrix.js", "treemap.js", "kernels.js", "main.js")
+_STYLES = ("page", "matrix", "treemap", "kernels")
+_SCRIPTS = (
+    *("common", "labels", "view", "focus", "panel", "summary"),
+    *("verdict", "matrix", "tiles", "treemap", "rows", "columns", "curve", "kernel", "scroller", "kernels", "main"),
+)
 # Below this the data stays plain JSON, which can be searched and compared as text.
 _COMPRESS_FROM = 256 << 10
 
@@ -28,7 +32,8 @@ def render(data: object) -> bytes:
         encoding, text = "json", text.replace("<", "\\u003c")
     else:
         encoding, text = "gzip", base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
-    style, script = _asset("page.css"), "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
+    style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
+    script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
     page = Template(_asset("page.html")).substitute(
         style=style, style_hash=_digest(style), script=script, script_hash=_digest(script), encoding=encoding, data=text
     )

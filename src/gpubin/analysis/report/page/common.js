@@ -1,3 +1,5 @@
+// Making elements, and writing numbers.
+
 const byId = (id) => document.getElementById(id);
 
 // Every element is made here, and strings become text nodes, so no name from the input is ever parsed as markup.
@@ -11,10 +13,11 @@ function element(tag, attributes = {}, ...children) {
   return made;
 }
 
-const pathLabel = (path) => element("span", { class: "path", title: path }, element("bdi", {}, path));
-const baseName = (path) => path.split(/[/!]/).pop() || path;
+const button = (attributes, ...children) => element("button", { type: "button", ...attributes }, ...children);
+const muted = (...children) => element("p", { class: "muted" }, ...children);
+const styleNumber = (owner, property) => parseFloat(getComputedStyle(owner).getPropertyValue(property));
 const formatNumber = new Intl.NumberFormat("en-US").format;
-const counted = (count, noun) => `${formatNumber(count)} ${noun}${count === 1 ? "" : "s"}`;
+const counted = (count, noun, plural = `${noun}s`) => `${formatNumber(count)} ${count === 1 ? noun : plural}`;
 
 function formatSize(bytes) {
   if (bytes < 1000) return `${bytes} B`;

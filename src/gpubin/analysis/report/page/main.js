@@ -1,12 +1,14 @@
+// Starting the page, and the keys that work anywhere on it.
+
 function followTheme() {
-  const system = matchMedia("(prefers-color-scheme: dark)"), root = document.documentElement, button = byId("theme");
+  const system = matchMedia("(prefers-color-scheme: dark)"), root = document.documentElement, toggle = byId("theme");
   function apply(dark) {
     root.dataset.theme = dark ? "dark" : "light";
-    button.textContent = dark ? "Light theme" : "Dark theme";
+    toggle.textContent = dark ? "Light theme" : "Dark theme";
   }
   system.addEventListener("change", () => apply(system.matches));
-  button.addEventListener("click", () => apply(root.dataset.theme !== "dark"));
-  button.hidden = false;
+  toggle.addEventListener("click", () => apply(root.dataset.theme !== "dark"));
+  toggle.hidden = false;
   apply(system.matches);
 }
 
@@ -18,12 +20,36 @@ async function readData() {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
+function startSearch() {
+  byId("kernels").scrollIntoView();
+  byId("search").focus({ preventScroll: true });
+}
+
+// Escape undoes one thing: in the section that has the focus if it can, and otherwise in the last section that can.
+function undoOne(parts) {
+  const focused = parts.filter((part) => part.section.contains(document.activeElement));
+  [...focused, ...parts].map((part) => part.undo()).find(Boolean)?.();
+}
+
 function show(data) {
   const tree = unpackTree(data.tree);
   document.querySelector("main").hidden = false;
+  // With no GPU code there is nothing to zoom to.
+  byId("size").hidden = !data.summary.objects;
   showSummary(data, tree);
-  showMatrix(data);
-  showTreemap(tree, data.summary.targets, showKernels(data.kernels));
+  const matrix = showMatrix(data.matrix), treemap = showTreemap(tree, data.summary.targets, showRows);
+  // Each part has a `section`. Its `undo` and `arrive` return what to do for Escape and for a link, if anything.
+  const parts = [showKernels(data.kernels, treemap), treemap, matrix];
+  parts.map((part) => part.arrive()).find(Boolean)?.();
+
+  byId("find").addEventListener("click", startSearch);
+  addEventListener("keydown", (event) => {
+    const isSlash = event.key === "/" && event.target !== byId("search") && !byId("kernels").hidden;
+    if (!isPlainKey(event) || !(isSlash || event.key === "Escape")) return;
+    event.preventDefault();
+    if (isSlash) startSearch();
+    else undoOne(parts);
+  });
   document.body.dataset.state = "ready";
 }
 

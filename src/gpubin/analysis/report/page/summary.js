@@ -1,5 +1,14 @@
+// The title, the headline figures and the problems.
+
 const VENDORS = { nvidia: "NVIDIA CUDA", amd: "AMD ROCm" };
 const PROBLEMS_SHOWN = 1000;
+
+function kernelFigure({ kernels, kernel_names: names, unreadable_objects: unreadable }) {
+  const gap = `those of ${counted(unreadable, "object")} cannot be read`;
+  if (kernels === null) return ["unknown", gap];
+  const [figure, note] = [formatNumber(kernels), counted(names, "distinct name")];
+  return unreadable ? [`at least ${figure}`, `${note}; ${gap}`] : [figure, note];
+}
 
 function showSummary(data, tree) {
   const { summary, inputs, problems } = data;
@@ -11,12 +20,14 @@ function showSummary(data, tree) {
   byId("subtitle").textContent = summary.objects ? `${vendors} code in ${counted(data.library_count, "file")}` : nothing;
   byId("footer").textContent = `Written by gpubin ${data.version}`;
 
+  byId("summary").hidden = !summary.objects;
   const kinds = Object.entries(summary.kinds).map(([kind, count]) => `${formatNumber(count)} ${kind}`);
   if (summary.searched_objects) kinds.push(`${formatNumber(summary.searched_objects)} of them found by search`);
+  const share = `${formatShare(summary.gpu_bytes, summary.bytes)} of ${formatSize(summary.bytes)} on disk`;
   const figures = [
-    ["GPU code", formatSize(summary.gpu_bytes), `${formatShare(summary.gpu_bytes, summary.bytes)} of ${formatSize(summary.bytes)} on disk`],
+    ["GPU code", formatSize(summary.gpu_bytes), share],
     ["Download", formatSize(tree.download), data.download_is_exact ? "as packed" : "estimated, if packed in a wheel"],
-    ["Kernels", formatNumber(summary.kernels), counted(summary.kernel_names, "distinct name")],
+    ["Kernels", ...kernelFigure(summary)],
     ["Code objects", formatNumber(summary.objects), kinds.join(", ")],
   ];
   for (const [label, figure, note] of figures) {
@@ -26,7 +37,10 @@ function showSummary(data, tree) {
   for (const target of summary.targets) {
     byId("targets").append(tint(element("li", { class: "code" }, target), summary.targets, target));
   }
+  showProblems(problems);
+}
 
+function showProblems(problems) {
   byId("problems").hidden = !problems.length;
   for (const [place, kind, message] of problems.slice(0, PROBLEMS_SHOWN)) {
     byId("problem-list").append(element("li", {}, element("p", { class: "code muted" }, place), `${kind}: ${message}`));

@@ -1,133 +1,126 @@
-const SMALLEST_TILE = 500; // square pixels
+// The treemap. The view names a tile: one with children is zoomed to, and any other is selected among its siblings.
+
 const GROUP_HEADING = 24;
+const LABEL_MARGINS = 17, AMOUNT_WIDTH = 68;
+const MEASURES = { stored: "on disk", download: "of the download" };
 
-// `scope` says which library, target and template a tile belongs to.
-function unpackTree([name, kind, stored, download, packed], outer = {}) {
-  const scope = { ...outer, [kind]: name };
-  const node = { name, kind, stored, download, scope, children: packed.map((each) => unpackTree(each, scope)) };
-  for (const child of node.children) {
-    node.stored += child.stored;
-    node.download += child.download;
+// Returns a function that names one of these nodes in a given width.
+function tileNamer(nodes, weight) {
+  const names = nodes.map((node) => node.name);
+  if (nodes.some((node) => ["template", "function"].includes(node.kind))) {
+    // In a narrow tile, namespaces would leave no room for the name itself.
+    const symbols = distinctEndings(names, /::/g);
+    return ({ name }, width) => (name.length * 7 < width ? name : symbols.get(name));
   }
-  return node;
+  const paths = distinctEndings(names), fit = nameFitter([...paths.values()], byId("map"), weight);
+  return ({ name }, width) => fit(paths.get(name), width);
 }
 
-// The children that are large enough to see, largest first, and one tile for the rest, which zooms like any other.
-function visibleChildren(node, measure, area) {
-  const children = node.children.filter((child) => child[measure] > 0).sort((a, b) => b[measure] - a[measure]);
-  const tooSmall = children.findIndex((child) => (child[measure] / node[measure]) * area < SMALLEST_TILE);
-  // Zooming in must always show some of them, even if all are small.
-  const atLeast = tooSmall === 0 || node.kind === "rest" ? Math.ceil(area / SMALLEST_TILE / 8) : 0;
-  const kept = Math.max(tooSmall, atLeast);
-  if (tooSmall < 0 || children.length - kept < 2) return children;
-  const rest = children.slice(kept);
-  const sum = (key) => rest.reduce((total, child) => total + child[key], 0);
-  const name = `(${formatNumber(rest.length)} smaller)`;
-  const folded = { name, kind: "rest", stored: sum("stored"), download: sum("download"), scope: node.scope, children: rest };
-  return [...children.slice(0, kept), folded];
-}
+function drawTiles(trail, measure, targets, open) {
+  const map = byId("map"), whole = trail.at(-1);
 
-// The squarified layout: each strip runs along the shorter side, and grows while that makes its tiles squarer.
-function layOut(nodes, measure, { x, y, width, height }) {
-  const scale = (width * height) / nodes.reduce((total, node) => total + node[measure], 0);
-  const areas = nodes.map((node) => node[measure] * scale);
-  const boxes = [];
-  while (boxes.length < nodes.length) {
-    const start = boxes.length, side = Math.min(width, height), upright = width >= height;
-    let end = start, sum = 0, best = Infinity, least = Infinity, most = 0;
-    for (; end < nodes.length; end++) {
-      least = Math.min(least, areas[end]);
-      most = Math.max(most, areas[end]);
-      const square = ((sum + areas[end]) / side) ** 2;
-      const worst = Math.max(most / square, square / least);
-      if (worst > best) break;
-      best = worst;
-      sum += areas[end];
-    }
-    const depth = sum / side;
-    for (let index = start, along = 0; index < end; index++) {
-      const length = areas[index] / depth;
-      const box = upright ? { x, y: y + along, width: depth, height: length } : { x: x + along, y, width: length, height: depth };
-      boxes.push([nodes[index], box]);
-      along += length;
-    }
-    if (upright) [x, width] = [x + depth, width - depth];
-    else [y, height] = [y + depth, height - depth];
+  function tilesOf(above, box, make) {
+    const nodes = visibleChildren(above.at(-1), measure, box.width * box.height);
+    const nameOf = tileNamer(nodes, above === trail ? 600 : 400);
+    return layOut(nodes, measure, box).map(([node, place]) => {
+      const made = make([...above, node], place);
+      made.addEventListener("click", (event) => {
+        event.stopPropagation();
+        open([...above, node]);
+      });
+      return decorate(made, node, place, nameOf);
+    });
   }
-  return boxes;
-}
 
-function showTreemap(tree, targets, showKernelsOf) {
-  const map = byId("map");
-  while (tree.children.length === 1 && tree.children[0].children.length) tree = tree.children[0];
-  let trail = [tree], measure = "stored";
-
-  const shortName = (node) => (node.kind === "library" || !node.scope.library ? baseName(node.name) : node.name);
-  const tilesOf = (node, box) => layOut(visibleChildren(node, measure, box.width * box.height), measure, box);
-
-  function place(made, node, box) {
-    const size = `${formatSize(node.stored)} on disk, ${formatSize(node.download)} download`;
-    made.title = `${node.name}\n${size}\n${formatShare(node[measure], trail.at(-1)[measure])} of this view`;
-    Object.assign(made.style, { left: `${box.x}px`, top: `${box.y}px`, width: `${box.width}px`, height: `${box.height}px` });
-    if (box.width > 44 && box.height > 24) {
-      // In a narrow tile, namespaces would leave no room for the name itself.
-      const name = node.kind === "template" && node.name.length * 7 > box.width ? node.name.split("::").pop() : shortName(node);
-      const room = made.matches(".group") ? box.width > 170 : box.height > 42 && box.width > 72;
+  function decorate(made, node, { x, y, width, height }, nameOf) {
+    const group = made.matches(".group");
+    made.title = `${node.name}\n${describeSize(node)}\n${formatShare(node[measure], whole[measure])} of this view`;
+    made.dataset.step = node.step;
+    Object.assign(made.style, { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px` });
+    if (width > 44 && height > 24) {
+      const room = group ? width > 200 : height > 42 && width > 72;
+      const name = nameOf(node, width - LABEL_MARGINS - (group && room ? AMOUNT_WIDTH : 0));
       const amount = room ? element("span", { class: "amount" }, formatSize(node[measure])) : null;
       made.append(element("span", { class: "label" }, element("span", {}, name), amount));
     }
-    if (node.kind === "library") made.classList.add("library");
-    return node.kind === "overhead" || made.matches(".group") ? made : tint(made, targets, node.scope.target);
+    made.classList.toggle("library", node.kind === "library");
+    return node.kind === "overhead" || group ? made : tint(made, targets, node.scope.target);
   }
 
-  function tile([node, box]) {
-    const group = node.children.length > 0 && node.kind !== "rest" && box.width > 36 && box.height > 60;
-    const opens = node.children.length > 0 || node.kind === "template";
-    const button = element("button", {
-      type: "button",
-      class: group ? "tile group" : "tile",
-      "aria-label": `${node.name}, ${formatSize(node[measure])}`,
-      "aria-disabled": opens ? null : true,
-      click: () => opens && (node.children.length ? zoom([...trail, node]) : showKernelsOf(node.scope)),
-    });
-    place(button, node, box);
-    if (group) {
-      const inside = { x: 3, y: GROUP_HEADING, width: box.width - 10, height: box.height - GROUP_HEADING - 7 };
-      button.append(...tilesOf(node, inside).map((each) => place(element("span", { class: "inner" }), ...each)));
-    }
-    return button;
+  function outerTile(steps, { width, height }) {
+    const node = steps.at(-1), group = node.children.length > 0 && node.kind !== "rest" && width > 36 && height > 60;
+    const label = `${node.name}, ${formatSize(node[measure])}`;
+    const inside = { x: 3, y: GROUP_HEADING, width: width - 10, height: height - GROUP_HEADING - 7 };
+    const inner = group ? tilesOf(steps, inside, () => element("span", { class: "inner" })) : [];
+    return button({ class: group ? "tile group" : "tile", "aria-label": label }, ...inner);
   }
+
+  map.replaceChildren(...tilesOf(trail, { x: 0, y: 0, width: map.clientWidth, height: map.clientHeight }, outerTile));
+}
+
+function drawCrumbs(trail, measure, open) {
+  const crumbs = trail.map((node, index) => {
+    const siblings = (index ? trail[index - 1].children : []).map((each) => each.name);
+    const name = distinctEndings([node.name, ...siblings]).get(node.name);
+    const current = index === trail.length - 1 ? "location" : null;
+    return button({ title: node.name, "aria-current": current, click: () => open(trail.slice(0, index + 1)) }, name);
+  });
+  const size = `${formatSize(trail.at(-1)[measure])} ${MEASURES[measure]}`;
+  byId("crumbs").replaceChildren(...crumbs, element("span", { class: "muted" }, size));
+}
+
+function explainTile(node, showRows) {
+  const what = {
+    template: button({ class: "link", click: showRows }, "Show its kernels"),
+    function: "A device function. Kernels call it, and it has no row in the table of kernels.",
+  }[node.kind];
+  return [element("h3", {}, node.name), element("p", {}, describeSize(node)), what && muted(what)];
+}
+
+// Returns, beside what every section does, `family`: the selected tile, if it has rows in the table of kernels.
+function showTreemap(root, targets, showRows) {
+  const map = byId("map"), panel = byId("tile");
+  while (root.children.length === 1 && root.children[0].children.length) root = root.children[0];
+  // Which tiles are folded together depends on the measure.
+  const remeasured = (wanted) => ({ measure: wanted, tile: stepsOf(trail().filter((node) => node.kind !== "rest")) });
+  const measure = choice(byId("measures"), "measure", remeasured);
+  const trail = () => trailOf(root, view.tile, measure());
+  const leaf = () => trail().slice(1).find((node) => !node.children.length);
+  const selectedTile = () => map.querySelector('[aria-pressed="true"]');
+
+  function open(steps) {
+    const node = steps.at(-1), left = trail()[steps.length];
+    go({ tile: stepsOf(steps), ...(node.kind === "template" && { search: "", row: "" }) });
+    if (node.kind === "template") return showRows();
+    // The button that had the focus is gone.
+    const focused = selectedTile() ?? [...map.children].find((tile) => tile.dataset.step === left?.step);
+    (focused ?? map.firstChild)?.focus({ preventScroll: true });
+    if (selectedTile()) reveal(selectedTile(), panel);
+    else map.parentNode.scrollIntoView({ block: "nearest" });
+  }
+  const zoomOut = () => open(trail().slice(0, -1));
 
   function draw() {
-    const node = trail.at(-1);
-    const crumbs = trail.map((step, index) => {
-      const click = () => zoom(trail.slice(0, index + 1));
-      const attributes = { type: "button", title: step.name, "aria-current": step === node ? "location" : null, click };
-      return element("button", attributes, shortName(step));
-    });
-    byId("crumbs").replaceChildren(...crumbs, element("span", { class: "muted" }, ` ${formatSize(node[measure])}`));
-    for (const button of byId("measures").children) button.setAttribute("aria-pressed", button.value === measure);
-    map.replaceChildren(...tilesOf(node, { x: 0, y: 0, width: map.clientWidth, height: map.clientHeight }).map(tile));
+    const selected = leaf(), zoomed = trail().slice(0, selected ? -1 : undefined);
+    const hadFocus = map.contains(document.activeElement);
+    drawCrumbs(zoomed, measure(), open);
+    drawTiles(zoomed, measure(), targets, open);
+    for (const tile of map.children) tile.setAttribute("aria-pressed", tile.dataset.step === selected?.step);
+    makeTabStop(map, selectedTile() ?? map.firstChild);
+    if (hadFocus) map.querySelector('[tabindex="0"]')?.focus({ preventScroll: true });
+    if (!selected) return panel.replaceChildren();
+    const [title, ...content] = explainTile(selected, showRows);
+    fillPanel(panel, title, zoomOut, ...content);
   }
 
-  function zoom(steps) {
-    trail = steps;
-    draw();
-    // The button that had the focus is gone.
-    (map.firstChild ?? byId("crumbs").firstChild).focus({ preventScroll: true });
-  }
-
-  for (const button of byId("measures").children) {
-    button.addEventListener("click", () => {
-      measure = button.value;
-      // Which tiles are folded together depends on the measure.
-      trail = trail.filter((step) => step.kind !== "rest");
-      draw();
-    });
-  }
-  byId("size").addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && trail.length > 1) zoom(trail.slice(0, -1));
-  });
-  draw();
+  watch(["tile", "measure"], draw);
+  moveByArrows(map, (tile) => reveal(tile, panel));
   new ResizeObserver(draw).observe(map);
+  return {
+    section: byId("size"),
+    undo: () => trail().length > 1 && zoomOut,
+    arrive: () => trail().length > 1 && (() => byId("size").scrollIntoView()),
+    family: () => (leaf()?.kind === "template" ? leaf() : null),
+    withoutFamily: () => ({ tile: stepsOf(trail().slice(0, -1)) }),
+  };
 }

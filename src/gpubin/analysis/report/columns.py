@@ -1,0 +1,97 @@
+"""The report's table of kernels, stored by column."""
+
+from collections.abc import Callable, Iterator
+
+from msgspec import structs
+
+from gpubin import registry
+from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS, ROW_FIELDS
+from gpubin.inventory.names import demangle
+from gpubin.inventory.objects import CodeObject
+from gpubin.inventory.select import target_order
+from gpubin.model import Kernel
+
+Listed = list[tuple[str, str, CodeObject, list[Kernel]]]
+"""For each code object: its file, its target's label, itself and its kernels."""
+
+_LONGEST_NAME = 2000
+_FIELDS = tuple(name for name in ROW_FIELDS if name != "is_kernel" and KERNEL_FIELDS[name].type in (int, bool))
+_CURVE_BLOCKS = (*range(32, 256, 32), *range(256, 1025, 64))
+# Occupancy depends on none of these, and without them most kernels share their curve with others.
+_BESIDE_OCCUPANCY = dict.fromkeys(
+    (
+        *("code_bytes", "param_bytes", "constant_banks", "mix", "stack_bytes", "dynamic_stack"),
+        *("spills", "scalar_spills", "spill_store_bytes", "spill_load_bytes"),
+    )
+)
+
+
+def capped(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else name[:_LONGEST_NAME] + "…"
+
+
+def columns(listed: Listed, template_of: Callable[[str], str], sets: dict[str, str]) -> dict[str, object]:
+    """One list for each field. Text is stored once, in sorted tables, so that the page sorts by index alone."""
+    kernels = [kernel for *_, own in listed for kernel in own]
+    readable = {name: capped(demangle(name).removeprefix("void ")) for name in {each.name for each in kernels}}
+    symbols = sorted(readable, key=lambda name: (readable[name].casefold(), name))
+    files = sorted({library for library, *_, own in listed if own})
+    targets = sorted({target for _, target, _, own in listed if own}, key=lambda each: (target_order(each), each))
+    templates = sorted(set(map(template_of, symbols)))
+    symbol_at, library_at, target_at, template_at = (
+        {text: index for index, text in enumerate(table)} for table in (symbols, files, targets, templates)
+    )
+    curves: list[object] = []
+    curve_of_row = list(_curve_places(listed, curves))
+    return {
+        "names": [readable[name] for name in symbols],
+        "symbols": [capped(name) for name in symbols],
+        "libraries": files,
+        "tile_of_library": [capped(sets.get(name, name)) for name in files],
+        "targets": targets,
+        "templates": [capped(name) for name in templates],
+        "template_of_name": [template_at[template_of(name)] for name in symbols],
+        "curves": curves,
+        "columns": {
+            "name": [symbol_at[kernel.name] for kernel in kernels],
+            "library": [library_at[library] for library, *_, own in listed for _ in own],
+            "target": [target_at[target] for _, target, _, own in listed for _ in own],
+            "curve": curve_of_row,
+            **{field: [getattr(kernel, field) for kernel in kernels] for field in _FIELDS},
+            **{field: list(map(NUMBERS[field], kernels)) for field in MIX_COUNTS},
+        },
+    }
+
+
+def _curve_places(listed: Listed, curves: list[object]) -> Iterator[int | None]:
+    """Adds each distinct curve to `curves`, and yields every kernel's place there."""
+    places: dict[tuple[str | None, Kernel], int] = {}
+    for _, _, found, own in listed:
+        for kernel in own:
+            if kernel.occupancy is None:
+                yield None
+                continue
+            key = found.target, structs.replace(kernel, name="", **_BESIDE_OCCUPANCY)
+            if key not in places:
+                places[key] = len(curves)
+                curves.append(_curve(kernel, found))
+            yield places[key]
+
+
+def _curve(kernel: Kernel, found: CodeObject) -> dict[str, object] | None:
+    """Occupancy in percent: at the kernel's own block size, and at each size that it can be launched with."""
+    vendor, target = registry.index().vendor_of(found.target, found.kind), found.target or ""
+    own = vendor.occupancy(kernel, target, None, 0) if vendor else None
+    if vendor is None or own is None:
+        return None
+    others = () if kernel.required_threads else _CURVE_BLOCKS
+    blocks = sorted({own.block, *(each for each in others if each <= (kernel.max_threads or each))})
+    fits = filter(None, (vendor.occupancy(kernel, target, block, 0) for block in blocks))
+    return {
+        "percent": round(100 * own.fraction, 1),
+        "block": own.block,
+        "assumed": own.block_assumed,
+        "limited_by": own.limited_by,
+        "hint": own.hint,
+        "points": [(fit.block, round(100 * fit.fraction, 1)) for fit in fits],
+    }
