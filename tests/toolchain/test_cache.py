@@ -11,11 +11,11 @@ import pytest
 
 import gpubin
 from gpubin.toolchain import store
-from tests.support import building, tools
+from tests.support import ROOT, building, tools
 from tests.support.building import FREESTANDING, Project, kernel_names, script, source, write
 from tests.support.cli import pick, rows, run
 
-STORED = Path(__file__).parents[1] / "stored/build-cache"
+STORED = ROOT / "tests/stored/build-cache"
 
 
 @pytest.fixture
@@ -315,4 +315,4 @@ def test_an_entry_of_version_1_still_reads(tmp_path):
 
     settings = store.Settings("/project/k.hip", "gfx900", "/usr/bin/clang++", ["-O3"], {})
     found = store.Store(folder).find(settings, Unchanged())
-    assert found.code == (Path(__file__).parents[1] / "samples/minimal/bare.hsaco").read_bytes()
+    assert found.code == (ROOT / "tests/samples/minimal/bare.hsaco").read_bytes()

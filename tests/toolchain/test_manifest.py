@@ -69,7 +69,7 @@ def test_fnv_gives_the_published_vectors(compiled, monkeypatch):
 )
 def test_lenient_entries_count_wherever_they_lie(tmp_path, folder, wrap):
     text = module("b", "a") + b"\r\n\0 // kept "
-    library = save(tmp_path, wrap(loose_fatbin(module("unused"), text + b"\0\0\0")), "app.dll")
+    library = save(tmp_path, wrap(loose_fatbin(module("unused"), text + b"\0\0\0")), "app.bin")
     assert run("manifest", folder("a", "b"), library).code == 0
     assert written(folder()) == [("a", fnv(text)), ("b", fnv(text))]
 

@@ -13,13 +13,13 @@ from msgspec import Struct
 
 from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cause
 from gpubin.inventory.select import Patterns
+from gpubin.io.cores import job_count
 from gpubin.io.output import StrPath, path_list, temporary_name, writing
-from gpubin.io.threads import job_count
 from gpubin.toolchain import compilers, images, plan, transcript
 from gpubin.toolchain.compilers import Recipe
 from gpubin.toolchain.headers import UncacheableError
 from gpubin.toolchain.inputs import Observer, Recorder, digest
-from gpubin.toolchain.plan import Job, vendor_of
+from gpubin.toolchain.plan import CompileJob, vendor_of
 from gpubin.toolchain.store import Record, Settings, Store
 
 Paths: TypeAlias = StrPath | Iterable[StrPath]
@@ -106,8 +106,8 @@ def build(
     store = Store(cache_dir) if cache and not save_temps else None
     finished("plan")
 
-    results: dict[Job, _Result] = {}
-    missed: dict[Job, str] = {}
+    results: dict[CompileJob, _Result] = {}
+    missed: dict[CompileJob, str] = {}
     observer = Observer()
     for job in todo:
         if store is None:
@@ -146,11 +146,11 @@ def build(
     return Build(rows, packed if todo else None, notes, timings)
 
 
-def _row(job: Job, result: _Result) -> Built:
+def _row(job: CompileJob, result: _Result) -> Built:
     return Built(*job, result.reason is None, len(result.code), result.reason, result.seconds, result.messages or None)
 
 
-def _settings(recipe: Recipe, job: Job) -> Settings:
+def _settings(recipe: Recipe, job: CompileJob) -> Settings:
     vendor = vendor_of(job.target)
     variables = {name: digest(value) for name, value in compilers.variables(vendor).items()}
     arguments = compilers.arguments(recipe, job.target)
@@ -158,13 +158,17 @@ def _settings(recipe: Recipe, job: Job) -> Settings:
 
 
 def _compile_all(
-    recipe: Recipe, missed: Mapping[Job, str], store: Store | None, workers: int, progress: Callable[[str], object]
-) -> dict[Job, _Result]:
+    recipe: Recipe,
+    missed: Mapping[CompileJob, str],
+    store: Store | None,
+    workers: int,
+    progress: Callable[[str], object],
+) -> dict[CompileJob, _Result]:
     from concurrent.futures import ThreadPoolExecutor
 
     recorder, stop = Recorder(), threading.Event()
 
-    def attempt(job: Job) -> _Result | None:
+    def attempt(job: CompileJob) -> _Result | None:
         if stop.is_set():
             return None
         try:
@@ -187,7 +191,7 @@ def _compile_all(
     return results
 
 
-def _run(command: Sequence[str], job: Job, scratch: str) -> transcript.Transcript:
+def _run(command: Sequence[str], job: CompileJob, scratch: str) -> transcript.Transcript:
     import subprocess
 
     try:
@@ -211,7 +215,9 @@ def _run(command: Sequence[str], job: Job, scratch: str) -> transcript.Transcrip
     return told
 
 
-def _compile(recipe: Recipe, job: Job, reason: str, store: Store | None, recorder: Recorder, scratch: str) -> _Result:
+def _compile(
+    recipe: Recipe, job: CompileJob, reason: str, store: Store | None, recorder: Recorder, scratch: str
+) -> _Result:
     # The same name for every layout and folder, since the entry serves them all.
     name = "code" + os.path.splitext(job.path)[1]
     made = os.path.join(scratch, "made")
@@ -223,10 +229,10 @@ def _compile(recipe: Recipe, job: Job, reason: str, store: Store | None, recorde
     seconds = round(time.perf_counter() - start, 4)
 
     files = {}
-    for each in os.scandir(made):
-        if each.is_file() and (recipe.save_temps or each.name == name):
-            with open(each.path, "rb") as file:
-                files[each.name] = file.read()
+    for entry in os.scandir(made):
+        if entry.is_file() and (recipe.save_temps or entry.name == name):
+            with open(entry.path, "rb") as file:
+                files[entry.name] = file.read()
     try:
         code, note = images.confirmed(job, files.pop(name, b""))
     except RefusedError as error:

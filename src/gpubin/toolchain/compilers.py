@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin.errors import InputError, UsageError
-from gpubin.toolchain.plan import absolute, vendor_of
+from gpubin.toolchain.plan import absolute, is_ptx, vendor_of
 
 _IN_ROCM = ("bin/amdclang++", "llvm/bin/clang++", "lib/llvm/bin/clang++", "bin/clang++", "bin/hipcc")
 _MISSING = {
@@ -130,7 +130,7 @@ def command(recipe: Recipe, source: str, target: str, output: str, depends: str)
     """One compile, which also reports what it ran, where it looked for headers and which it read."""
     vendor = vendor_of(target)
     if vendor == "nvidia":
-        report = ["-v", "-Xcompiler=-v", "-MD", "-MF", depends, "-MT", "x", "-x", "cu"]
+        report = ["-v"] if is_ptx(source) else ["-v", "-Xcompiler=-v", "-MD", "-MF", depends, "-MT", "x", "-x", "cu"]
         # Always, since a -G cubin records the name of its PTX file, which would otherwise hold a process id.
         report += ["--keep", "--keep-dir", os.path.dirname(output)]
     else:

@@ -13,7 +13,9 @@ from gpubin.toolchain.transcript import Transcript
 
 _COMMENT_OR_STRING = re.compile(r"""(?s)//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')""")
 _INCLUDE = re.compile(r'#[ \t]*(?:include_next|include|import|embed)\b[ \t]*(?:"([^"\n]+)"|(<))?')
-_UNSTEADY = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__\b|__has_embed\s*\(|\.incbin\b")
+_UNSTEADY = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__\b|__has_embed\s*\(")
+# The assembler reports no file that it reads. A member called `include` is not such a directive.
+_ASSEMBLER_READ = re.compile(r"(?i)\.(?:incbin\b|(?:(?<![\w)\]]\.)|(?<=\\[nt]\.))include\b(?!\s*[=(.,;]))")
 _CONDITION = re.compile(r"(?m)^[ \t]*#[ \t]*(?:if|elif|define[ \t]+(\w+)(?:\(([^)]*)\))?)(.*)")
 _CALL = re.compile(r'\b(\w+)\s*\(\s*(?=(?:"([^"]+)"|<([^>]+)>|(\w+)))')
 
@@ -32,7 +34,9 @@ class Call(NamedTuple):
     """The macro being defined, if the argument is one of its parameters."""
 
 
-class Scan(NamedTuple):
+class Directives(NamedTuple):
+    """What one file asks of the preprocessor."""
+
     quoted: set[str]
     computed: bool
     """Whether it includes a file that a macro names."""
@@ -40,24 +44,24 @@ class Scan(NamedTuple):
     unsteady: str | None
 
 
-def scan(text: str) -> Scan:
+def directives_in(text: str) -> Directives:
     text = _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", re.sub(r"\\\r?\n", "", text))
     includes = _INCLUDE.findall(text)
     calls = set()
-    for macro, parameters, rest in _CONDITION.findall(text):
-        for name, quoted, angled, word in _CALL.findall(rest):
+    for macro, parameters, body in _CONDITION.findall(text):
+        for name, quoted, angled, word in _CALL.findall(body):
             forwarded = word and word in re.findall(r"\w+", parameters.replace("...", "__VA_ARGS__"))
             calls.add(Call(name, quoted or angled or None, macro if forwarded else None))
-    unsteady = _UNSTEADY.search(text)
+    unsteady = _UNSTEADY.search(text) or _ASSEMBLER_READ.search(re.sub(r'(?<!\\)"\s*"', "", text))
     quoted_names = {name for name, _ in includes if name}
-    return Scan(quoted_names, ("", "") in includes, calls, unsteady[0].rstrip("( ") if unsteady else None)
+    return Directives(quoted_names, ("", "") in includes, calls, unsteady[0].rstrip("( ") if unsteady else None)
 
 
-def places(read: Sequence[str], scans: Mapping[str, Scan], told: Transcript) -> set[str]:
-    """Every path whose coming or going would change the compile. `scans` also covers the command line, as `""`."""
-    for path, each in scans.items():
-        if each.unsteady:
-            raise UncacheableError(f"{path or 'a flag'} uses {each.unsteady}")
+def places(read: Sequence[str], directives: Mapping[str, Directives], told: Transcript) -> set[str]:
+    """Every path whose coming or going would change the compile. `directives` also covers the command line, as `""`."""
+    for path, asked in directives.items():
+        if asked.unsteady:
+            raise UncacheableError(f"{path or 'a flag'} uses {asked.unsteady}")
     # Compilers spell one file in several ways, such as /usr/lib/gcc/../../include and /usr/include.
     known = set(map(_resolved, read))
     folders = [(folder, os.path.realpath(folder)) for folder in told.search]
@@ -70,8 +74,8 @@ def places(read: Sequence[str], scans: Mapping[str, Scan], told: Transcript) -> 
         return [os.path.join(folder, name) for folder in (*told.search[: hits[-1] + 1], *told.unplaced)] if hits else []
 
     found = {path for name in names for path in searched(name)}
-    for path, each in scans.items():
-        for name in each.quoted | (names if each.computed else set()):
+    for path, asked in directives.items():
+        for name in asked.quoted | (names if asked.computed else set()):
             beside = os.path.join(os.path.dirname(path), name)
             if os.path.isfile(beside):
                 found.add(beside)
@@ -79,7 +83,7 @@ def places(read: Sequence[str], scans: Mapping[str, Scan], told: Transcript) -> 
             elif further := searched(name):
                 found.update([beside, *further])
     # A test written in one file's macro looks beside the file that expands it.
-    for path, name in _tested(scans):
+    for path, name in _tested(directives):
         homes = {os.path.dirname(each) for each in (path, *read[:1])}
         found.update(os.path.join(folder, name) for folder in (*homes, *told.search, *told.unplaced))
     return found
@@ -93,9 +97,9 @@ def _is_among(path: str, known: set[str]) -> bool:
     return path in known or (os.path.isfile(path) and (_resolved(path) in known or os.path.realpath(path) in known))
 
 
-def _tested(scans: Mapping[str, Scan]) -> Iterator[tuple[str, str]]:
+def _tested(directives: Mapping[str, Directives]) -> Iterator[tuple[str, str]]:
     """Each file and a header that it asks about, through `__has_include` or a macro around it."""
-    calls = [(path, call) for path, each in scans.items() for call in each.calls]
+    calls = [(path, call) for path, asked in directives.items() for call in asked.calls]
     testers, more = set[str](), {"__has_include", "__has_include_next"}
     while more:
         testers |= more

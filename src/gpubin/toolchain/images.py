@@ -11,7 +11,7 @@ from gpubin.io.limits import Limits
 from gpubin.io.pieces import Piece, joined
 from gpubin.io.span import Span
 from gpubin.model import Location
-from gpubin.toolchain.plan import Job, vendor_of
+from gpubin.toolchain.plan import CompileJob, vendor_of
 from gpubin.vendors.amd import bundle, ccob, targets
 from gpubin.vendors.nvidia import fatbin
 
@@ -19,7 +19,7 @@ _HOST = "host-x86_64-unknown-linux-gnu-"
 _ABI_VERSION_AT, _AMD_V4 = 8, 2
 
 
-def confirmed(job: Job, output: bytes) -> tuple[bytes, str | None]:
+def confirmed(job: CompileJob, output: bytes) -> tuple[bytes, str | None]:
     """The code for the job's target, out of a bundle if the compiler made one, and a warning if it cannot be told."""
     kind = {"gf": "amdgpu", "sm": "cubin", "co": "ptx"}[job.target[:2]]
     try:
@@ -59,7 +59,7 @@ def _is_for(own: str, wanted: str, image: bytes) -> bool:
     return own.startswith("sm_") and own + "f" == wanted
 
 
-def check_bundle(jobs: Sequence[Job]) -> None:
+def check_bundle(jobs: Sequence[CompileJob]) -> None:
     if len({vendor_of(job.target) for job in jobs}) > 1:
         raise UsageError("one bundle cannot hold both AMD and NVIDIA code; build each vendor's targets apart")
     for one, other in itertools.combinations(jobs, 2):

@@ -10,18 +10,21 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from gpubin.toolchain import headers, transcript
+from gpubin.toolchain import arguments, compilers, headers, transcript
 from gpubin.toolchain.compilers import script_text
 from gpubin.toolchain.headers import UncacheableError
+from gpubin.toolchain.plan import is_ptx
 from gpubin.toolchain.transcript import Transcript
 
 # For each kind of fact, a value by name. An empty value means that there was no such thing.
-Facts = dict[str, dict[str, str]]
+Observations = dict[str, dict[str, str]]
 
 # Hashing a compiler's 300 MB would take longer than the rest of a warm build.
 _HASHED_PROGRAM_BYTES = 2 << 20
 # File times come from a clock that can be one tick, at most this long, behind.
 _TICK_NS = 10_000_000
+# Raise this whenever a new kind of input is tracked, so that entries recorded without it are not served.
+_RULES = "2"
 _REDIRECTION = re.compile(r">+\s*(?:\"[^\"]*\"|'[^']*'|\S+)")
 _SHELL_OWN = {"PATH", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "_"}
 _DEBUG_INFO = ("-debug-info-kind", "-fcoverage-mapping", "-generate-line-info", "--generate-line-info")
@@ -53,6 +56,7 @@ def _program(path: str) -> str:
 
 
 _OBSERVE: dict[str, Callable[[str], str]] = {
+    "rules": lambda _: _RULES,
     "program": _program,
     "command": lambda name: os.path.realpath(path) if (path := shutil.which(name)) else "",
     "variable": lambda name: digest(os.environ[name]) if name in os.environ else "",
@@ -62,6 +66,7 @@ _OBSERVE: dict[str, Callable[[str], str]] = {
     "place": lambda path: "taken" if os.path.isfile(path) else "",
 }
 _CHANGED = {
+    "rules": "the entry is from another version of gpubin",
     "program": "the compiler changed: {}",
     "command": "the compiler changed: {} is now another program",
     "variable": "the environment changed: {}",
@@ -78,8 +83,10 @@ class Observer:
     def __init__(self) -> None:
         self.observe = functools.cache(lambda kind, name: _OBSERVE[kind](name))
 
-    def difference(self, facts: Facts) -> str | None:
+    def difference(self, facts: Observations) -> str | None:
         """The first fact that no longer holds."""
+        if "rules" not in facts:
+            return _CHANGED["rules"]
         for kind, recorded in facts.items():
             if kind not in _OBSERVE:
                 return "the entry is from a later gpubin"
@@ -98,25 +105,34 @@ class Recorder:
         self._start = time.time_ns()
         time.sleep(_TICK_NS / 1e9)
         self._observe = Observer().observe
-        self._scan = functools.cache(_scan_file)
+        self._directives = functools.cache(_read_directives)
 
-    def facts(self, command: Sequence[str], source: str, read: Sequence[str], told: Transcript, scratch: str) -> Facts:
-        if not (
-            told.search and told.steps and any(os.path.realpath(path) == os.path.realpath(source) for path in read)
-        ):
+    def facts(
+        self, command: Sequence[str], source: str, read: Sequence[str], told: Transcript, scratch: str
+    ) -> Observations:
+        # PTX is not preprocessed, so it has no headers to list.
+        listed = told.search and any(os.path.realpath(path) == os.path.realpath(source) for path in read)
+        if not (told.steps and (listed or is_ptx(source))):
             raise UncacheableError("the compiler did not say which files it read")
         words = [*command[1:], *(word for step in told.steps for word in step[1:])]
         if "--build-id=uuid" in words:
             raise UncacheableError("a uuid build id is new every time")
         programs, commands, variables = _toolchain(command[0], told)
-        named = [path for path in _named_files(words) if not path.startswith(scratch) and path not in programs]
-        files = list(dict.fromkeys([*read, *told.configs, *named, *_device_libraries(told)]))
-        scans = {path: self._scan(path) for path in read} | {"": headers.scan(_as_directives(words))}
-        places = headers.places(read, scans, told) - set(files)
+        found = arguments.named_files(command, told, _hidden_arguments(programs, variables, told))
+        named = [path for path in found.files if not path.startswith(scratch) and path not in programs]
+        for path in sorted(set(named) - {source, *read}):
+            arguments.check_self_contained(path)
+        files = list(dict.fromkeys([*read, *named, *_device_libraries(told)]))
+        directives = {path: self._directives(path) for path in read}
+        directives[""] = headers.directives_in(_as_directives(words))
+        places = {*headers.places(read, directives, told), *found.places} - set(files)
 
         debug = any(word.startswith(_DEBUG_INFO) or word in ("-g", "-G") for word in words)
-        relative = not all(map(os.path.isabs, [*files, *told.search, *told.unplaced]))
+        relative = not all(
+            map(os.path.isabs, [*files, *filter(os.path.isfile, found.places), *told.search, *told.unplaced])
+        )
         names = {
+            "rules": ["version"],
             "program": programs,
             "command": commands,
             "variable": variables,
@@ -144,10 +160,10 @@ class Recorder:
             raise UncacheableError(f"{path} changed during the compile")
 
 
-def _scan_file(path: str) -> headers.Scan:
+def _read_directives(path: str) -> headers.Directives:
     try:
         with open(path, "rb") as file:
-            return headers.scan(os.fsdecode(file.read()))
+            return headers.directives_in(os.fsdecode(file.read()))
     except OSError:
         raise UncacheableError(f"{path} cannot be read") from None
 
@@ -163,23 +179,13 @@ def _as_directives(words: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
-def _named_files(words: Sequence[str]) -> list[str]:
-    """The files that arguments name, such as device libraries, profiles and response files."""
-    found: dict[str, None] = {}
-    # These two only repeat the source's name, which may also be that of a file in the working folder.
-    labels = ("-main-file-name", "--orig_src_file_name", "-MT", "-x", "-o")
-    pending = [word for before, word in zip(["", *words], words, strict=False) if before not in labels]
-    while pending:
-        word = pending.pop()
-        value = word.partition("=")[2] if word.startswith("-") and not word.startswith("-D") else ""
-        for path in (word.removeprefix("@"), value, *value.split(","), *word.split(",")[1:]):
-            # A bare word such as `gnu` or `pic` is a setting, whatever files lie about.
-            if (word.startswith("@") or re.search(r"[./]", path)) and path not in found and os.path.isfile(path):
-                found[path] = None
-                if word.startswith("@"):
-                    with open(path, "rb") as file:
-                        pending += transcript.words(os.fsdecode(file.read()))
-    return list(found)
+def _hidden_arguments(programs: Sequence[str], variables: Sequence[str], told: Transcript) -> Iterator[list[str]]:
+    """What the environment and wrappers add to the command line."""
+    own = compilers.variables("nvidia" if told.settings else "amd")
+    for name in (*own, *variables):
+        yield transcript.words(os.environ.get(name, ""))
+    for path in programs:
+        yield arguments.script_arguments(script_text(path))
 
 
 def _device_libraries(told: Transcript) -> list[str]:

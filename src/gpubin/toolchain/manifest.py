@@ -183,13 +183,13 @@ def _faults(name: str, file: str, originals: list[Definition], limits: Limits) -
 
 
 def _unreadable_by_d4r(found: Iterable[Definition]) -> Iterator[str]:
-    for each in found:
-        if each.codec == "zstd":
-            yield f"{each.location}: the PTX of {each.name} is zstd-compressed, which d4r's loader does not decode"
+    for ptx in found:
+        if ptx.codec == "zstd":
+            yield f"{ptx.location}: the PTX of {ptx.name} is zstd-compressed, which d4r's loader does not decode"
 
 
 def _changes(
-    stored: manifest_file.Stored,
+    stored: manifest_file.ManifestFile,
     hashes: Mapping[str, set[str]],
     replacements: Mapping[str, str],
     advice: Mapping[str, str],

@@ -1,4 +1,7 @@
-"""`d4r-kernels.txt`: rows of `NAME HASH` that d4r's loader reads, under comments that only gpubin reads."""
+"""`d4r-kernels.txt`: rows of `NAME HASH` that d4r's loader reads, under comments that only gpubin reads.
+
+There is no specification. The format follows the source of d4r: https://github.com/countervolts/d4r
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -17,7 +20,7 @@ _VERSION = re.compile(r"#\s*gpubin-manifest\s+version\s+(\d{1,9})")
 _REPLACEMENT = re.compile(r"#\s*replacement\s+(\S+)\.hsaco\s+sha256\s+([0-9a-f]{64})")
 
 
-class Stored(NamedTuple):
+class ManifestFile(NamedTuple):
     hashes: dict[str, set[str]]
     replacements: dict[str, str]
     """SHA-256 by name. d4r's own tool records none."""
@@ -37,13 +40,13 @@ def render(
     return "\n".join([*lines, ""]).encode()
 
 
-def read(path: str) -> Stored:
+def read(path: str) -> ManifestFile:
     try:
         with open(path, "rb") as file:
             data = file.read()
     except OSError as error:
         raise InputError(f"{path}: cannot open: {cause(error)}; write it first, without --check") from None
-    stored = Stored({}, {})
+    stored = ManifestFile({}, {})
     for number, line in enumerate(map(str.strip, as_utf8(data).decode(errors="replace").splitlines()), 1):
         if (version := _VERSION.fullmatch(line)) and int(version[1]) > VERSION:
             raise InputError(

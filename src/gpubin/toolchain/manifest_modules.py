@@ -71,13 +71,13 @@ def _params(module: Span, limits: Limits) -> dict[str, tuple[Param, ...] | None]
 
 def _ptx_entries(inventory: Inventory) -> Iterator[Entry]:
     for part in inventory.parts():
-        if part.span is None or part.format in ("ar", "zip") or not part.containers:
+        if part.span is None or part.archive or not part.containers:
             # What the walk could not get into may hold a definition. Its complaints about fatbinaries are not ours.
             for problem in part.problems:
                 raise ReadError(problem.location, problem.message)
-        if part.span is None or part.format in ("ar", "zip"):
+        if part.span is None or part.archive:
             continue
-        if part.format == "gpu" and [each.kind for each in part.objects if each.flags is None] == ["ptx"]:
+        if part.is_gpu_file and [each.kind for each in part.objects if each.flags is None] == ["ptx"]:
             yield part.containers[0].entries[0]
             continue
         entries = [entry for container in _fatbins(part.span) for entry in _entries(container, inventory.limits)]

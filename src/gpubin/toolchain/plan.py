@@ -14,10 +14,10 @@ from gpubin.vendors.amd import targets
 LAYOUTS = ("plain", "tensile")
 _NVIDIA = re.compile(r"(?:sm|compute)_[1-9]\d{1,2}[af]?")
 _AMD = re.compile(r"gfx\d[0-9a-z]*(?:-[0-9a-z]+)*(?::(?:xnack|sramecc)[+-])*")
-_OWN_VENDOR = {".hip": "amd", ".cu": "nvidia"}
+_OWN_VENDOR = {".hip": "amd", ".cu": "nvidia", ".ptx": "nvidia"}
 
 
-class Job(NamedTuple):
+class CompileJob(NamedTuple):
     source: str
     target: str
     path: str
@@ -28,6 +28,10 @@ class Job(NamedTuple):
 
 def vendor_of(target: str) -> str:
     return "amd" if target.startswith("gfx") else "nvidia"
+
+
+def is_ptx(source: str) -> bool:
+    return source.endswith(".ptx")
 
 
 def absolute(path: str) -> str:
@@ -71,7 +75,7 @@ def _name(stem: str, target: str, layout: str) -> str | None:
     return f"{stem}{xnack}.hsaco" if processor + xnack in stem + xnack else None
 
 
-def plan(sources: Sequence[str], wanted: Sequence[str], folder: str, layout: str) -> tuple[list[Job], list[str]]:
+def plan(sources: Sequence[str], wanted: Sequence[str], folder: str, layout: str) -> tuple[list[CompileJob], list[str]]:
     """The compiles in the order given, and a note for each that is skipped."""
     if layout not in LAYOUTS:
         raise UsageError(f"unknown layout {layout!r}; the layouts are {', '.join(LAYOUTS)}")
@@ -82,20 +86,25 @@ def plan(sources: Sequence[str], wanted: Sequence[str], folder: str, layout: str
         _check_source(source)
         distinct.setdefault(absolute(source), source)
     suffixes = {os.path.splitext(source)[1] for source in sources}
-    divided = suffixes >= _OWN_VENDOR.keys() and len(set(map(vendor_of, wanted))) > 1
+    divided = set(map(_OWN_VENDOR.get, suffixes)) >= {"amd", "nvidia"} and len(set(map(vendor_of, wanted))) > 1
 
-    jobs: dict[str, Job] = {}
+    jobs: dict[str, CompileJob] = {}
     notes = []
     for source in distinct.values():
         stem, suffix = os.path.splitext(os.path.basename(source))
+        if is_ptx(source) and not any(target.startswith("sm_") for target in wanted):
+            raise UsageError(f"{source} is PTX, which is assembled only for sm_ targets; name one, such as sm_90")
         for target in wanted:
             if divided and _OWN_VENDOR.get(suffix) not in (None, vendor_of(target)):
+                continue
+            if is_ptx(source) and not target.startswith("sm_"):
+                notes.append(f"skipped {source} for {target}: PTX is assembled only for sm_ targets")
                 continue
             name = _name(stem, target, layout)
             if name is None:
                 notes.append(f"skipped {source} for {target}: this TensileLibrary is named for another architecture")
                 continue
-            job = Job(source, target, os.path.join(folder, target.partition(":")[0], name))
+            job = CompileJob(source, target, os.path.join(folder, target.partition(":")[0], name))
             if (other := jobs.setdefault(job.path, job)) is not job:
                 advice = (
                     "file names keep no feature but xnack" if other.source == source else "the sources share a stem"

@@ -4,6 +4,8 @@
 
 SLOT stands for a source and a target. A file is a line with the format's name and version, a line with the SHA-256 of
 the rest, a line of JSON, and the code.
+
+The format is gpubin's own, and has no specification but this module.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ from msgspec import Struct
 from gpubin.errors import InputError, UsageError
 from gpubin.io.output import StrPath, write_file, writing
 from gpubin.io.units import parse_size
-from gpubin.toolchain.inputs import Facts, Observer, digest
+from gpubin.toolchain.inputs import Observations, Observer, digest
 
 _OPENING = b"gpubin-cache 1"
 _VERSION = re.compile(r"v\d+")
@@ -46,11 +48,11 @@ class Settings(Struct, frozen=True):
 
 class Record(Struct, frozen=True):
     settings: Settings
-    facts: Facts
+    facts: Observations
     messages: str
 
 
-class Stored(NamedTuple):
+class CachedCompile(NamedTuple):
     record: Record
     code: bytes
 
@@ -74,21 +76,21 @@ class Cache(Struct, frozen=True):
     removed: int
 
 
-class _File(NamedTuple):
+class _EntryFile(NamedTuple):
     used: float
     size: int
     path: str
 
 
-def read_entry(path: str) -> Stored | None:
+def read_entry(path: str) -> CachedCompile | None:
     """None unless the entry is whole."""
     try:
         with open(path, "rb") as file:
-            opening, checksum, rest = file.read().split(b"\n", 2)
-        if opening != _OPENING or checksum != digest(rest).encode():
+            opening, checksum, body = file.read().split(b"\n", 2)
+        if opening != _OPENING or checksum != digest(body).encode():
             return None
-        record, _, code = rest.partition(b"\n")
-        return Stored(msgspec.convert(json.loads(record), Record), code)
+        record, _, code = body.partition(b"\n")
+        return CachedCompile(msgspec.convert(json.loads(record), Record), code)
     except (OSError, ValueError, msgspec.ValidationError):
         return None
 
@@ -101,19 +103,19 @@ def _json(value: object) -> bytes:
 def _children(folder: str, name: re.Pattern[str]) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
-            return [each for each in found if name.fullmatch(each.name) and not each.is_symlink()]
+            return [child for child in found if name.fullmatch(child.name) and not child.is_symlink()]
     except OSError:
         return []
 
 
-def _files(slot: str, name: re.Pattern[str] = _ENTRY) -> list[_File]:
+def _files(slot: str, name: re.Pattern[str] = _ENTRY) -> list[_EntryFile]:
     """The most recently used first."""
     found = []
-    for each in _children(slot, name):
+    for child in _children(slot, name):
         # Another build may be evicting it.
         with contextlib.suppress(OSError):
-            if each.is_file():
-                found.append(_File(each.stat().st_mtime, each.stat().st_size, each.path))
+            if child.is_file():
+                found.append(_EntryFile(child.stat().st_mtime, child.stat().st_size, child.path))
     return sorted(found, reverse=True)
 
 
@@ -155,11 +157,11 @@ class Store:
     def _slot(self, settings: Settings) -> str:
         return os.path.join(self.folder, "v1", digest(_json([settings.source, settings.target]))[:32])
 
-    def _variants(self, settings: Settings) -> list[_File]:
+    def _variants(self, settings: Settings) -> list[_EntryFile]:
         prefix = digest(_json(settings))[:24]
-        return [each for each in _files(self._slot(settings)) if os.path.basename(each.path).startswith(prefix)]
+        return [file for file in _files(self._slot(settings)) if os.path.basename(file.path).startswith(prefix)]
 
-    def find(self, settings: Settings, observer: Observer) -> Stored | str:
+    def find(self, settings: Settings, observer: Observer) -> CachedCompile | str:
         """The result, or the reason why there is none."""
         reasons = []
         for file in self._variants(settings):
@@ -182,9 +184,9 @@ class Store:
 
     def put(self, record: Record, code: bytes) -> None:
         name = f"{digest(_json(record.settings))[:24]}-{digest(_json(record.facts))[:24]}.entry"
-        rest = _json(record) + b"\n" + code
+        body = _json(record) + b"\n" + code
         # The checksum catches what a power cut leaves, so there is no need to wait for the disk.
-        data = b"\n".join([_OPENING, digest(rest).encode(), rest])
+        data = b"\n".join([_OPENING, digest(body).encode(), body])
         write_file(os.path.join(self._slot(record.settings), name), data, durable=False)
         for file in self._variants(record.settings)[_MAX_VARIANTS:]:
             _remove(file.path)
@@ -193,7 +195,7 @@ class Store:
         for version in _children(self.folder, _VERSION):
             yield from (slot.path for slot in _children(version.path, _SLOT))
 
-    def files(self) -> list[_File]:
+    def files(self) -> list[_EntryFile]:
         return sorted((file for slot in self._slots() for file in _files(slot)), reverse=True)
 
     def evict(self, *, everything: bool = False) -> int:

@@ -1,4 +1,7 @@
-"""What a compiler run with `-v` says it did, told apart from its warnings and errors."""
+"""What a compiler run with `-v` says it did, told apart from its warnings and errors.
+
+There is no specification: this follows what clang and nvcc print.
+"""
 
 import os
 import re
