@@ -10,14 +10,17 @@ from pathlib import Path
 
 import pefile
 import pytest
+from msgspec import structs
 
+from gpubin import registry
 from gpubin.vendors.nvidia import fatbin
-from tests.support import tools
+from gpubin.vendors.nvidia.vendor import NVIDIA
+from tests.support import ROOT, tools
 from tests.support.builders import amd, cuda, hosts
 from tests.support.cli import SAMPLES, pick, rows, run, save
 from tests.support.pruning import prune
 
-DEMO = Path(__file__).parents[2] / "examples/libdemo.so"
+DEMO = ROOT / "examples/libdemo.so"
 
 
 def entry(target, **options):
@@ -174,7 +177,8 @@ def test_an_input_that_is_a_link_is_followed(tmp_path):
     "wrong", [cuda.fatbin(cuda.entry(cuda.cubin(80, []))), container("sm_80")[:-8]], ids=["other", "cut"]
 )
 def test_a_failed_verification_keeps_the_earlier_output(tmp_path, monkeypatch, wrong):
-    monkeypatch.setattr(fatbin, "subset", lambda *_: [wrong])
+    faulty = structs.replace(NVIDIA, containers=(structs.replace(fatbin.FORMAT, rewrite=lambda *_: [wrong]),))
+    monkeypatch.setattr(registry, "VENDORS", [faulty])
     old, new = save(tmp_path, container("sm_80 sm_90")), save(tmp_path, b"earlier", "new")
     result = run("prune", old, "--for", "a100", "-o", new)
     assert result.code == 1 and "fault in gpubin" in result.err
@@ -208,3 +212,8 @@ def test_a_kill_leaves_nothing_under_the_name(tmp_path, number):
     command = [sys.executable, "-c", program, "prune", DEMO, "--for", "h100", "-o", tmp_path / "new.so"]
     assert subprocess.run(command, capture_output=True).returncode in (-number, 128 + number)
     assert [name for name in os.listdir(tmp_path) if number == signal.SIGINT or not name.startswith(".gpubin-")] == []
+
+
+def test_a_file_that_is_no_library_exits_as_damage(tmp_path):
+    result = run("prune", save(tmp_path, b"", "libempty.so"), "--for=h100", "-o", tmp_path / "out")
+    assert result.code == 3 and "empty" in result.err and not (tmp_path / "out").exists()

@@ -10,6 +10,7 @@ import zipfile
 
 import pytest
 
+import gpubin
 from gpubin.archives import zipwriter
 from tests.support import compile, corpus, tools, wrappers
 from tests.support.builders import cuda, hosts
@@ -229,7 +230,7 @@ def test_a_folder_is_copied_with_its_links_and_modes(tmp_path):
     def modes(root):
         return {path.relative_to(root): stat.filemode(path.lstat().st_mode) for path in root.rglob("*")}
 
-    assert modes(new) == modes(old)
+    assert {path: mode for path, mode in modes(new).items() if path.name != "gpubin-prune.json"} == modes(old)
     assert {name: os.readlink(new / name) for name in links} == links
     assert (new / "lib/k.so").read_bytes() == fatbin(80) and (new / "hard.so").samefile(new / "lib/k.so.1")
     assert library.read_bytes() == outside.read_bytes() == fatbin(80, 90)
@@ -239,3 +240,10 @@ def test_a_folder_is_copied_with_its_links_and_modes(tmp_path):
     save(tmp_path, b"mine", "dist/old/precious")
     assert run("prune", old, "--for", "a100", "-o", tmp_path / "dist").code != 0
     assert os.listdir(tmp_path / "dist/old") == ["precious"]
+
+
+def test_a_folder_may_hold_archives_that_are_not_read(tmp_path):
+    save(tmp_path, cuda.library(80, 90), "in/lib.so")
+    other = save(tmp_path, b"7z\xbc\xaf\x27\x1c" + bytes(99), "in/data.7z")
+    assert [row.kept for row in gpubin.prune(tmp_path / "in", tmp_path / "out", gpu="h100").rows] == [("sm_90",)]
+    assert (tmp_path / "out/data.7z").read_bytes() == other.read_bytes()

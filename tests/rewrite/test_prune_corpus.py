@@ -52,7 +52,7 @@ def test_the_oracle_sees_the_kept_kernels_and_the_library_loads(package, member,
         with pefile.PE(new, fast_load=True) as image:
             assert image.generate_checksum() == image.OPTIONAL_HEADER.CheckSum
     elif ".so" in old.suffixes:
-        # The aarch64 library has no spare program header, and _prng.so may free less than a page.
+        # _prng.so may free less than a page, and so may the aarch64 library, whose pages are 64 KiB.
         if "aarch64" not in package.file and old.name != "_prng.so":
             assert new.stat().st_size < old.stat().st_size
         wrappers.assert_same_layout(old, new)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import compile, corpus, driver, tools, wrappers
+from tests.support import ROOT, compile, corpus, driver, tools, wrappers
 from tests.support.pruning import assert_record_holds, prune, stripped
 
 CURAND = "nvidia-curand"
@@ -51,7 +51,7 @@ def scratch():
 
 
 def numbers(library, where):
-    found = tools.output(sys.executable, "-c", GENERATE, library, where, cwd=Path(__file__).parents[2]).split()
+    found = tools.output(sys.executable, "-c", GENERATE, library, where, cwd=ROOT).split()
     assert len(set(found)) == 6
     return found
 

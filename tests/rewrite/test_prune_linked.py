@@ -1,94 +1,23 @@
 """Libraries and executables from real linkers get smaller, and still load with every wrapper on its container."""
 
-import random
 import shutil
 
 import pytest
 from elftools.elf.elffile import ELFFile
 
 from tests.support import compile, tools, wrappers
-from tests.support.builders import amd, cuda
+from tests.support.builders import cuda
 from tests.support.cli import SAMPLES, pick, rows, save
+from tests.support.linking import assemble, link, make_parts, patchelf, symbols
 from tests.support.pruning import prune, stripped
+from tests.support.rebuilding import rebuilt
 
 KEEP = ("sm_80", "gfx942")
-# Unwinding reads .eh_frame, which follows the GPU code in its segment.
-THROW = """
-static __thread int local = 40;
-static int zeroed[5000];
-__attribute__((noinline)) static void fail() { throw local + zeroed[4999]; }
-extern "C" int check() { try { fail(); } catch (int value) { return value + 2; } return 0; }
-"""
-HIP_RUNTIME = "".join(
-    f'extern "C" long {name}() {{ return 1; }}\n'
-    for name in (
-        *("__hipRegisterFatBinary", "__hipUnregisterFatBinary", "__hipRegisterFunction"),
-        *("__hipPopCallConfiguration", "hipLaunchKernel"),
-    )
-)
-UNIT = """
-.section {section},"a"
-.balign {alignment}
-{visibility}
-.type {name},%object
-{name}: .incbin "{name}.bin"
-.size {name}, .-{name}
-.section {wrappers},"aw"
-.balign 8
-.long {magic}, 1
-.quad {name}, 0
-"""
-
-
-def assemble(folder, number, *compiler, exported=False):
-    """A translation unit for both vendors. Its images are noise around real headers, large enough to free pages."""
-
-    def noise(seed):
-        return random.Random(f"{number} {seed}").randbytes(30_000 + 1000 * number)
-
-    def hsaco(target):
-        return amd.entry_id(target), amd.code_object(target) + noise(target)
-
-    images = (cuda.entry(cuda.cubin(sm, [cuda.Function(code=noise(sm))]), sm) for sm in (75, 80, 90))
-    text = '.section .note.GNU-stack,"",%progbits\n'
-    for name, data, section, alignment, table, magic in (
-        (f"fatbin{number}", cuda.fatbin(*images), ".nv_fatbin", 8, ".nvFatBinSegment", 0x466243B1),
-        (
-            f"bundle{number}",
-            amd.bundle(*map(hsaco, ("gfx900", "gfx942", "gfx90a")), align=4096),
-            *(".hip_fatbin", 4096, ".hipFatBinSegment", 0x48495046),
-        ),
-    ):
-        save(folder, data, f"{name}.bin")
-        visibility = f".globl {name}" + ("" if exported else f"\n.hidden {name}")
-        text += UNIT.format(
-            section=section, alignment=alignment, visibility=visibility, name=name, wrappers=table, magic=magic
-        )
-    (folder / f"{number}.s").write_text(text)
-    tools.output(*compiler, "-c", f"{number}.s", cwd=folder)
-    return folder / f"{number}.o"
 
 
 @pytest.fixture(scope="module")
 def parts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("parts")
-    for name, source in (("throw", THROW), ("server", wrappers.SERVER), ("hip", HIP_RUNTIME)):
-        (folder / f"{name}.cpp").write_text(source)
-        tools.output(tools.need("g++"), "-c", "-O1", "-fPIC", f"{name}.cpp", cwd=folder)
-    for name, program in (("lld", tools.llvm_tool("ld.lld")), ("bfd", tools.need("ld.bfd"))):
-        (folder / name).mkdir()
-        (folder / name / "ld").write_text(f'#!/bin/sh\nexec "{program}" "$@"\n')
-        (folder / name / "ld").chmod(0o755)
-    for number in range(3):
-        assemble(folder, number, tools.need("g++"), exported=number == 2)
-    return folder
-
-
-def link(parts, out, linker, kind, *flags):
-    main = [] if kind == "-shared" else ["server.o", "-ldl"]
-    inputs = ["0.o", "1.o", "2.o", "throw.o", *main]
-    tools.output(tools.need("g++"), f"-B{linker}", kind, "-Wl,--build-id", *inputs, *flags, "-o", out, cwd=parts)
-    return out
+    return make_parts(tmp_path_factory.mktemp("parts"))
 
 
 def check_pruned(old, *, keep=KEEP, executable=False, strip=True):
@@ -109,6 +38,7 @@ def saving(row):
 
 
 each_linker = pytest.mark.parametrize("linker", ["bfd", "lld"])
+every_linker = pytest.mark.parametrize("linker", ["bfd", "gold", "lld", "mold"])
 each_kind = pytest.mark.parametrize("kind", ["-shared", "-pie", "-no-pie"])
 
 
@@ -131,12 +61,11 @@ def test_the_file_shrinks_and_runs(parts, tmp_path, linker, kind, flags):
     if "pack" in flags:
         assert ".relr.dyn" in tools.output(tools.need("readelf"), "-S", old)
     _, row = check_pruned(old, executable=kind != "-shared")
-    # Two of three images go from each of three containers. A second section shrinks only with a second spare header.
-    assert saving(row) > 170_000 * (1 if row["in_place"] else 2), row
-    assert not row["in_place"] or "no spare program header" in row["in_place"]
+    # Two of three images go from each of three containers.
+    assert saving(row) > 340_000 and not row["in_place"], row
 
 
-@each_linker
+@every_linker
 @each_kind
 def test_pruning_again_with_a_narrower_set(parts, tmp_path, linker, kind):
     old = link(parts, tmp_path / "old", linker, kind)
@@ -145,13 +74,7 @@ def test_pruning_again_with_a_narrower_set(parts, tmp_path, linker, kind):
     assert saving(first) > 80_000 and saving(second) > 80_000
 
 
-def patchelf(path):
-    tools.output(tools.need("patchelf"), "--set-rpath", "$ORIGIN/" + "long" * 100, path)
-    tools.output(tools.need("patchelf"), "--add-needed", "libm.so.6", path)
-    return path
-
-
-@each_linker
+@every_linker
 @each_kind
 def test_patchelf_before_and_after(parts, tmp_path, linker, kind):
     old, executable = link(parts, tmp_path / "old", linker, kind), kind != "-shared"
@@ -194,11 +117,6 @@ def test_a_direct_reference_keeps_containers_in_place(parts, tmp_path, linker, k
     assert symbols(new)["fatbin1"][0] == symbols(old)["fatbin1"][0]
 
 
-def symbols(path, table=".symtab"):
-    with path.open("rb") as file:
-        return {s.name: (s["st_value"], s["st_size"]) for s in ELFFile(file).get_section_by_name(table).iter_symbols()}
-
-
 @pytest.mark.parametrize("table", [".symtab", ".dynsym"])
 def test_symbols_follow_their_containers(parts, tmp_path, table):
     old = link(parts, tmp_path / "old", "lld", "-shared")
@@ -211,14 +129,35 @@ def test_symbols_follow_their_containers(parts, tmp_path, table):
     assert last.startswith(cuda.MAGIC) and size == len(last) == 16 + int.from_bytes(last[8:16], "little")
 
 
-def test_without_a_spare_program_header_only_the_download_shrinks(parts, tmp_path):
-    old = link(parts, tmp_path / "old", "bfd", "-shared", "-nostartfiles", "-Wl,--build-id=none")
-    assert "NOTE" not in tools.output(tools.need("readelf"), "-l", old)
-    _, row = check_pruned(old)
-    assert saving(row) == 0 and "no spare program header" in row["in_place"]
+@every_linker
+@each_kind
+def test_the_program_headers_grow_when_none_is_spare(parts, tmp_path, linker, kind):
+    executable = kind != "-shared"
+    old = link(parts, tmp_path / "old", linker, kind, *["-nostartfiles", "-Wl,--build-id=none"] * (not executable))
+    new, row = check_pruned(old, executable=executable)
+    assert saving(row) > 340_000 and not row["in_place"], row
+    expected = wrappers.only(wrappers.in_file(old), *KEEP)
+    for path in (stripped(new), new):
+        assert wrappers.in_memory(patchelf(path), executable=executable) == expected
+
+
+def test_a_doubt_is_reported_and_the_download_still_shrinks(parts, tmp_path):
+    source = b"extern const char fatbin1[]; const char* middle = fatbin1 + 16;"
+    tools.output(tools.need("gcc"), "-c", "-fPIC", save(tmp_path, source, "user.c"), cwd=tmp_path)
+    old = link(parts, tmp_path / "old", "bfd", "-shared", tmp_path / "user.o")
     result = prune(old, tmp_path / "new", "--keep", "sm_80,gfx942")
     assert "only the download shrinks" in result["err"]
     assert result["summary"]["new_download_bytes"] < result["summary"]["old_download_bytes"] / 2
+
+
+@every_linker
+@each_kind
+def test_pruning_and_stripping_together(parts, tmp_path, linker, kind):
+    old, executable = link(parts, tmp_path / "old", linker, kind), kind != "-shared"
+    new, _ = rebuilt(old, keep=KEEP)
+    assert ".symtab" not in tools.output(tools.need("readelf"), "-SW", new)
+    for path in (new, stripped(new), patchelf(shutil.copy(new, tmp_path / "patched"))):
+        assert wrappers.in_memory(path, executable=executable) == wrappers.only(wrappers.in_file(old), *KEEP)
 
 
 def test_a_library_from_lld_needs_no_note(parts, tmp_path):

@@ -7,40 +7,64 @@ attempt with `NotProvedError`.
 import struct
 from collections.abc import Iterator
 
-from gpubin.hosts import elf as elves
-from gpubin.hosts.elf import Elf, SectionHeader
+from gpubin.hosts.elf import (
+    ET_REL,
+    PT_LOAD,
+    SHF_ALLOC,
+    SHT_DYNSYM,
+    SHT_NOBITS,
+    SHT_NOTE,
+    SHT_REL,
+    SHT_RELA,
+    SHT_SYMTAB,
+    SYMBOL64,
+    Elf,
+    SectionHeader,
+    string_at,
+)
 from gpubin.io.pieces import Edit, overwrite
 from gpubin.rewrite import coderefs
+from gpubin.rewrite.elfdraft import Draft
 from gpubin.rewrite.packing import NotProvedError, Packed
 
 _RELA = struct.Struct("<QIIq")
 _WORD = struct.Struct("<Q")
 _SHT_RELR = 19
 # Relocation tables in encodings that are not read here: REL, CREL, and Android's packed forms.
-_OTHER_RELOCATIONS = (elves.SHT_REL, 0x40000014, 0x60000001, 0x60000002, 0x6FFFFF00)
+_OTHER_RELOCATIONS = (SHT_REL, 0x40000014, 0x60000001, 0x60000002, 0x6FFFFF00)
 # For each machine, the relocation types that store base + addend, symbol + addend, and a symbol's address in the GOT.
 _TYPES = {coderefs.X86_64: (8, 1, 6), coderefs.AARCH64: (1027, 257, 1025)}
 _WRAPPER_MAGICS = (b"\xb1\x43\x62\x46", b"FPIH")
 _ET_EXEC = 2
+_UNWIND_TABLES = (b".eh_frame", b".eh_frame_hdr")
+# Sections whose small numbers can look like an address. The last six are the loader's string, hash and version tables.
+_NOT_PROGRAM_DATA = (SHT_NOBITS, SHT_DYNSYM, SHT_RELA, SHT_NOTE, 3, 5, 0x6FFFFFF6, 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF)
+
+
+def require_known_machine(elf: Elf) -> None:
+    if not elf.wide or elf.header.ei_data != 1 or elf.header.e_machine not in _TYPES:
+        raise NotProvedError("only 64-bit x86 and Arm files are rearranged")
 
 
 class References:
-    def __init__(self, elf: Elf, sections: list[SectionHeader], index: int, layout: Packed) -> None:
-        header = elf.header
-        if not elf.wide or header.ei_data != 1 or header.e_machine not in _TYPES:
-            raise NotProvedError("only 64-bit x86 and Arm files are rearranged")
+    def __init__(self, draft: Draft, index: int, layout: Packed, address: int) -> None:
+        """`address` is where the section will be."""
+        elf, sections = draft.elf, draft.elf.section_headers()
+        require_known_machine(elf)
+        self._gpu_offsets = draft.gpu_offsets
         self._elf, self._sections, self._index, self._layout = elf, sections, index, layout
-        self._linked = header.e_type != elves.ET_REL
+        self._linked = elf.header.e_type != ET_REL
         self._base = sections[index].sh_addr if self._linked else 0
+        self._new_base = address if self._linked else 0
         self._size = sections[index].sh_size
-        self._loads = [segment for segment in elf.segments() if segment.p_type == elves.PT_LOAD]
+        self._loads = [segment for segment in elf.segments() if segment.p_type == PT_LOAD]
         self._edits: dict[int, bytes] = {}
 
     def edits(self) -> list[Edit]:
-        tables = (elves.SHT_SYMTAB, elves.SHT_DYNSYM)
+        tables = (SHT_SYMTAB, SHT_DYNSYM)
         inside = {index: self._symbols(each) for index, each in enumerate(self._sections) if each.sh_type in tables}
         for section in self._sections:
-            if section.sh_type == elves.SHT_RELA and section.sh_size:
+            if section.sh_type == SHT_RELA and section.sh_size:
                 if section.sh_info == self._index:
                     raise NotProvedError("the section has relocations of its own")
                 self._relocations(section, inside.get(section.sh_link, {}))
@@ -48,9 +72,10 @@ class References:
                 self._packed_relocations(section)
             elif section.sh_type in _OTHER_RELOCATIONS and section.sh_size:
                 raise NotProvedError("it has relocations in a form that gpubin does not read")
-        moved = [self._base + old for old, new in self._layout.moves.items() if old != new]
+        moves = self._layout.moves.items()
+        moved = [self._base + old for old, new in moves if self._base + old != self._new_base + new]
         if self._linked and moved:
-            if address := coderefs.find(self._elf, self._sections, moved):
+            if address := coderefs.find(self._elf, self._sections, moved, self._base):
                 raise NotProvedError(f"code at {address:#x} refers to a container directly")
             if self._elf.header.e_type == _ET_EXEC:
                 self._absolute_pointers(moved)
@@ -62,8 +87,8 @@ class References:
     def _new(self, address: int, what: str) -> int:
         offset = address - self._base
         if offset and offset not in self._layout.moves:
-            raise NotProvedError(f"{what} points into the middle of a container")
-        return self._base + self._layout.moves.get(offset, 0)
+            raise NotProvedError(f"{what} points into the middle of a container, at {address:#x}")
+        return self._new_base + self._layout.moves.get(offset, 0)
 
     def _symbols(self, table: SectionHeader) -> dict[int, int]:
         """Update the symbols in the section, and return their old values by symbol index."""
@@ -75,17 +100,24 @@ class References:
                 continue
             found[number], offset = value, value - self._base
             # A label may also mark the end of the section, or of a container.
-            new = self._base + self._layout.size if offset == self._size else self._new(value, "a symbol")
-            new_size = self._layout.size if size == self._size else min(size, self._layout.sizes.get(offset, 0))
-            self._edits[table.sh_offset + number * elves.SYMBOL64.size + 8] = struct.pack("<QQ", new, new_size)
+            new = self._new_base + self._layout.size if offset == self._size else self._new(value, "a symbol")
+            new_size = self._new_size(offset, size)
+            self._edits[table.sh_offset + number * SYMBOL64.size + 8] = struct.pack("<QQ", new, new_size)
         return found
+
+    def _new_size(self, offset: int, size: int) -> int:
+        """A symbol that covered the section, or its container, still does."""
+        if size == self._size:
+            return self._layout.size
+        container = self._layout.sizes.get(offset, 0)
+        return container if size >= self._layout.old_sizes.get(offset, 0) else min(size, container)
 
     def _relocations(self, table: SectionHeader, symbols: dict[int, int]) -> None:
         relative, absolute, got = _TYPES[self._elf.header.e_machine]
         data = self._elf.span.read(table.sh_offset, table.sh_size - table.sh_size % _RELA.size, "relocations")
         low, high = self._base, self._base + self._size if self._linked else 0
         for number, (place, kind, symbol, addend) in enumerate(_RELA.iter_unpack(data)):
-            if low <= place < high and table.sh_flags & elves.SHF_ALLOC:
+            if low <= place < high and table.sh_flags & SHF_ALLOC:
                 raise NotProvedError("the section has relocations of its own")
             if kind == relative and low <= addend < high:
                 old = addend
@@ -118,9 +150,11 @@ class References:
 
     def _absolute_pointers(self, moved: list[int]) -> None:
         """A fixed-address executable has pointers with no relocation. Only those in wrappers are surely pointers."""
-        skipped = (elves.SHT_NOBITS, elves.SHT_DYNSYM, elves.SHT_RELA)
-        for index, section in enumerate(self._sections):
-            if index == self._index or not section.sh_flags & elves.SHF_ALLOC or section.sh_type in skipped:
+        names = self._elf.section_names()
+        for section in self._sections:
+            if section.sh_offset in self._gpu_offsets or string_at(names, section.sh_name) in _UNWIND_TABLES:
+                continue
+            if not section.sh_flags & SHF_ALLOC or section.sh_type in _NOT_PROGRAM_DATA:
                 continue
             data = self._elf.span.read(section.sh_offset, section.sh_size, "section")
             for address in moved:

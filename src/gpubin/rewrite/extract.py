@@ -4,29 +4,20 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 from msgspec import Struct
 
 from gpubin.errors import OutputError, UsageError
-from gpubin.inventory import objects, paths
+from gpubin.inventory import paths
 from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.decoding import Payload, file_bytes
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject
+from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.select import Patterns
 from gpubin.io.output import StrPath, safe_name, write_file, writing
-from gpubin.io.span import Span
-from gpubin.model import Location
+from gpubin.model import Kind, Location
 
-_EXTENSIONS = {
-    "cubin": "cubin",
-    "ptx": "ptx",
-    "relocatable-ptx": "ptx",
-    "ltoir": "ltoir",
-    "tileir": "tileir",
-    "amdgpu": "hsaco",
-    "bitcode": "bc",
-    "spirv": "spv",
-}
 # File systems allow 255 bytes, and the offset, target and extension need room too.
 _LONGEST_STEM = 150
 
@@ -35,7 +26,7 @@ class Extracted(Struct, frozen=True):
     id: int
     file: str
     member: str | None
-    kind: str
+    kind: Kind
     target: str | None
     path: str
     bytes: int
@@ -75,17 +66,23 @@ def extract(
             if wanted:
                 os.makedirs(folder, exist_ok=True)
 
-        def write(found: CodeObject, payload: Span) -> Extracted:
-            data = objects.file_bytes(found, payload)
-            # Waiting for the disk after each of thousands of files would take minutes, and they can be made again.
-            write_file(destination[found], data, durable=False)
-            path = paths.shown(destination[found])
-            return Extracted(found.id, found.file, found.member, found.kind, found.target, path, len(data))
-
-        written = [row for _, row in inventory.map(wanted, write) if row is not None]
+        written = [
+            Extracted(
+                found.id, found.file, found.member, found.kind, found.target, paths.shown(destination[found]), size
+            )
+            for found, size in inventory.run((found, partial(_write, destination[found])) for found in wanted)
+            if size is not None
+        ]
         if not isinstance(source, Binary):
             inventory.raise_first_problem()
         return written
+
+
+def _write(path: str, payload: Payload) -> int:
+    data = file_bytes(payload)
+    # Waiting for the disk after each of thousands of files would take minutes, and they can be made again.
+    write_file(path, data, durable=False)
+    return len(data)
 
 
 def _file_names(inventory: Inventory) -> dict[CodeObject, str]:
@@ -105,7 +102,7 @@ def _file_names(inventory: Inventory) -> dict[CodeObject, str]:
             place = f"{found.offset:08x}" + ("" if found.decoded_offset is None else f"+{found.decoded_offset:08x}")
             name = f"{stem}.{place}.{safe_name(found.target or 'unknown')[:40]}"
             uses[name] += 1
-            names[found] = f"{name}{f'~{uses[name]}' if uses[name] > 1 else ''}.{_EXTENSIONS.get(found.kind, 'bin')}"
+            names[found] = f"{name}{f'~{uses[name]}' if uses[name] > 1 else ''}.{kind_of(found).extension}"
     return names
 
 

@@ -1,4 +1,4 @@
-"""The two ways to lay out a section whose containers have become shorter."""
+"""The two ways to lay out a section whose containers have changed their length."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,10 +24,15 @@ class Packed(NamedTuple):
     """From old to new offset within the section, for every container."""
     sizes: dict[int, int]
     """The new size of the container at each old offset."""
+    old_sizes: dict[int, int]
 
 
 class NotProvedError(Exception):
     """It is not certain that moving the containers is safe. The message says why."""
+
+
+def any_grows(slots: Sequence[Slot]) -> bool:
+    return any(length(slot.pieces) > slot.size for slot in slots)
 
 
 def in_place(slots: Sequence[Slot]) -> list[Edit]:
@@ -44,4 +49,4 @@ def packed(slots: Sequence[Slot], start: int, alignment: int = 1) -> Packed:
         moves[old], sizes[old] = new, length(slot.pieces)
         pieces += [Zeros(new - position), *slot.pieces]
         position = new + sizes[old]
-    return Packed(pieces, position, moves, sizes)
+    return Packed(pieces, position, moves, sizes, {slot.offset - start: slot.size for slot in slots})

@@ -1,86 +1,87 @@
-"""A part with only the kept objects, as pieces: from containers up through host files to archives."""
+"""One file with the plan's new containers in it, as pieces."""
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpubin.archives import ar
-from gpubin.hosts import pe
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, entry_of
+from gpubin.errors import RefusedError
+from gpubin.hosts import elf
+from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.parts import Container, Part
 from gpubin.io import pieces as piecework
-from gpubin.io.pieces import Edit, Piece
-from gpubin.io.source import Shelf
+from gpubin.io.pieces import Piece
 from gpubin.io.span import Span
-from gpubin.io.threads import ordered_map
-from gpubin.rewrite import elfshrink, packing, wheel
+from gpubin.rewrite import elfgrow, elfshrink, elfstrip, linkinput, packing
+from gpubin.rewrite.elfdraft import Draft
 from gpubin.rewrite.packing import Slot
-from gpubin.vendors.amd import bundle, ccob
-from gpubin.vendors.nvidia import fatbin
+from gpubin.rewrite.plan import Plan
 
 
 class Rebuilt(NamedTuple):
     pieces: list[Piece]
     doubts: list[str]
     """Why it, or a section of it, is as large on disk as it was."""
+    dropped: frozenset[CodeObject] = frozenset()
+    """Objects that went with a section that was stripped."""
+    unstripped: Sequence[str] = ()
+    """Why a section that stripping would empty was kept."""
 
 
-def pruned_containers(inventory: Inventory, kept: Mapping[Container, set[CodeObject]]) -> dict[Container, list[Piece]]:
-    """New contents for the containers that lose something."""
-
-    def subset(container: Container) -> list[Piece]:
-        span, staying = container.span, kept[container]
-        meter = inventory.limits.meter(span)
-        if container.format == "fatbin":
-            return fatbin.subset(span, [each in staying for each in container.objects], meter)
-        ids = {entry_of(each).label or "" for each in staying}
-        return (bundle.subset if container.format == "bundle" else ccob.subset)(span, ids, meter)
-
-    losing = [container for container, staying in kept.items() if len(staying) < len(container.objects)]
-    results = zip(losing, ordered_map(subset, losing, inventory.jobs, _work), strict=True)
-    # Compressing again can, rarely, lose more than the pruning gains. Such a container stays whole.
-    return {container: new for container, new in results if piecework.length(new) <= container.span.size}
+def rebuild_file(part: Part, span: Span, plan: Plan) -> Rebuilt:
+    """With nothing to do, the pieces are the file as it is."""
+    _refuse_impossible_growth(part, plan)
+    if part.host is elf.FORMAT:
+        return _rebuild_elf(part, span, plan)
+    changed = _changed_sections(part, span, plan.containers)
+    if not changed:
+        return Rebuilt([span], [])
+    if part.host is None:
+        return Rebuilt(packing.packed(changed[0][1], 0).pieces, [])
+    edits = [edit for _, slots in changed for edit in packing.in_place(slots)]
+    return Rebuilt(piecework.edited(span, part.host.finish_edits(span, edits)), ["Windows files are not rearranged"])
 
 
-def _work(container: Container) -> int:
-    return container.entries[0].stream.size if container.format == "ccob" else 0
+def _refuse_impossible_growth(part: Part, plan: Plan) -> None:
+    for each in part.containers:
+        if piecework.length(plan.containers.get(each, ())) <= each.span.size:
+            continue
+        if part.host not in (None, elf.FORMAT):
+            why = "Windows files are not rearranged"
+        elif not any(0 <= each.span.start - section.start < section.size for section in part.gpu_sections):
+            why = "it lies among other data, where what refers to it is not known"
+        elif part.host and plan.strip:
+            why = "the file is being stripped in the same step"
+        else:
+            continue
+        offset = each.span.start - (part.span.start if part.span else 0)
+        raise RefusedError(f"{part.location.path}: the container at offset {offset:#x} cannot grow, because {why}")
 
 
-def rebuild_file(part: Part, span: Span, new: Mapping[Container, list[Piece]]) -> Rebuilt:
+def _rebuild_elf(part: Part, span: Span, plan: Plan) -> Rebuilt:
+    strip = plan.strip and not part.is_gpu_file and elfstrip.is_linked_host(elf.Elf(span))
+    emptied, unstripped = linkinput.emptied(part, plan) if strip else ({}, [])
+    changed = _changed_sections(part, span, ChainMap(emptied, plan.containers))
+    if not changed and not strip:
+        return Rebuilt([span], [])
+    draft = Draft(span, part.gpu_sections)
+    elfgrow.grow(draft, [(section, slots) for section, slots in changed if packing.any_grows(slots)])
+    doubts = elfshrink.shrink(draft, [(section, slots) for section, slots in changed if not packing.any_grows(slots)])
+    if strip:
+        starts = ((each.span.start - span.start, each.span.size) for each in part.containers)
+        elfstrip.strip(draft, [(start, start + size) for start, size in starts])
+    dropped = frozenset(image for container in emptied for image in container.objects)
+    return Rebuilt(piecework.edited(span, draft.edits()), doubts, dropped, unstripped)
+
+
+def _changed_sections(part: Part, span: Span, new: Mapping[Container, list[Piece]]) -> list[tuple[Span, list[Slot]]]:
     changed = []
     for section in part.gpu_sections:
         inside = [each for each in part.containers if 0 <= each.span.start - section.start < section.size]
         if any(each in new for each in inside):
             changed.append((section, [_slot(each, span, new) for each in inside]))
-    if part.format == "gpu":
-        return Rebuilt(packing.packed(changed[0][1], 0).pieces, [])
-    if part.format == "elf":
-        edits, doubts = elfshrink.shrink(span, changed)
-        return Rebuilt(piecework.edited(span, edits), doubts)
-    in_place: list[Edit] = [edit for _, slots in changed for edit in packing.in_place(slots)]
-    edits = pe.with_checksum(span, in_place) if part.format == "pe" else in_place
-    return Rebuilt(piecework.edited(span, edits), ["Windows files are not rearranged"])
+    return changed
 
 
 def _slot(container: Container, span: Span, new: Mapping[Container, list[Piece]]) -> Slot:
-    alignment = bundle.PAGE if container.format in ("bundle", "ccob") else 8
+    alignment = container.format.alignment if container.format else 1
     return Slot(container.span.start - span.start, container.span.size, new.get(container, [container.span]), alignment)
-
-
-def rebuild_archives(
-    inventory: Inventory, files: Mapping[Part, Sequence[Piece]], note: bytes, shelf: Shelf
-) -> dict[Part, Sequence[Piece]]:
-    """The new contents of these files and of every archive around them."""
-    contents = dict(files)
-    changed_members: dict[Part, dict[int, Sequence[Piece]]] = {}
-    # Backwards, each archive comes after its members.
-    for part in reversed(list(inventory.parts())):
-        if part in changed_members and part.span is not None:
-            inventory.on_progress(f"packing {part.location.path}")
-            if part.format == "ar":
-                contents[part] = ar.replace_members(part.span, changed_members[part], inventory.limits.meter(part.span))
-            else:
-                contents[part] = wheel.repack(part.span, changed_members[part], note, shelf, inventory.jobs)
-        if part in contents and part.parent is not None:
-            changed_members.setdefault(part.parent, {})[part.position] = contents[part]
-    return contents

@@ -1,0 +1,103 @@
+"""Making each container's new contents, on all cores and in bounded memory."""
+
+import contextlib
+import hashlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.objects import CodeObject, entry_of, kind_of
+from gpubin.inventory.parts import Container
+from gpubin.io.codecs import Decoder
+from gpubin.io.limits import Limits
+from gpubin.io.pieces import Piece, length
+from gpubin.io.span import Span
+from gpubin.io.threads import ordered_map
+from gpubin.rewrite.spool import Spool
+from gpubin.vendors.revision import Revision
+
+# Decoded bytes in work at once. Each is held up to three times, and a compressor's tables take as much again.
+_ROOM = 128 << 20
+
+
+class Job(NamedTuple):
+    container: Container
+    kept: set[CodeObject]
+    strip: bool
+    codecs: Mapping[CodeObject, str]
+
+
+class Revised(NamedTuple):
+    pieces: list[Piece] | None
+    """None if the container stays as it is."""
+    altered: dict[CodeObject, str]
+    unstripped: list[str]
+    """For each image that keeps its debug data, why."""
+
+
+class _Room:
+    """Makes threads wait while others hold too much. A job larger than the room runs alone."""
+
+    def __init__(self) -> None:
+        self._taken = 0
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def taking(self, size: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._taken or self._taken + size <= _ROOM)
+            self._taken += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken -= size
+                self._changed.notify_all()
+
+
+def revise_all(jobs: Sequence[Job], inventory: Inventory, spool: Spool) -> Iterator[Revised]:
+    room = _Room()
+
+    def revise(job: Job) -> Revised:
+        with room.taking(_work(job)):
+            result = _revise(job, inventory.limits)
+            return result._replace(pieces=result.pieces and spool.hold(result.pieces, job.container.span.location()))
+
+    return ordered_map(revise, jobs, inventory.jobs, _work)
+
+
+def _work(job: Job) -> int:
+    """The bytes to decode. Dropping an image takes none, unless it shares its stream."""
+    entries = (entry_of(each) for each in job.kept if job.strip or each in job.codecs or each.stored_estimated)
+    return sum(stream.size for stream in {entry.stream for entry in entries})
+
+
+def _revise(job: Job, limits: Limits) -> Revised:
+    span, form, images = job.container.span, job.container.format, job.container.objects
+    assert form is not None and form.rewrite is not None
+    outcomes = dict(_stripped(job, limits)) if job.strip else {}
+    unstripped = [each for each in outcomes.values() if isinstance(each, str)]
+    replaced = {index: each for index, each in outcomes.items() if isinstance(each, bytes)}
+    keep = [image in job.kept for image in images]
+    codecs = {index: job.codecs[image] for index, image in enumerate(images) if image in job.codecs}
+    # Compressing again can, rarely, lose more than was gained. Less is then tried, and at last the container stays.
+    for new in [replaced, {}] if replaced else [replaced]:
+        if all(keep) and not new and not codecs:
+            break
+        pieces = form.rewrite(span, job.container.entries, Revision(keep, new, codecs), limits.meter(span))
+        if length(pieces) < span.size or (length(pieces) == span.size and not all(keep)):
+            return Revised(pieces, {images[i]: hashlib.sha256(data).hexdigest() for i, data in new.items()}, unstripped)
+    return Revised(None, {}, unstripped)
+
+
+def _stripped(job: Job, limits: Limits) -> Iterator[tuple[int, bytes | str | None]]:
+    decoder, stream, decoded = Decoder(), None, memoryview(b"")
+    for index, image in enumerate(job.container.objects):
+        entry, strip = entry_of(image), kind_of(image).strip
+        if strip is None or image not in job.kept or entry.opaque or job.container.relocatable:
+            continue
+        if entry.stream is not stream:
+            stream, decoded = entry.stream, decoder.decode(entry.stream)
+        span = Span.of(decoded, image.location).sub(entry.start or 0, entry.decoded_size)
+        yield index, strip(span, limits.meter(span))

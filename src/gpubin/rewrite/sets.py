@@ -1,0 +1,112 @@
+"""Which files go from the sets in which a program keeps one file for each architecture.
+
+The program chooses among them by name, and two files need not hold the same kernels. So a file that may run stays, even
+beside one that fits better.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+
+from gpubin import registry
+from gpubin.analysis.check.evidence import Evidence
+from gpubin.analysis.check.libraries import Unit, libraries
+from gpubin.analysis.check.loading import fits, is_jit
+from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.objects import CodeObject, kind_of
+from gpubin.inventory.parts import Part
+from gpubin.model import Gpu
+from gpubin.rewrite.keep import Wanted
+
+
+def for_other_gpus(inventory: Inventory, wanted: Wanted, evidence: Evidence) -> set[Part]:
+    parts = list(inventory.parts())
+    going, staying = set[Part](), set[Part]()
+    for members in _sets(inventory, parts):
+        unused = _unused(members, wanted, evidence)
+        going |= unused
+        # An archive of code can serve several libraries.
+        staying |= members - unused
+    going -= staying
+    going |= _indexes(parts, going, staying)
+    pinned = _link_targets(going) | {os.path.realpath(title) for title in inventory.titles()}
+    return {part for part in going if part.parent or os.path.realpath(part.location.file) not in pinned}
+
+
+def _sets(inventory: Inventory, parts: list[Part]) -> Iterator[set[Part]]:
+    owners = {image: part for part in parts if part.is_gpu_file for image in part.objects}
+    if not owners:
+        return
+    for library in libraries(inventory):
+        for unit in library.units:
+            if unit.pooled and not unit.searched and not library.is_cache:
+                yield {owners[image] for image in unit.objects if image in owners}
+    for part in parts:
+        moved = inventory.moved_containers(part)
+        suffixes = {
+            each.format.outsourcing.manifest_suffix for each in moved if each.format and each.format.outsourcing
+        }
+        paths = part.moved_to.search_paths if part.moved_to else ()
+        # A manifest would go on naming the archives that went.
+        if moved and not any(path.endswith(tuple(suffixes)) for path in paths):
+            yield {owners[image] for container in moved for image in container.objects if image in owners}
+
+
+def _unused(members: set[Part], wanted: Wanted, evidence: Evidence) -> set[Part]:
+    unit = Unit([image for part in members for image in part.objects])
+    named = [image for image in unit.objects if wanted.targets(image.target)]
+    vendors = {image.vendor for image in unit.objects}
+    gpus = [gpu for gpu in wanted.gpus if gpu.vendor in vendors]
+    if not gpus and not named:
+        return set()
+    needed = set(named)
+    for gpu in [*gpus, *set(filter(None, map(_home, named)))]:
+        candidates = fits(unit, gpu, evidence)
+        if gpu in gpus and not any(fit.runs for _, fit in candidates):
+            return set()
+        needed.update(image for image, fit in candidates if fit.runs is not False)
+    for image in unit.objects:
+        if None in (image.vendor, image.target) or kind_of(image).role == "link" or (wanted.all_ptx and is_jit(image)):
+            needed.add(image)
+    return {part for part in members if needed.isdisjoint(part.objects)}
+
+
+def _home(image: CodeObject) -> Gpu | None:
+    vendor = registry.index().vendor_of(image.target)
+    return Gpu(image.target, vendor.name, vendor.home_gpu(image.target)) if vendor and image.target else None
+
+
+def _place(part: Part) -> tuple[str, str]:
+    name = re.split(r"[/\\!]", part.location.path)[-1]
+    return part.location.path.removesuffix(name), name
+
+
+def _architectures(parts: set[Part]) -> set[tuple[str, str]]:
+    """Each folder, with each architecture that these files in it have code for."""
+    return {
+        (_place(part)[0], vendor.architecture(image.target))
+        for part in parts
+        for image in part.objects
+        if image.target and (vendor := registry.index().vendor_of(image.target))
+    }
+
+
+def _indexes(parts: list[Part], going: set[Part], staying: set[Part]) -> set[Part]:
+    """The files that only describe an architecture whose code has all gone from their folder."""
+    gone = _architectures(going) - _architectures(staying)
+    folders = {folder for folder, _ in gone}
+    places = {part: _place(part) for part in parts if folders and not part.containers}
+    return {
+        part
+        for part, (folder, name) in places.items()
+        if folder in folders and any((folder, vendor.index_target(name)) in gone for vendor in registry.VENDORS)
+    }
+
+
+def _link_targets(going: set[Part]) -> set[str]:
+    """A link can lend one GPU's file to another."""
+    found = set()
+    for folder in {os.path.dirname(part.location.file) for part in going if part.parent is None}:
+        with os.scandir(folder or os.curdir) as entries:
+            found |= {os.path.realpath(entry.path) for entry in entries if entry.is_symlink()}
+    return found
