@@ -5,14 +5,13 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gpubin.array import DeviceArray, HostArray, Layout, open_device, webgpu
-from tests.array.test_layout import addresses, random_index, random_layout, refused
-from tests.support import devices
+from tests.support import ROOT, devices
+from tests.support.arrays import addresses, random_index, random_layout, refused
 
 ALL = "STORAGE|COPY_SRC|COPY_DST"
 
@@ -186,7 +185,7 @@ def test_open_device(device):
 
 
 def in_a_process(script, **env):
-    options = {"capture_output": True, "text": True, "timeout": 100, "cwd": Path(__file__).parents[2]}
+    options = {"capture_output": True, "text": True, "timeout": 100, "cwd": ROOT}
     done = subprocess.run([sys.executable, "-c", script], env=os.environ | env, **options)
     assert done.returncode == 0, done.stderr[:3000]
     return done.stdout

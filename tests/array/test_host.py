@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from gpubin.array import HostArray, Layout
-from tests.array.test_layout import random_layout, refused
 from tests.support import tools
+from tests.support.arrays import random_layout, refused
 
 GAPPED = Layout("f32", (2, 3), (24, 8))
 

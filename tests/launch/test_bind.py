@@ -1,7 +1,6 @@
 """Binding: the packed bytes are those that the host's C compiler lays out, and misfits name their parameter."""
 
 import ctypes
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,17 +9,9 @@ import gpubin
 from gpubin.array import HostArray, Layout
 from gpubin.errors import UsageError
 from gpubin.launch import InOut, Out, bind
-from tests.support import compile, tools
+from tests.support import ROOT, compile, tools
+from tests.support.mixed_kernel import PARAMS, SOURCE, TYPES, numpy_arguments
 
-TYPES = """
-struct Small { char tag; short count; };
-struct Mixed { char tag; double scale; int shape[3]; Small inner; };
-"""
-PARAMS = "char c, float* out, short s, Mixed m, float f, double d, Small small, bool flag, const int* in, long long n"
-SOURCE = f"""{TYPES}
-extern "C" __global__ void mixed({PARAMS}) {{ *out = c + s + m.scale + f + d + small.count + flag + *in + n; }}
-extern "C" __global__ void nothing() {{}}
-"""
 # Static storage makes the padding zero.
 HOST = f"""#include <cstdio>
 {TYPES}
@@ -30,8 +21,6 @@ static struct {{ {PARAMS.replace(",", ";")}; }} args = {{
 int main() {{ for (unsigned i = 0; i < sizeof args; i++) printf("%02x", ((unsigned char*)&args)[i]); }}
 """
 ADDRESSES = [0x7F0011223300, 0x7F0044556600]
-SMALL = np.dtype([("tag", "i1"), ("count", "i2")], align=True)
-MIXED = np.dtype([("tag", "i1"), ("scale", "f8"), ("shape", "i4", 3), ("inner", SMALL)], align=True)
 
 
 class Small(ctypes.Structure):
@@ -40,20 +29,6 @@ class Small(ctypes.Structure):
 
 class Mixed(ctypes.Structure):
     _fields_ = (("tag", ctypes.c_byte), ("scale", ctypes.c_double), ("shape", ctypes.c_int * 3), ("inner", Small))
-
-
-def numpy_arguments():
-    mixed = np.full(MIXED.itemsize, 0xFF, np.uint8).view(MIXED)  # with dirty padding
-    mixed["tag"], mixed["scale"], mixed["shape"], mixed["inner"]["tag"], mixed["inner"]["count"] = (
-        7,
-        0.1,
-        (1, 2, 3),
-        9,
-        513,
-    )
-    small = np.array((5, -2), SMALL)[()]
-    head = [np.int8(-3), Out(np.zeros(4, "f4")), np.int16(-300), mixed[0], np.float32(2.5), np.float64(-1e100)]
-    return [*head, small, np.True_, np.zeros(4, "i4"), np.int64(-(1 << 40))]
 
 
 def ctypes_arguments():
@@ -153,7 +128,7 @@ def test_overlap_is_by_element(kernels):
 
 
 def test_parameters_must_have_been_read():
-    with gpubin.open(Path(__file__).parents[2] / "examples" / "libdemo.so") as binary:
+    with gpubin.open(ROOT / "examples" / "libdemo.so") as binary:
         kernel = next(binary.kernels(kind="cubin"))[1][0]
     with pytest.raises(UsageError, match="params=True"):
         bind(kernel, [])

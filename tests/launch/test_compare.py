@@ -12,10 +12,10 @@ import pytest
 from gpubin.array import HostArray, Layout
 from gpubin.errors import InputError, UsageError
 from gpubin.launch import InOut, Launch, Out, compare, run
-from tests.support import cli, devices
+from tests.support import ROOT, cli, devices
 
-STORED = Path(__file__).parents[1] / "stored" / "results.v1.npz"
-SAXPY = Path(__file__).parents[2] / "examples" / "saxpy.wgsl"
+STORED = ROOT / "tests/stored" / "results.v1.npz"
+SAXPY = ROOT / "examples" / "saxpy.wgsl"
 X = np.arange(10, dtype="f4")
 
 

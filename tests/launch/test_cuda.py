@@ -13,10 +13,10 @@ import gpubin
 from gpubin.array import HostArray, Layout
 from gpubin.errors import RefusedError, UsageError
 from gpubin.launch import Launch, LaunchError, Out, compare, cuda, run
-from tests.launch.test_bind import SOURCE as MIXED_SOURCE
-from tests.launch.test_bind import numpy_arguments
 from tests.support import cli, compile, driver
 from tests.support.fake_cuda import FakeCuda
+from tests.support.mixed_kernel import SOURCE as MIXED_SOURCE
+from tests.support.mixed_kernel import numpy_arguments
 
 SOURCE = """
 struct Line { char unused; float slope; int n; };
@@ -71,7 +71,7 @@ def test_launches_the_image_that_check_names(fatbin, gpu, capability, target):
     fake, y = gpu(capability, scale), np.empty(100, "f4")
     origin = run(Launch(fatbin, (2, 1), "scale", block=64, device="cuda:1"), arguments(y))
     assert (y == 3 * X).all()
-    assert (origin.device, origin.driver, origin.warnings) == ("Fake GPU", "CUDA 13.0", ())
+    assert (origin.device, origin.driver, origin.warnings) == ("Fake GPU", "CUDA 12.8", ())
     assert cli.rows("check", fatbin, "--gpu", "{}.{}".format(*capability))[0]["uses"] == [target]
     [(image,)] = fake.called("from_ptx" if target.startswith("compute") else "from_cubin")
     with gpubin.open(fatbin) as binary:

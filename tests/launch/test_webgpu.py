@@ -2,17 +2,15 @@
 
 import random
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gpubin.errors import GpubinError, RefusedError, UsageError
-from gpubin.launch import InOut, Launch, LaunchError, Out, compare, run
-from gpubin.launch import shader_client as worker
-from tests.support import devices
+from gpubin.launch import InOut, Launch, LaunchError, Out, compare, run, shader_client
+from tests.support import ROOT, devices
 
-SAXPY = Path(__file__).parents[2] / "examples" / "saxpy.wgsl"
+SAXPY = ROOT / "examples" / "saxpy.wgsl"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -141,10 +139,10 @@ def test_a_compile_error_gives_the_place():
 def test_survives_a_dead_child(monkeypatch):
     launch = reader(storage("array<f32>"))
     read(launch, F)
-    exchange = worker._Child.exchange
+    exchange = shader_client._Child.exchange
     with monkeypatch.context() as patch:
         patch.setattr(
-            worker._Child, "exchange", lambda child, request: child.process.kill() or exchange(child, request)
+            shader_client._Child, "exchange", lambda child, request: child.process.kill() or exchange(child, request)
         )
         with pytest.raises(LaunchError, match="crashed on this shader"):
             read(launch, F)

@@ -5,11 +5,10 @@ from gpubin.errors import MissingExtraError
 try:
     import numpy  # noqa: F401
 except ImportError as error:
-    raise MissingExtraError("numpy", "webgpu") from error
+    raise MissingExtraError("numpy", "webgpu", error) from error
 
-from gpubin.array.device import DeviceArray
+from gpubin.array.device import DeviceArray, open_device
 from gpubin.array.host import HostArray
 from gpubin.array.layout import Layout
-from gpubin.array.webgpu import open_device
 
 __all__ = ["DeviceArray", "HostArray", "Layout", "open_device"]

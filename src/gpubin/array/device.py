@@ -1,15 +1,68 @@
-"""An array in a WebGPU buffer: ownership, views, transfers and bindings."""
+"""A WebGPU device, and an array in one of its buffers: ownership, views, transfers and bindings."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
 from gpubin.array import views
-from gpubin.array.host import Bytes, HostArray
+from gpubin.array.dtypes import Bytes
+from gpubin.array.host import Destination, HostArray, copy_elements, may_overwrite_gaps
 from gpubin.array.layout import HasLayout, Layout, reach_back, require_same_elements
-from gpubin.array.validation import ArrayTypeError, DestroyedError, instance, integer
-from gpubin.array.webgpu import COPY_DST, COPY_SRC, Device, padded, usage_flags
+from gpubin.array.validation import ArrayTypeError, instance, integer, not_a_device
+from gpubin.array.webgpu import (
+    COPY_DST,
+    COPY_SRC,
+    Buffers,
+    DestroyedError,
+    is_wgpu_device,
+    padded,
+    request_device,
+    usage_flags,
+)
 from gpubin.errors import UsageError
+
+_opening = threading.Lock()
+_default: "Device | None" = None
+
+
+class Device(Destination["DeviceArray"]):
+    """A WebGPU device, from `open_device`."""
+
+    def __init__(self, device: Any) -> None:
+        info = device.adapter.info
+        self.wgpu = device
+        """The `wgpu.GPUDevice`."""
+        self.name: str = info["device"]
+        self.driver = f"{info['backend_type']} {info['description']}".strip()
+        """The graphics API, then the driver's description of itself."""
+        self._buffers = Buffers(device)
+
+    def upload(self, host: HostArray, *, label: str, usage: int | str, copy_src: bool, copy_dst: bool) -> "DeviceArray":
+        return DeviceArray._allocate(host.layout, self, host.backing(), label, usage, copy_src, copy_dst)
+
+    def __repr__(self) -> str:
+        return f"<WebGPU device {self.name}, {self.driver}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise ArrayTypeError("a device cannot be pickled or copied; call open_device in each process")
+
+
+def open_device(device: Any = "webgpu") -> Device:
+    """The WebGPU device, which is the same one on every call; or a device over your own `wgpu.GPUDevice`."""
+    global _default
+    if not isinstance(device, str):
+        if is_wgpu_device(device):
+            return Device(device)
+        raise ArrayTypeError(f'open_device takes "webgpu" or a wgpu.GPUDevice, not {type(device).__name__}')
+    if device == "cuda":
+        raise UsageError('arrays live on "webgpu"; CUDA is reached through gpubin.launch, which takes host arrays')
+    if device != "webgpu":
+        raise UsageError(f'there is no device {device!r}; arrays live on "webgpu"')
+    with _opening:
+        if _default is None or _default._buffers.device_destroyed:
+            _default = Device(request_device())
+        return _default
 
 
 class DeviceArray(HasLayout):
@@ -38,7 +91,8 @@ class DeviceArray(HasLayout):
         cls, layout: Layout, device: Device, data: Bytes | None, label: str, usage: int | str, src: bool, dst: bool
     ) -> "DeviceArray":
         _check_arguments(layout, device)
-        array = cls._over(layout, device, device._create(layout.nbytes, label, usage_flags(usage, src, dst), data), 0)
+        buffer = device._buffers.create(layout.nbytes, label, usage_flags(usage, src, dst), data)
+        array = cls._over(layout, device, buffer, 0)
         array._owns_buffer = True
         return array
 
@@ -63,8 +117,8 @@ class DeviceArray(HasLayout):
         base_offset = integer(base_offset, "base_offset")
         if base_offset < 0 or base_offset % 4:
             raise UsageError(f"base_offset must be a multiple of 4 and not negative, but it is {base_offset}")
-        with device._calling("wrap the buffer"):
-            device._check(buffer)
+        with device._buffers.calling("wrap the buffer"):
+            device._buffers.check(buffer)
         if base_offset + padded(layout.nbytes) > buffer.size:
             raise UsageError(
                 f"the array does not fit: it needs {padded(layout.nbytes):,} bytes (whole 4-byte words) "
@@ -116,11 +170,11 @@ class DeviceArray(HasLayout):
             self._require(COPY_SRC, "readback needs copy_src")
             if out is not None:
                 require_same_elements(self._layout, instance(out, HostArray, "out").layout, "out")
-                if out.layout != self._layout or not out._owns_gaps:
-                    out._assign(self._read_window()._elements)
+                if out.layout != self._layout or not may_overwrite_gaps(out):
+                    copy_elements(self._read_window(), out)
                     return out
             out = HostArray.empty(self._layout) if out is None else out
-            self._device._read(self._buffer, self._base_offset, out.backing())
+            self._device._buffers.read(self._buffer, self._base_offset, out.backing())
             return out
 
     def write(self, host: HostArray) -> None:
@@ -140,12 +194,12 @@ class DeviceArray(HasLayout):
             else:
                 self._require(COPY_SRC, "to keep the gaps between the elements, this write needs copy_src")
                 window = self._read_window()
-            window._assign(host._elements)
+            copy_elements(host, window)
             self._write_bytes(start, window.backing())
 
     def destroy(self) -> None:
         """End this array and its views, and free the buffer if it is owned. It may be called again."""
-        with self._device._lock:
+        with self._device._buffers.lock:
             if self._owns_buffer and not self._destroyed:
                 self._buffer.destroy()
             self._destroyed = True
@@ -204,11 +258,11 @@ class DeviceArray(HasLayout):
 
     @contextmanager
     def _using(self, action: str) -> Iterator[None]:
-        with self._device._calling(action):
+        with self._device._buffers.calling(action):
             if self._ended():
                 which = "it" if self._destroyed else "the array that it views"
                 raise DestroyedError(f"cannot {action}: {which} has been destroyed")
-            self._device._check(self._buffer)
+            self._device._buffers.check(self._buffer)
             yield
 
     def _require(self, usage: int, message: str) -> None:
@@ -224,7 +278,7 @@ class DeviceArray(HasLayout):
     def _read_window(self) -> HostArray:
         start, layout = self._window()
         window = HostArray.empty(layout)
-        self._device._read(self._buffer, start, window.backing())
+        self._device._buffers.read(self._buffer, start, window.backing())
         return window
 
     def _write_bytes(self, start: int, data: Bytes) -> None:
@@ -232,10 +286,10 @@ class DeviceArray(HasLayout):
         whole = self._owns_buffer and start == 0 and data.size == self._layout.nbytes
         if data.size and (start % 4 or data.size % 4) and not whole:
             self._require(COPY_SRC, "to keep the other bytes of a 4-byte word, this write needs copy_src")
-        self._device._write(self._buffer, start, data, keep_neighbours=bool(self._buffer.usage & COPY_SRC))
+        self._device._buffers.write(self._buffer, start, data, keep_neighbours=bool(self._buffer.usage & COPY_SRC))
 
 
 def _check_arguments(layout: object, device: object) -> None:
     instance(layout, Layout, "layout")
     if not isinstance(device, Device):
-        raise ArrayTypeError(f'device must come from open_device("webgpu"), not be a {type(device).__name__}')
+        raise not_a_device(device)

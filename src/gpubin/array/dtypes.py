@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from gpubin.array.validation import ArrayTypeError, RangeError
 
+Bytes = NDArray[np.uint8]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:

@@ -1,24 +1,29 @@
 """An array in host memory: a layout over bytes that NumPy holds."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from gpubin.array.dtypes import convert, dtype_of
+from gpubin.array.dtypes import Bytes, convert, dtype_of
 from gpubin.array.layout import HasLayout, Layout, may_overlap, reach_back
-from gpubin.array.validation import AllocationError, ArrayIndexError, ArrayTypeError, instance
+from gpubin.array.validation import AllocationError, ArrayIndexError, ArrayTypeError, instance, not_a_device
 from gpubin.errors import UsageError
 
-if TYPE_CHECKING:
-    from gpubin.array.device import DeviceArray
-    from gpubin.array.webgpu import Device
+Uploaded = TypeVar("Uploaded")
 
-Bytes = NDArray[np.uint8]
+
+class Destination(ABC, Generic[Uploaded]):
+    """What `HostArray.to` asks of a device. Devices build on host arrays, so this module cannot name one."""
+
+    @abstractmethod
+    def upload(self, host: "HostArray", *, label: str, usage: int | str, copy_src: bool, copy_dst: bool) -> Uploaded:
+        """The work of `HostArray.to`."""
 
 
 class HostArray(HasLayout):
@@ -61,7 +66,7 @@ class HostArray(HasLayout):
         if flat.size != layout.size:
             raise UsageError(f"shape {layout.shape} takes {layout.size:,} values, not {flat.size:,}")
         array = cls.zeros(layout)
-        array._assign(flat.reshape(layout.shape))
+        _assign(array, flat.reshape(layout.shape))
         return array
 
     @classmethod
@@ -144,23 +149,18 @@ class HostArray(HasLayout):
         (self._backing if self._owns_gaps else self._elements)[...] = 0
 
     def to(
-        self, device: "Device", *, label: str = "", usage: int | str = 0, copy_src: bool = True, copy_dst: bool = True
-    ) -> "DeviceArray":
+        self,
+        device: Destination[Uploaded],
+        *,
+        label: str = "",
+        usage: int | str = 0,
+        copy_src: bool = True,
+        copy_dst: bool = True,
+    ) -> Uploaded:
         """Upload the whole backing into a new buffer. The options are those of `DeviceArray.zeros`."""
-        from gpubin.array.device import DeviceArray
-
-        return DeviceArray._allocate(self._layout, device, self._backing, label, usage, copy_src, copy_dst)
-
-    def _assign(self, values: NDArray[Any]) -> None:
-        """Copy in values of the same type and shape, which must agree wherever elements share an address."""
-        # An axis that both sides repeat is copied once, however long it is.
-        pairs = zip(self._elements.strides, values.strides, strict=True)
-        once: Any = (*(slice(1) if pair == (0, 0) else slice(None) for pair in pairs), ...)
-        bits = f"u{self._layout.itemsize}"
-        target, source = self._elements[once].view(bits), values[once].view(bits)
-        target[...] = source
-        if may_overlap(self._layout) and not np.array_equal(target, source):
-            raise UsageError(f"strides {self._layout.strides} put different values at the same address")
+        if not isinstance(device, Destination):
+            raise not_a_device(device)
+        return device.upload(self, label=label, usage=usage, copy_src=copy_src, copy_dst=copy_dst)
 
     def __getitem__(self, index: Any) -> Any:
         """What NumPy gives: an element, or a NumPy array."""
@@ -210,6 +210,27 @@ class HostArray(HasLayout):
 
     def __str__(self) -> str:
         return str(self._elements)
+
+
+def _assign(array: HostArray, values: NDArray[Any]) -> None:
+    """Copy in values of the same type and shape, which must agree wherever elements share an address."""
+    # An axis that both sides repeat is copied once, however long it is.
+    pairs = zip(array._elements.strides, values.strides, strict=True)
+    once: Any = (*(slice(1) if pair == (0, 0) else slice(None) for pair in pairs), ...)
+    bits = f"u{array.layout.itemsize}"
+    target, source = array._elements[once].view(bits), values[once].view(bits)
+    target[...] = source
+    if may_overlap(array.layout) and not np.array_equal(target, source):
+        raise UsageError(f"strides {array.layout.strides} put different values at the same address")
+
+
+def copy_elements(source: HostArray, target: HostArray) -> None:
+    """Between arrays of one type and shape, whatever their strides. The target's gaps are left as they are."""
+    _assign(target, source._elements)
+
+
+def may_overwrite_gaps(array: HostArray) -> bool:
+    return array._owns_gaps
 
 
 def _allocate(make: Callable[..., Bytes], layout: Layout) -> Bytes:

@@ -1,4 +1,7 @@
-"""Each error is a `GpubinError`, and also the built-in one that NumPy or Python would raise in its place."""
+"""Checks of arguments, and the errors for a bad one.
+
+Each error is a `GpubinError`, and also the built-in one that NumPy or Python would raise in its place.
+"""
 
 import operator
 from typing import Any, TypeVar
@@ -26,14 +29,6 @@ class AllocationError(UsageError, MemoryError):
     """There is no room for an array."""
 
 
-class DeviceError(GpubinError, RuntimeError):
-    """There is no device, or it has failed."""
-
-
-class DestroyedError(UsageError, RuntimeError):
-    """An array was used after its buffer had gone."""
-
-
 def integer(value: Any, what: str) -> int:
     """A Python integer, which cannot overflow. `True` and `2.0` are taken for mistakes."""
     if not isinstance(value, bool | np.bool_):
@@ -51,6 +46,10 @@ def integers(values: Any, what: str) -> tuple[int, ...]:
     if isinstance(values, int | np.integer):
         return (integer(values, what),)
     raise ArrayTypeError(f"{what} must be a tuple of integers, not {type(values).__name__}")
+
+
+def not_a_device(value: object) -> ArrayTypeError:
+    return ArrayTypeError(f'device must come from open_device("webgpu"), not be a {type(value).__name__}')
 
 
 def instance(value: object, kind: type[T], what: str) -> T:

@@ -1,4 +1,7 @@
-"""The WebGPU device, and every call into wgpu. wgpu aborts the process on some mistakes, so each is checked first."""
+"""Buffers and transfers, through wgpu. wgpu aborts the process on some mistakes, so each call is checked first.
+
+Specification: https://www.w3.org/TR/webgpu/
+"""
 
 import importlib
 import os
@@ -7,13 +10,13 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from gpubin.array.host import Bytes
-from gpubin.array.validation import AllocationError, ArrayTypeError, DestroyedError, DeviceError, instance, integer
-from gpubin.errors import MissingExtraError, UsageError
+from gpubin.array.dtypes import Bytes
+from gpubin.array.validation import AllocationError, ArrayTypeError, instance, integer
+from gpubin.errors import GpubinError, MissingExtraError, UsageError
 
 # The values that the WebGPU specification gives to GPUBufferUsage.
 MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, STORAGE = 0x1, 0x2, 0x4, 0x8, 0x80
@@ -23,8 +26,13 @@ FEATURES = ("shader-f16", "shader-f64", "shader-int64")
 CHUNK = 8 << 20
 """The most that one transfer moves, which bounds the staging memory that a device keeps."""
 
-_opening = threading.Lock()
-_default: "Device | None" = None
+
+class DeviceError(GpubinError, RuntimeError):
+    """There is no device, or it has failed."""
+
+
+class DestroyedError(UsageError, RuntimeError):
+    """An array was used after its buffer had gone."""
 
 
 def padded(nbytes: int) -> int:
@@ -32,36 +40,26 @@ def padded(nbytes: int) -> int:
     return (nbytes + 3) & ~3
 
 
-class Device:
-    """A WebGPU device, from `open_device`."""
+class Buffers:
+    """Makes, reads and writes the buffers of one `wgpu.GPUDevice`."""
 
     def __init__(self, device: Any) -> None:
-        info = device.adapter.info
         self.wgpu = device
-        """The `wgpu.GPUDevice`."""
-        self.name: str = info["device"]
-        self.driver = f"{info['backend_type']} {info['description']}".strip()
-        """The graphics API, then the driver's description of itself."""
-        self._lock = threading.RLock()
+        self.name: str = device.adapter.info["device"]
+        self.lock = threading.RLock()
         self._staging: dict[int, Any] = {}
         self._probe: Any = None
 
-    def __repr__(self) -> str:
-        return f"<WebGPU device {self.name}, {self.driver}>"
-
-    def __reduce__(self) -> NoReturn:
-        raise ArrayTypeError("a device cannot be pickled or copied; call open_device in each process")
-
     @property
-    def _destroyed(self) -> bool:
+    def device_destroyed(self) -> bool:
         # wgpu has no public sign of it, and waiting on such a device would never end.
         return getattr(self.wgpu, "_poller", True) is None
 
     @contextmanager
-    def _calling(self, action: str) -> Iterator[None]:
+    def calling(self, action: str) -> Iterator[None]:
         """Holds the lock, so that no other thread can destroy a buffer between its check and its use."""
-        with self._lock:
-            if self._destroyed:
+        with self.lock:
+            if self.device_destroyed:
                 raise DestroyedError(f"cannot {action}: the device has been destroyed")
             try:
                 yield
@@ -69,7 +67,7 @@ class Device:
                 kind = AllocationError if isinstance(error, MemoryError) else DeviceError
                 raise kind(f"cannot {action}: {' '.join(str(error).split())}") from error
 
-    def _create(self, nbytes: int, label: str, usage: int, data: Bytes | None) -> Any:
+    def create(self, nbytes: int, label: str, usage: int, data: Bytes | None) -> Any:
         """A buffer that holds `data`, or zeros. It is never empty, since wgpu cannot map or bind such a one."""
         size, limit = max(padded(nbytes), 4), self.wgpu.limits["max-buffer-size"]
         if size > limit:
@@ -77,17 +75,17 @@ class Device:
         if not instance(label, str, "label").isprintable():
             raise UsageError(f"label {label!r} has characters that cannot be printed")
         mapped = data is not None and nbytes > 0 and not usage & COPY_DST
-        with self._calling(f"allocate {size:,} bytes"):
+        with self.calling(f"allocate {size:,} bytes"):
             buffer = self.wgpu.create_buffer(label=label, size=size, usage=usage, mapped_at_creation=mapped)
             if mapped:
                 buffer.write_mapped(data)
                 buffer.unmap()
                 self.wgpu.queue.submit([])
             elif data is not None:
-                self._write(buffer, 0, data, keep_neighbours=False)
+                self.write(buffer, 0, data, keep_neighbours=False)
         return buffer
 
-    def _check(self, buffer: Any) -> None:
+    def check(self, buffer: Any) -> None:
         """Raise unless `buffer` may be used in a command on this device."""
         if not isinstance(buffer, _wgpu().GPUBuffer):
             raise ArrayTypeError(f"buffer must be a wgpu.GPUBuffer, not {type(buffer).__name__}")
@@ -111,7 +109,7 @@ class Device:
                     raise
                 raise DestroyedError("the array's buffer has been destroyed") from None
 
-    def _read(self, buffer: Any, start: int, out: Bytes) -> None:
+    def read(self, buffer: Any, start: int, out: Bytes) -> None:
         """Fill `out` from any place in a buffer."""
         for done in range(0, out.size, CHUNK):
             part = out[done : done + CHUNK]
@@ -124,7 +122,7 @@ class Device:
                 part[:] = np.frombuffer(staging.read_mapped(0, size, copy=False), np.uint8, part.size, skip)
                 staging.unmap()
 
-    def _write(self, buffer: Any, start: int, data: Bytes, keep_neighbours: bool = True) -> None:
+    def write(self, buffer: Any, start: int, data: Bytes, keep_neighbours: bool = True) -> None:
         """Put `data` at any place in a buffer. Words that it covers in part are read first, or else padded with 0."""
         head = min(-start % 4, data.size)
         tail = data.size - (data.size - head) % 4
@@ -132,7 +130,7 @@ class Device:
             if first < last:
                 word, skip = np.zeros(4, np.uint8), (start + first) % 4
                 if keep_neighbours:
-                    self._read(buffer, start + first - skip, word)
+                    self.read(buffer, start + first - skip, word)
                 word[skip : skip + last - first] = data[first:last]
                 self._send(buffer, start + first - skip, word)
         for first in range(head, tail, CHUNK):
@@ -183,31 +181,20 @@ def usage_flags(usage: int | str, copy_src: bool, copy_dst: bool) -> int:
     return flags | STORAGE
 
 
-def open_device(device: Any = "webgpu") -> Device:
-    """The WebGPU device, which is the same one on every call; or a device over your own `wgpu.GPUDevice`."""
-    global _default
-    if not isinstance(device, str):
-        if "wgpu" in sys.modules and isinstance(device, _wgpu().GPUDevice):
-            return Device(device)
-        raise ArrayTypeError(f'open_device takes "webgpu" or a wgpu.GPUDevice, not {type(device).__name__}')
-    if device == "cuda":
-        raise UsageError('arrays live on "webgpu"; CUDA is reached through gpubin.launch, which takes host arrays')
-    if device != "webgpu":
-        raise UsageError(f'there is no device {device!r}; arrays live on "webgpu"')
-    with _opening:
-        if _default is None or _default._destroyed:
-            _default = Device(_request())
-        return _default
+def is_wgpu_device(value: object) -> bool:
+    """Does not import wgpu: whoever holds a device has done so."""
+    return "wgpu" in sys.modules and isinstance(value, _wgpu().GPUDevice)
 
 
 def _wgpu() -> Any:
     try:
         return importlib.import_module("wgpu")
     except ImportError as error:
-        raise MissingExtraError(error.name or "wgpu", "webgpu") from error
+        raise MissingExtraError("wgpu", "webgpu", error) from error
 
 
-def _request() -> Any:
+def request_device() -> Any:
+    """A `wgpu.GPUDevice` with the largest buffers and all the element types that its adapter offers."""
     wgpu = _wgpu()
     try:
         with _runtime_folder():

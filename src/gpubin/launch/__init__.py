@@ -4,12 +4,13 @@ from gpubin.errors import MissingExtraError
 
 try:
     import numpy  # noqa: F401
-except ImportError:
-    raise MissingExtraError("numpy", "webgpu") from None
+except ImportError as error:
+    raise MissingExtraError("numpy", "webgpu", error) from error
 
 from gpubin.launch.arguments import InOut, Out
 from gpubin.launch.binding import Binding, bind
 from gpubin.launch.comparing import Comparison, Difference, compare
+from gpubin.launch.dryrun import dry_run
 from gpubin.launch.interface import Launch, LaunchError, Origin
 from gpubin.launch.running import run
 
@@ -24,5 +25,6 @@ __all__ = [
     "Out",
     "bind",
     "compare",
+    "dry_run",
     "run",
 ]

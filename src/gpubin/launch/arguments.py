@@ -82,7 +82,7 @@ def normalise(given: Sequence[object], labels: Sequence[str]) -> list[Argument]:
 
 
 def memories(arguments: Sequence[Argument]) -> dict[int, Memory]:
-    return {index: each for index, each in enumerate(arguments) if isinstance(each, Memory)}
+    return {index: argument for index, argument in enumerate(arguments) if isinstance(argument, Memory)}
 
 
 def _argument(given: object, label: str) -> Argument:
@@ -192,16 +192,16 @@ def _overlaps_itself(view: Array) -> bool:
 def fingerprint(arguments: Sequence[Argument]) -> str:
     """A hash of all that a kernel is given. Saved results hold it, so it must never change."""
     digest = hashlib.sha256()
-    for each in arguments:
-        if isinstance(each, Value):
-            kind = each.dtype.str if each.dtype is not None and each.dtype.kind != "V" else "bytes"
-            digest.update(f"value {kind} {each.data.hex()}\n".encode())
+    for argument in arguments:
+        if isinstance(argument, Value):
+            kind = argument.dtype.str if argument.dtype is not None and argument.dtype.kind != "V" else "bytes"
+            digest.update(f"value {kind} {argument.data.hex()}\n".encode())
             continue
-        view = each.view
+        view = argument.view
         strides = None if view.flags.c_contiguous else list(view.strides)
-        digest.update(f"{each.role} {list(view.shape)} {strides} {each.offset} {each.nbytes}\n".encode())
+        digest.update(f"{argument.role} {list(view.shape)} {strides} {argument.offset} {argument.nbytes}\n".encode())
         for _, leaf in leaves(view):
             digest.update(f"{leaf.dtype.str} {list(leaf.shape)}\n".encode())
-            if each.role != "out":
+            if argument.role != "out":
                 digest.update(leaf.tobytes())
     return digest.hexdigest()

@@ -83,7 +83,8 @@ def compare(a: Side, b: Side, args: Iterable[object], *, atol: float = 0, rtol: 
     stored = [saved.read(side, arguments) for side in (a, b) if isinstance(side, str | os.PathLike)]
     one, other = (stored.pop(0) if side is None else guards.observe(side) for side in ready)
     rows = [
-        _difference(index, each, one.arrays[index], other.arrays[index], tolerance) for index, each in arrays.items()
+        _difference(index, memory, one.arrays[index], other.arrays[index], tolerance)
+        for index, memory in arrays.items()
     ]
     rows = [row for row in rows if arrays[row.argument].is_output or not row.passed]
     return Comparison(all(row.passed for row in rows), rows, one.origin, other.origin)

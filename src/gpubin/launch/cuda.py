@@ -16,7 +16,8 @@ from gpubin.launch.arguments import Array, memories
 from gpubin.launch.binding import checked
 from gpubin.launch.interface import GUARD, Launch, LaunchError, Origin, extent, source_name
 from gpubin.model import Kernel
-from gpubin.vendors.nvidia import compat
+from gpubin.vendors.interface import Image
+from gpubin.vendors.nvidia import drivers
 
 # More than this has to be asked for, kernel by kernel.
 _DEFAULT_SHARED_BYTES = 48 << 10
@@ -26,16 +27,14 @@ def modules() -> tuple[Any, Any]:
     """cuda.core, and the driver's own calls for what it lacks: structs by value, and copies from ordinary memory."""
     try:
         return importlib.import_module("cuda.core"), importlib.import_module("cuda.bindings.driver")
-    except ImportError:
-        raise MissingExtraError("cuda-core", "cuda") from None
+    except ImportError as error:
+        raise MissingExtraError("cuda.core", "cuda", error) from error
 
 
 class CudaKernel:
     def __init__(self, launch: Launch, given: Sequence[object], ordinal: int) -> None:
         source, self._grid = source_name(launch), extent(launch.grid, "grid")
-        self._shared = launch.shared_bytes
-        if not isinstance(self._shared, int) or not 0 <= self._shared < 1 << 31:
-            raise UsageError(f"shared_bytes must be a whole number below 2 GiB, not {self._shared!r}")
+        self._shared = shared_bytes(launch)
         with opened(launch.code) as inventory:
             cudaimage.launchable(inventory, source)
             self._core, self._driver = modules()
@@ -43,11 +42,14 @@ class CudaKernel:
                 self._device = self._core.Device(ordinal)
                 self._device.set_current()
                 major, minor = self._device.compute_capability
-                version = ".".join(map(str, self._core.system.get_user_mode_driver_version()))
+                # cuda.core would ask NVML, which a container may lack.
+                status, number = self._driver.cuDriverGetVersion()
+            known = status == self._driver.CUresult.CUDA_SUCCESS
+            version = f"{number // 1000}.{number % 1000 // 10}" if known else "of unknown version"
             choice, notes = cudaimage.choose(inventory, source, launch.kernel, f"{major}.{minor}")
             self._binding, self.arguments = checked(choice.kernel, given)
             self._params = choice.kernel.params or ()
-            self._block = _block(launch, choice.kernel)
+            self._block = block_size(launch, choice.kernel)
             name = f"{source}: {demangle(choice.kernel.name)} ({choice.image.target})"
             self.origin = Origin(name, self._device.name, f"CUDA {version}", tuple(notes))
             self._load(choice, cudaimage.image_bytes(inventory, choice.image))
@@ -70,9 +72,7 @@ class CudaKernel:
     def _load(self, choice: cudaimage.Choice, image: bytes) -> None:
         is_ptx, contents = choice.image.kind == "ptx", choice.contents
         # The driver is given decoded bytes, so how they were stored makes no demand of it.
-        need = compat.driver_need(
-            ptx_version=contents.version if is_ptx else None, toolkit=contents.toolkit, codec="none", grouped=False
-        )
+        need = drivers.need(Image(choice.image.kind, choice.image.target, contents.version, contents.toolkit))
         floor = f" ({need.cause} needs driver {need.at_least} or newer)" if need.at_least else ""
         with self._failing(f"{self.origin.kernel}: cannot load it{floor}"):
             self._code = (self._core.ObjectCode.from_ptx if is_ptx else self._core.ObjectCode.from_cubin)(image)
@@ -116,7 +116,13 @@ class CudaKernel:
             buffer.close(stream)
 
 
-def _block(launch: Launch, kernel: Kernel) -> tuple[int, int, int]:
+def shared_bytes(launch: Launch) -> int:
+    if not isinstance(launch.shared_bytes, int) or not 0 <= launch.shared_bytes < 1 << 31:
+        raise UsageError(f"shared_bytes must be a whole number below 2 GiB, not {launch.shared_bytes!r}")
+    return launch.shared_bytes
+
+
+def block_size(launch: Launch, kernel: Kernel) -> tuple[int, int, int]:
     name, required = demangle(kernel.name), kernel.required_threads
     if launch.block is None:
         if required is None:

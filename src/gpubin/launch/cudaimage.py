@@ -4,15 +4,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpubin.errors import InputError, RefusedError, UsageError
+from gpubin.inventory.decoding import file_bytes
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import demangle, name_matcher, template_name
-from gpubin.inventory.objects import CodeObject, file_bytes
+from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.launch.interface import listed
 from gpubin.model import Contents, Detail, Fit, Kernel
 from gpubin.vendors.nvidia import compat
 from gpubin.vendors.nvidia.ptxtext import as_utf8
+from gpubin.vendors.nvidia.vendor import NVIDIA
 
 _AMD = "is AMD code, and launching AMD code is not offered"
+# Stands in where there is no device, and nothing depends on which images would run.
+_ANY_GPU = "8.0"
 
 
 class Choice(NamedTuple):
@@ -47,6 +51,24 @@ def _holding(inventory: Inventory, images: Iterable[CodeObject], name: str | Non
     ]
 
 
+def _one_kernel(usable: list[Choice], source: str, name: str | None) -> list[Choice]:
+    usable = [each for each in usable if each.kernel.name == name] or usable
+    names = sorted({each.kernel.name for each in usable})
+    if len(names) > 1:
+        what = "kernels" if name is None else f"kernels match {name}"
+        raise UsageError(f"{source}: {len(names):,} {what}; name one of {listed([demangle(each) for each in names])}")
+    return usable
+
+
+def every_image(inventory: Inventory, source: str, name: str | None) -> list[Choice]:
+    """The kernel, in each image that some GPU could launch it from. Their `fit` is of no use."""
+    found = _holding(inventory, launchable(inventory, source), name, _ANY_GPU)
+    if usable := [each for each in found if not each.contents.relocatable]:
+        return _one_kernel(usable, source, name)
+    inventory.raise_first_problem()
+    raise _why_not(found, source, name, _ANY_GPU)
+
+
 def choose(inventory: Inventory, source: str, name: str | None, capability: str) -> tuple[Choice, list[str]]:
     """The kernel to launch on a GPU of this compute capability, and any warnings."""
     # Images for other GPUs, which are most of a library, are decoded only to explain a failure.
@@ -59,15 +81,11 @@ def choose(inventory: Inventory, source: str, name: str | None, capability: str)
         found += _holding(inventory, rest, name, capability)
         inventory.raise_first_problem()
         raise _why_not(found, source, name, capability)
-    usable = [each for each in usable if each.kernel.name == name] or usable
-    names = sorted({each.kernel.name for each in usable})
-    if len(names) > 1:
-        what = "kernels" if name is None else f"kernels match {name}"
-        raise UsageError(f"{source}: {len(names):,} {what}; name one of {listed([demangle(each) for each in names])}")
+    usable = _one_kernel(usable, source, name)
     usable.sort(
         key=lambda each: (
             not each.fit.runs,
-            compat.preference(each.image.target, each.fit, jit=each.image.kind == "ptx"),
+            NVIDIA.preference(kind_of(each.image), each.image.target, each.fit),
         )
     )
     best = usable[0]
@@ -95,5 +113,5 @@ def _why_not(found: list[Choice], source: str, name: str | None, capability: str
 
 
 def image_bytes(inventory: Inventory, image: CodeObject) -> bytes:
-    data = inventory.with_payload(image, lambda payload: bytes(file_bytes(image, payload)))
+    data = inventory.with_payload(image, lambda payload: bytes(file_bytes(payload)))
     return as_utf8(data) + b"\0" if image.kind == "ptx" else data

@@ -58,7 +58,7 @@ def _filled(memory: Memory, pattern: int, *, zero: bool) -> Array:
 def attempt(prepared: Prepared, number: int, *, zero: bool = False) -> tuple[dict[int, Array], dict[int, Array]]:
     """Launch on fresh copies. Gives each array's buffer, and a mask of the bytes that changed and should not have."""
     arrays = memories(prepared.arguments)
-    buffers = {index: _filled(each, _pattern(index, number), zero=zero) for index, each in arrays.items()}
+    buffers = {index: _filled(memory, _pattern(index, number), zero=zero) for index, memory in arrays.items()}
     before = {index: buffer.copy() for index, buffer in buffers.items()}
     prepared.launch(buffers)
     strays = {}

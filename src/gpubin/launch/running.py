@@ -1,6 +1,6 @@
 """`run`: one kernel, once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
@@ -8,9 +8,15 @@ from gpubin.errors import UsageError
 from gpubin.io.output import StrPath, same_file
 from gpubin.io.units import counted
 from gpubin.launch import guards, saved
-from gpubin.launch.arguments import as_list, fingerprint, memories
+from gpubin.launch.arguments import Argument, as_list, fingerprint, memories
 from gpubin.launch.interface import Launch, Origin
 from gpubin.launch.sides import Runnable, prepare
+
+
+def check_writable(kernel: str, arguments: Sequence[Argument]) -> None:
+    for index, memory in memories(arguments).items():
+        if memory.is_output and not memory.view.flags.writeable:
+            raise UsageError(f"{kernel}: argument {index} is an output, but the array is read-only")
 
 
 def run(kernel: Runnable, args: Iterable[object], *, save: StrPath | None = None) -> Origin:
@@ -21,9 +27,7 @@ def run(kernel: Runnable, args: Iterable[object], *, save: StrPath | None = None
     given = as_list(args)
     prepared = prepare(kernel, given, guarded=False)
     arrays = memories(prepared.arguments)
-    for index, memory in arrays.items():
-        if memory.is_output and not memory.view.flags.writeable:
-            raise UsageError(f"{prepared.origin.kernel}: argument {index} is an output, but the array is read-only")
+    check_writable(prepared.origin.kernel, prepared.arguments)
     if save is not None:
         if isinstance(kernel, Launch) and not isinstance(kernel.code, bytes) and same_file(kernel.code, save):
             raise UsageError(f"{save} is an input, and inputs are never changed")

@@ -1,4 +1,8 @@
-"""Results in a file, to compare on another machine: a ZIP of one JSON header and `.npy` arrays, with no pickle."""
+"""Results in a file, to compare on another machine: a ZIP of one JSON header and `.npy` arrays, with no pickle.
+
+The format is gpubin's own, and has no specification but this module. The arrays follow
+https://numpy.org/doc/stable/reference/generated/numpy.lib.format.html
+"""
 
 import io
 import os
@@ -34,7 +38,7 @@ class _Strays(msgspec.Struct):
     first_stray: int | None
 
 
-class _Header(_Versioned):
+class _ResultsHeader(_Versioned):
     kernel: str
     device: str
     driver: str
@@ -45,12 +49,15 @@ class _Header(_Versioned):
 
 def write(path: StrPath, results: Results, inputs: str) -> None:
     origin = results.origin
-    strays = {index: _Strays(each.stray_bytes, each.first_stray) for index, each in results.arrays.items()}
-    header = _Header(VERSION, origin.kernel, origin.device, origin.driver, origin.warnings, inputs, strays)
+    strays = {index: _Strays(observed.stray_bytes, observed.first_stray) for index, observed in results.arrays.items()}
+    header = _ResultsHeader(VERSION, origin.kernel, origin.device, origin.driver, origin.warnings, inputs, strays)
     with atomic_file(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), msgspec.json.format(msgspec.json.encode(header)))
-        for index, each in results.arrays.items():
-            for name, array in ((f"arg{index}.npy", each.values), (f"arg{index}.unwritten.npy", each.unwritten)):
+        for index, observed in results.arrays.items():
+            for name, array in (
+                (f"arg{index}.npy", observed.values),
+                (f"arg{index}.unwritten.npy", observed.unwritten),
+            ):
                 if array is not None:
                     with archive.open(name, "w", force_zip64=True) as member:
                         np.save(member, array, allow_pickle=False)
@@ -86,7 +93,7 @@ def _read(archive: zipfile.ZipFile, name: str, arguments: Sequence[Argument]) ->
         text = member.read(_LARGEST_HEADER)
     if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
         raise InputError(f"{name}: these results are of version {version}, and this gpubin reads version {VERSION}")
-    header = msgspec.json.decode(text, type=_Header)
+    header = msgspec.json.decode(text, type=_ResultsHeader)
     if header.inputs_sha256 != fingerprint(arguments):
         raise UsageError(
             f"{name}: these results were saved for other inputs; the arguments must be the same throughout"

@@ -1,26 +1,28 @@
 """The `webgpu` device: WGSL and SPIR-V compute shaders."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gpubin.errors import InputError, UsageError
 from gpubin.launch import slots, spirv, wgsl
 from gpubin.launch.arguments import Array, Memory, normalise
 from gpubin.launch.binding import check_count
 from gpubin.launch.interface import GUARD, Launch, Origin, extent, listed, source_name
-from gpubin.launch.shader_client import Compile, Dispatch, Facts, ask
+from gpubin.launch.shader_client import Compile, DeviceInfo, Dispatch, ask
 
 
-def _module(code: bytes, source: str) -> tuple[wgsl.Module | spirv.Module, Facts]:
+def _module(
+    code: bytes, source: str, compile_: Callable[[Compile], DeviceInfo]
+) -> tuple[wgsl.WgslModule | spirv.SpirvModule, DeviceInfo]:
     if code.startswith(spirv.MAGIC):
-        return spirv.Module(code, source), ask(Compile(source, code))
+        return spirv.SpirvModule(code, source), compile_(Compile(source, code))
     try:
         text = code.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{source}: offset {error.start:#x}: WGSL must be UTF-8") from None
     # The compiler goes first: its errors are the better ones, and our reader may then trust the syntax.
-    facts = ask(Compile(source, text))
-    return wgsl.Module(text), facts
+    info = compile_(Compile(source, text))
+    return wgsl.WgslModule(text), info
 
 
 def _entry(entries: Sequence[str], wanted: str | None, source: str) -> str:
@@ -37,15 +39,23 @@ def _entry(entries: Sequence[str], wanted: str | None, source: str) -> str:
 class Shader:
     """WebGPU drops or redirects a store beyond a binding. With `guarded`, bindings take in guard bytes to catch it."""
 
-    def __init__(self, launch: Launch, code: bytes, given: Sequence[object], *, guarded: bool) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        code: bytes,
+        given: Sequence[object],
+        *,
+        guarded: bool,
+        compile_: Callable[[Compile], DeviceInfo] = ask,
+    ) -> None:
         self._source = source = source_name(launch)
         self._grid = extent(launch.grid, "grid")
         if launch.block is not None or launch.shared_bytes:
             raise UsageError(f"{source}: a shader declares its own workgroup size and shared memory")
-        module, facts = _module(code, source)
+        module, info = _module(code, source, compile_)
         self._entry = _entry(module.entries, launch.kernel, source)
-        if max(self._grid) > (most := facts.limits["max-compute-workgroups-per-dimension"]):
-            raise UsageError(f"{source}: {facts.device} allows {most:,} workgroups on an axis, not {max(self._grid):,}")
+        if max(self._grid) > (most := info.limits["max-compute-workgroups-per-dimension"]):
+            raise UsageError(f"{source}: {info.name} allows {most:,} workgroups on an axis, not {max(self._grid):,}")
         try:
             self._slots = module.slots(self._entry)
         except UsageError as error:
@@ -53,28 +63,30 @@ class Shader:
         check_count(source, [slot.label for slot in self._slots], given)
         labels = [f"{source}: {slot.label}" for slot in self._slots]
         self.arguments = normalise(given, labels)
-        self._warnings = [f"{source}: element types are not checked for SPIR-V"] * isinstance(module, spirv.Module)
-        self._sizes = [self._bound_size(index, module, facts, guarded) for index in range(len(labels))]
+        self._warnings = [f"{source}: element types are not checked for SPIR-V"] * isinstance(module, spirv.SpirvModule)
+        self._sizes = [self._bound_size(index, module, info, guarded) for index in range(len(labels))]
         self._code = module.hiding(
             {slot.name: self._extra(index) for index, slot in enumerate(self._slots) if module.can_extend(slot)}
         )
-        if module.has_loop and "llvmpipe" in facts.device and re.search(r"Mesa (?:1\d|2[0-2])\.", facts.driver):
+        if module.has_loop and "llvmpipe" in info.name and re.search(r"Mesa (?:1\d|2[0-2])\.", info.driver):
             self._warnings.append(f"{source}: this version of Mesa silently ends a loop after 65,535 iterations")
-        self.origin = Origin(f"{source}: {self._entry}", facts.device, facts.driver, tuple(self._warnings))
+        self.origin = Origin(f"{source}: {self._entry}", info.name, info.driver, tuple(self._warnings))
 
-    def _bound_size(self, index: int, module: wgsl.Module | spirv.Module, facts: Facts, guarded: bool) -> int:
+    def _bound_size(
+        self, index: int, module: wgsl.WgslModule | spirv.SpirvModule, info: DeviceInfo, guarded: bool
+    ) -> int:
         slot, argument = self._slots[index], self.arguments[index]
         where = f"{self._source}: {slot.label}"
         if warning := slots.check(slot, argument, where):
             self._warnings.append(warning)
-        if slot.group >= facts.limits["max-bind-groups"]:
-            raise UsageError(f"{where}: {facts.device} has only {facts.limits['max-bind-groups']} bind groups")
+        if slot.group >= info.limits["max-bind-groups"]:
+            raise UsageError(f"{where}: {info.name} has only {info.limits['max-bind-groups']} bind groups")
         # A fixed type may end in padding that the argument lacks.
         size = max(slots.size_of(argument), len(slot.type.fixed) if slot.type else 0)
         size += -size % (16 if slot.kind == "uniform" else 4)
-        limit = facts.limits[f"max-{'uniform' if slot.kind == 'uniform' else 'storage'}-buffer-binding-size"]
+        limit = info.limits[f"max-{'uniform' if slot.kind == 'uniform' else 'storage'}-buffer-binding-size"]
         if size > limit:
-            raise UsageError(f"{where}: {facts.device} can bind {limit:,} bytes, not {size:,}")
+            raise UsageError(f"{where}: {info.name} can bind {limit:,} bytes, not {size:,}")
         if not guarded or slot.kind == "uniform" or not isinstance(argument, Memory):
             return size
         extended = (argument.nbytes + GUARD) & ~3
@@ -92,12 +104,10 @@ class Shader:
         return (self._sizes[index] - start) // stride - (slots.size_of(self.arguments[index]) - start) // stride
 
     def launch(self, buffers: Mapping[int, Array]) -> None:
-        contents = [
-            (buffers[index][GUARD : GUARD + size].tobytes() if isinstance(each, Memory) else each.data).ljust(
-                size, b"\0"
-            )
-            for index, (each, size) in enumerate(zip(self.arguments, self._sizes, strict=True))
-        ]
+        contents = []
+        for index, (argument, size) in enumerate(zip(self.arguments, self._sizes, strict=True)):
+            given = buffers[index][GUARD : GUARD + size].tobytes() if isinstance(argument, Memory) else argument.data
+            contents.append(given.ljust(size, b"\0"))
         places = [(slot.group, slot.binding, slot.kind) for slot in self._slots]
         results = ask(Dispatch(self._source, self._code, self._entry, self._grid, places, contents))
         for index, data in results.items():

@@ -34,8 +34,8 @@ class Dispatch(NamedTuple):
     contents: list[bytes]
 
 
-class Facts(NamedTuple):
-    device: str
+class DeviceInfo(NamedTuple):
+    name: str
     driver: str
     limits: dict[str, int]
 
@@ -91,7 +91,7 @@ def stop() -> str:
 
 
 @overload
-def ask(request: Compile) -> Facts: ...
+def ask(request: Compile) -> DeviceInfo: ...
 @overload
 def ask(request: Dispatch) -> dict[int, Array]: ...
 def ask(request: Compile | Dispatch) -> Any:

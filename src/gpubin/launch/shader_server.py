@@ -1,4 +1,4 @@
-"""The child process of `worker`: the only part of this package that calls wgpu."""
+"""The child process of `shader_client`: the only part of this package that calls wgpu."""
 
 import contextlib
 import os
@@ -8,12 +8,11 @@ import sys
 from typing import Any
 
 import numpy as np
-import wgpu  # type: ignore[import-untyped]
 
 from gpubin.array import HostArray, open_device
 from gpubin.errors import GpubinError
 from gpubin.launch.arguments import Array
-from gpubin.launch.shader_client import Compile, Dispatch, Facts, Failure
+from gpubin.launch.shader_client import Compile, DeviceInfo, Dispatch, Failure
 
 
 def serve() -> None:
@@ -35,12 +34,15 @@ def serve() -> None:
         answers.flush()
 
 
-def _answer(device: Any, request: Compile | Dispatch) -> Facts | dict[int, Array] | Failure:
+def _answer(device: Any, request: Compile | Dispatch) -> DeviceInfo | dict[int, Array] | Failure:
+    # `open_device` has imported it by now, or has said why it cannot.
+    import wgpu  # type: ignore[import-untyped]
+
     failures = (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError)
     try:
         module = device.wgpu.create_shader_module(code=request.code)
         if isinstance(request, Compile):
-            return Facts(device.name, device.driver, dict(device.wgpu.limits))
+            return DeviceInfo(device.name, device.driver, dict(device.wgpu.limits))
         pipeline, layouts = _pipeline(device.wgpu, module, request)
     except failures as error:
         return _failure(request, "the shader does not compile", error)._replace(refused=True)
@@ -53,12 +55,14 @@ def _answer(device: Any, request: Compile | Dispatch) -> Facts | dict[int, Array
 def _failure(request: Compile | Dispatch, what: str, error: Exception) -> Failure:
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
     text = re.sub(r"^\s*(?:Validation Error|Caused by:|In wgpu\w+.*)\s*$", "", text, flags=re.MULTILINE).strip()
-    first, _, rest = re.sub(r"^Shader '' ", "", text).partition("\n")
-    place = re.search(r" wgsl(:\d+:\d+)", rest)
-    return Failure(f"{request.source}{place[1] if place else ''}: {what}: {first}", rest[:4000].rstrip())
+    first, _, detail = re.sub(r"^Shader '' ", "", text).partition("\n")
+    place = re.search(r" wgsl(:\d+:\d+)", detail)
+    return Failure(f"{request.source}{place[1] if place else ''}: {what}: {first}", detail[:4000].rstrip())
 
 
 def _pipeline(gpu: Any, module: Any, request: Dispatch) -> tuple[Any, list[Any]]:
+    import wgpu
+
     # wgpu's automatic layout would drop the bindings that the entry point does not use.
     layouts = [
         gpu.create_bind_group_layout(
@@ -75,6 +79,8 @@ def _pipeline(gpu: Any, module: Any, request: Dispatch) -> tuple[Any, list[Any]]
 
 
 def _dispatch(device: Any, pipeline: Any, layouts: list[Any], request: Dispatch) -> dict[int, Array]:
+    import wgpu
+
     gpu = device.wgpu
     with contextlib.ExitStack() as held:
         entries: list[list[Any]] = [[] for _ in layouts]
@@ -86,7 +92,7 @@ def _dispatch(device: Any, pipeline: Any, layouts: list[Any], request: Dispatch)
             if kind == "storage":
                 written[index] = array
         groups = [
-            gpu.create_bind_group(layout=layout, entries=each) for layout, each in zip(layouts, entries, strict=True)
+            gpu.create_bind_group(layout=layout, entries=bound) for layout, bound in zip(layouts, entries, strict=True)
         ]
         encoder = gpu.create_command_encoder()
         compute = encoder.begin_compute_pass()

@@ -46,11 +46,8 @@ def shader_code(launch: Launch) -> bytes | None:
     return code if is_wgsl or code.startswith(spirv.MAGIC) else None
 
 
-def prepare(side: Runnable, given: Sequence[object], *, guarded: bool) -> Prepared:
-    if not isinstance(side, Launch):
-        if not callable(side):
-            raise UsageError(f"expected a Launch or a function, not {type(side).__name__}")
-        return Function(side, given)
+def destination(side: Launch) -> tuple[bytes | None, int]:
+    """The code if it is a shader, and the number of the CUDA device if it is not."""
     device = re.fullmatch(r"webgpu|cuda(?::(\d{1,4}))?|", side.device or "")
     if device is None:
         amd = "; launching AMD code is not offered" * (side.device in ("amd", "hip", "rocm"))
@@ -59,10 +56,19 @@ def prepare(side: Runnable, given: Sequence[object], *, guarded: bool) -> Prepar
     if side.device and (side.device == "webgpu") != (code is not None):
         fault = "is not WGSL or SPIR-V, which is all that webgpu runs" if code is None else "is a shader, for webgpu"
         raise UsageError(f"{source_name(side)} {fault}")
-    return CudaKernel(side, given, int(device[1] or 0)) if code is None else Shader(side, code, given, guarded=guarded)
+    return code, int(device[1] or 0)
 
 
-class Function:
+def prepare(side: Runnable, given: Sequence[object], *, guarded: bool) -> Prepared:
+    if not isinstance(side, Launch):
+        if not callable(side):
+            raise UsageError(f"expected a Launch or a function, not {type(side).__name__}")
+        return PythonFunction(side, given)
+    code, ordinal = destination(side)
+    return CudaKernel(side, given, ordinal) if code is None else Shader(side, code, given, guarded=guarded)
+
+
+class PythonFunction:
     """Called with every argument. It writes into the outputs, or returns them in order."""
 
     def __init__(self, function: Callable[..., object], given: Sequence[object]) -> None:
@@ -73,15 +79,17 @@ class Function:
 
     def launch(self, buffers: Mapping[int, Array]) -> None:
         values = [
-            elements(each, buffers[index]) if isinstance(each, Memory) else _own_copy(self._given[index])
-            for index, each in enumerate(self.arguments)
+            elements(argument, buffers[index]) if isinstance(argument, Memory) else _own_copy(self._given[index])
+            for index, argument in enumerate(self.arguments)
         ]
         returned = self._function(*values)
         if returned is None:
             return
         name, results = self.origin.kernel, returned if isinstance(returned, tuple) else (returned,)
         outputs = {
-            index: elements(each, buffers[index]) for index, each in memories(self.arguments).items() if each.is_output
+            index: elements(memory, buffers[index])
+            for index, memory in memories(self.arguments).items()
+            if memory.is_output
         }
         if len(results) != len(outputs):
             raise UsageError(f"{name} returned {len(results)} values, but the arguments have {len(outputs)} outputs")

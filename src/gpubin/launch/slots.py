@@ -17,20 +17,20 @@ SCALARS = ("", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32
 _COMPARED = 1 << 22
 
 
-class Type(NamedTuple):
+class ShaderType(NamedTuple):
     fixed: bytes
     alignment: int
     repeated: bytes = b""
     """One element of the runtime-sized array that follows the fixed part."""
 
 
-class Slot(NamedTuple):
+class BufferSlot(NamedTuple):
     group: int
     binding: int
     name: str
     kind: str
     """WebGPU's word: `uniform`, `storage` or `read-only-storage`."""
-    type: Type | None = None
+    type: ShaderType | None = None
     written_type: str = ""
 
     @property
@@ -60,7 +60,7 @@ def size_of(argument: Argument) -> int:
     return argument.nbytes if isinstance(argument, Memory) else len(argument.data)
 
 
-def check(slot: Slot, argument: Argument, where: str) -> str | None:
+def check(slot: BufferSlot, argument: Argument, where: str) -> str | None:
     """Raise if the argument does not fit. The result is a warning, where the types cannot be compared."""
     size = size_of(argument)
     if not size:
@@ -90,7 +90,7 @@ def check(slot: Slot, argument: Argument, where: str) -> str | None:
     return None
 
 
-def _check_scalars(declared: Type, element: bytes, size: int, where: str) -> None:
+def _check_scalars(declared: ShaderType, element: bytes, size: int, where: str) -> None:
     length = min(size, _COMPARED)
     repeats = length // len(declared.repeated) + 1 if declared.repeated else 0
     expected = np.frombuffer((declared.fixed[:length] + declared.repeated * repeats)[:length], np.uint8)

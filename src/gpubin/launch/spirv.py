@@ -1,11 +1,14 @@
-"""The entry points and buffer bindings of a SPIR-V module that has already compiled."""
+"""The entry points and buffer bindings of a SPIR-V module that has already compiled.
+
+Specification: https://registry.khronos.org/SPIR-V/specs/unified1/SPIRV.html
+"""
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpubin.errors import InputError, UsageError
-from gpubin.launch.slots import Slot
+from gpubin.launch.slots import BufferSlot
 
 MAGIC = b"\x03\x02\x23\x07"
 _NAME, _ENTRY_POINT, _STRUCT, _POINTER, _VARIABLE, _ARRAY_LENGTH = 5, 15, 30, 32, 59, 68
@@ -28,29 +31,31 @@ def _instructions(code: bytes, source: str) -> Iterator[tuple[int, tuple[int, ..
         at += count
 
 
-def _string(words: tuple[int, ...]) -> str:
+def _string(words: Sequence[int]) -> str:
     return struct.pack(f"<{len(words)}I", *words).partition(b"\0")[0].decode(errors="replace")
 
 
-class Module:
+class SpirvModule:
     def __init__(self, code: bytes, source: str) -> None:
         self.code = code
         self._by_opcode: dict[int, list[tuple[int, ...]]] = defaultdict(list)
         for opcode, operands in _instructions(code, source):
             self._by_opcode[opcode].append(operands)
-        self.entries = [_string(each[2:]) for each in self._by_opcode[_ENTRY_POINT] if each[0] == _GL_COMPUTE]
+        self.entries = [_string(name) for model, _, *name in self._by_opcode[_ENTRY_POINT] if model == _GL_COMPUTE]
         self.has_loop = bool(self._by_opcode[_LOOP_MERGE])
-        self._marks = {each[:2]: (*each, 0)[2] for each in self._by_opcode[_DECORATE]}
+        self._marks = {(target, mark): value[0] if value else 0 for target, mark, *value in self._by_opcode[_DECORATE]}
 
     def _place(self, variable: int) -> tuple[int, int] | None:
         binding = self._marks.get((variable, _BINDING))
         return None if binding is None else (self._marks.get((variable, _SET), 0), binding)
 
-    def slots(self, entry: str) -> list[Slot]:
-        names = {each[0]: _string(each[1:]) for each in self._by_opcode[_NAME]}
-        pointees = {each[0]: each[2] for each in self._by_opcode[_POINTER]}
-        members = {each[0]: len(each) - 1 for each in self._by_opcode[_STRUCT]}
-        locked = {each[:2] for each in self._by_opcode[_MEMBER_DECORATE] if each[2] == _NON_WRITABLE}
+    def slots(self, entry: str) -> list[BufferSlot]:
+        names = {target: _string(name) for target, *name in self._by_opcode[_NAME]}
+        pointees = {pointer: pointee for pointer, _, pointee, *_ in self._by_opcode[_POINTER]}
+        members = {block: len(types) for block, *types in self._by_opcode[_STRUCT]}
+        locked = {
+            (block, member) for block, member, mark, *_ in self._by_opcode[_MEMBER_DECORATE] if mark == _NON_WRITABLE
+        }
         slots = {}
         for pointer, variable, storage, *_ in self._by_opcode[_VARIABLE]:
             if (place := self._place(variable)) is None:
@@ -67,12 +72,12 @@ class Module:
                 kind = "read-only-storage"
             else:
                 kind = "storage"
-            slots[place] = Slot(*place, name, kind)
+            slots[place] = BufferSlot(*place, name, kind)
         return [slots[place] for place in sorted(slots)]
 
-    def can_extend(self, slot: Slot) -> bool:
+    def can_extend(self, slot: BufferSlot) -> bool:
         """Whether the binding can be made longer without the shader seeing it."""
-        measured = {self._place(each[2]) for each in self._by_opcode[_ARRAY_LENGTH]}
+        measured = {self._place(variable) for _, _, variable, *_ in self._by_opcode[_ARRAY_LENGTH]}
         return None not in measured and slot[:2] not in measured
 
     def hiding(self, extra: Mapping[str, int]) -> bytes:

@@ -1,10 +1,13 @@
-"""The declarations of a WGSL module that has already compiled. wgpu offers no reflection of its own."""
+"""The declarations of a WGSL module that has already compiled. wgpu offers no reflection of its own.
+
+Specification: https://www.w3.org/TR/WGSL/, and https://www.w3.org/TR/WGSL/#alignment-and-size for the layout of types.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from gpubin.errors import UsageError
-from gpubin.launch.slots import Slot, Type, scalar
+from gpubin.launch.slots import BufferSlot, ShaderType, scalar
 
 _COMMENT_MARK = re.compile(r"//|/\*|\*/|[\n\v\f\r\x85\u2028\u2029]")
 _TOKEN = re.compile(r"\w+|\S")
@@ -75,7 +78,7 @@ def _padded(data: bytes, alignment: int) -> bytes:
     return data + bytes(-len(data) % alignment)
 
 
-class Module:
+class WgslModule:
     def __init__(self, source: str) -> None:
         self.code = source
         self._bare = without_comments(source)
@@ -85,21 +88,22 @@ class Module:
             declaration.append(token)
             depth += (token == "{") - (token == "}")
             if not depth and token in (";", "}"):
-                attributes, rest = _attributes(declaration)
-                if len(rest) > 2 and rest[0] in ("var", "fn", "struct", "alias", "const"):
-                    self._declared[rest[rest.index(">") + 1] if rest[1] == "<" else rest[1]] = (attributes, rest[:-1])
+                attributes, tokens = _attributes(declaration)
+                if len(tokens) > 2 and tokens[0] in ("var", "fn", "struct", "alias", "const"):
+                    name = tokens[tokens.index(">") + 1] if tokens[1] == "<" else tokens[1]
+                    self._declared[name] = (attributes, tokens[:-1])
                 declaration = []
         self.entries = [name for name, (attributes, _) in self._declared.items() if "compute" in attributes]
         self.has_loop = re.search(r"\b(?:for|while|loop)\b", self._bare) is not None
 
-    def slots(self, entry: str) -> list[Slot]:
+    def slots(self, entry: str) -> list[BufferSlot]:
         """Every declared binding. Entry points may give one number different meanings, and then only ours counts."""
         used, waiting = set(), [entry]
         while waiting:
             if (name := waiting.pop()) not in used and name in self._declared:
                 used.add(name)
                 waiting += self._declared[name][1]
-        slots: dict[tuple[int, int], Slot] = {}
+        slots: dict[tuple[int, int], BufferSlot] = {}
         for name, (attributes, tokens) in self._declared.items():
             if tokens[0] == "var" and "binding" in attributes and (tokens[1] == "<" or name in used):
                 slot = self._slot(name, attributes, tokens)
@@ -107,7 +111,7 @@ class Module:
                     slots[slot.group, slot.binding] = slot
         return [slots[place] for place in sorted(slots)]
 
-    def _slot(self, name: str, attributes: Mapping[str, Tokens], tokens: Tokens) -> Slot:
+    def _slot(self, name: str, attributes: Mapping[str, Tokens], tokens: Tokens) -> BufferSlot:
         if tokens[1] != "<":
             raise UsageError(f"{name} is a texture or sampler, and only buffers can be bound")
         colon = tokens.index(":")
@@ -126,7 +130,7 @@ class Module:
             laid_out = self._type(tokens[colon + 1 :])
         except (_UnknownError, RecursionError):
             laid_out = None
-        return Slot(group, binding, name, kind, laid_out, "".join(tokens[colon + 1 :]).replace(",", ", "))
+        return BufferSlot(group, binding, name, kind, laid_out, "".join(tokens[colon + 1 :]).replace(",", ", "))
 
     def _number(self, tokens: Tokens) -> int:
         """Literals, constants and arithmetic on them."""
@@ -149,45 +153,45 @@ class Module:
             return self._number(found[1][found[1].index("=") + 1 :])
         raise _UnknownError
 
-    def _type(self, tokens: Tokens) -> Type:
+    def _type(self, tokens: Tokens) -> ShaderType:
         name, inner = tokens[0], _split(tokens[2:-1])
         if name in self._declared:
             body = self._declared[name][1]
             return self._struct(body[3:]) if body[0] == "struct" else self._type(body[3:])
         if name in _SCALARS:
-            return Type(scalar(name), len(scalar(name)))
+            return ShaderType(scalar(name), len(scalar(name)))
         if name == "atomic":
             return self._type(inner[0])
         if shaped := _SHAPED.fullmatch(name):
             element = scalar(_SUFFIXES[shaped[3]]) if shaped[3] else self._type(inner[0]).fixed
             vector, alignment = element * int(shaped[2]), len(element) * (2 if shaped[2] == "2" else 4)
-            return Type(_padded(vector, alignment) * int(shaped[1]) if shaped[1] else vector, alignment)
+            return ShaderType(_padded(vector, alignment) * int(shaped[1]) if shaped[1] else vector, alignment)
         if name != "array":
             raise _UnknownError
         item = self._type(inner[0])
         element = _padded(item.fixed, item.alignment)
         if len(inner) == 1:
-            return Type(b"", item.alignment, element)
+            return ShaderType(b"", item.alignment, element)
         count = self._number(inner[1])
         if not 0 < count * len(element) <= _LARGEST_TYPE:
             raise _UnknownError
-        return Type(element * count, item.alignment)
+        return ShaderType(element * count, item.alignment)
 
-    def _struct(self, tokens: Tokens) -> Type:
+    def _struct(self, tokens: Tokens) -> ShaderType:
         fixed, widest = b"", 1
         for member in _split(tokens):
-            attributes, rest = _attributes(member)
-            item = self._type(rest[2:])
+            attributes, name_and_type = _attributes(member)
+            item = self._type(name_and_type[2:])
             alignment = self._number(attributes["align"]) if "align" in attributes else item.alignment
             size = self._number(attributes["size"]) if "size" in attributes else len(item.fixed)
             if alignment < 1 or len(fixed) + alignment + size > _LARGEST_TYPE:
                 raise _UnknownError
             fixed, widest = _padded(fixed, alignment) + item.fixed.ljust(size, b"\0"), max(widest, alignment)
             if item.repeated:
-                return Type(fixed, widest, item.repeated)
-        return Type(_padded(fixed, widest), widest)
+                return ShaderType(fixed, widest, item.repeated)
+        return ShaderType(_padded(fixed, widest), widest)
 
-    def can_extend(self, slot: Slot) -> bool:
+    def can_extend(self, slot: BufferSlot) -> bool:
         """Whether the binding can be made longer without the shader seeing it."""
         measured = {call[1] for call in _LENGTH.finditer(self._bare)}
         # A length taken through a pointer could be that of any binding.

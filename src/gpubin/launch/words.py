@@ -21,7 +21,7 @@ def parse(words: Sequence[str]) -> tuple[list[object], list[str]]:
     """The arguments, and the files that they were read from."""
     files: list[str] = []
     arguments = [_argument(index, word, files) for index, word in enumerate(words)]
-    names = [each.name for each in arguments if isinstance(each, Out | InOut)]
+    names = [argument.name for argument in arguments if isinstance(argument, Out | InOut)]
     for name in names:
         if names.count(name) > 1:
             raise UsageError(f"two outputs are called {name}")
@@ -35,8 +35,8 @@ def _argument(index: int, word: str, files: list[str]) -> object:
     if _SCALAR.fullmatch(word):
         return _scalar(word)
     if word.startswith("struct:"):
-        fields = [_scalar(each) for each in word.removeprefix("struct:").split(",")]
-        dtype = np.dtype([(f"f{number}", each.dtype) for number, each in enumerate(fields)], align=True)
+        fields = [_scalar(text) for text in word.removeprefix("struct:").split(",")]
+        dtype = np.dtype([(f"f{number}", field.dtype) for number, field in enumerate(fields)], align=True)
         return np.array(tuple(fields), dtype)[()]
     if word.startswith("value:"):
         array = _load(word.removeprefix("value:"), files)
