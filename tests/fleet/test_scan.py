@@ -1,4 +1,4 @@
-import gzip
+import hashlib
 import json
 import os
 import shutil
@@ -8,15 +8,17 @@ import sys
 import time
 from pathlib import Path
 
+import duckdb
 import pyarrow.parquet as pq
 import pytest
 
 from gpubin.fleet import shards
-from tests.support.builders import cuda
+from tests.support import ROOT
+from tests.support.builders import cuda, hosts, packages
 from tests.support.cli import SAMPLES, pick, report, rows, run, save
 from tests.support.scanning import mirror, table, tables
 
-STORED = Path(__file__).parents[1] / "stored/scan-1"
+STORED = ROOT / "tests/stored/scan-1"
 
 
 def scan(*args, code=0):
@@ -41,10 +43,12 @@ def test_the_tables_hold_the_rows_of_the_other_commands(tmp_path):
     with_code = [file for file, row in inputs.items() if row["objects"]]
     for name, command in (
         ("objects", ["list"]),
-        ("kernels", ["kernels"]),
+        ("kernels", ["kernels", "--mix", "--occupancy"]),
         ("verdicts", ["check", "--gpu=h100,gfx1100"]),
     ):
         expected = [row for file in with_code for row in report(*command, file)[1]]
+        if name == "kernels":
+            expected = [{"blocks_per_sm": None, "waves_per_simd": None} | row for row in expected]
         assert without_key(table(tmp_path, name)) == without_key(expected)
         assert all(row["input"] == inputs[row["file"]]["input"] for row in table(tmp_path, name))
     assert inputs[str(SAMPLES / "minimal/plain.fatbin")]["kernels"] == 2
@@ -61,7 +65,7 @@ def test_a_rerun_does_only_what_changed_and_equals_a_fresh_scan(tmp_path):
     with (source / "gpu0.whl").open("r+b") as file:
         file.write(cuda.library(75).ljust(before.st_size, b"\0"))
     os.utime(source / "gpu0.whl", ns=(before.st_atime_ns, before.st_mtime_ns))
-    save(source, b"no code now", "gpu1.whl")
+    save(source, hosts.wheel({}), "gpu1.whl")
     (source / "gpu2.whl").unlink()
     key = next(row["input"] for row in table(out, "inputs") if row["file"].endswith("gpu3.whl"))
     (out / f"kernels/{key}.parquet").unlink()
@@ -77,14 +81,36 @@ def test_a_rerun_does_only_what_changed_and_equals_a_fresh_scan(tmp_path):
 def test_a_corrupt_or_missing_input_costs_only_itself(tmp_path):
     source = mirror(tmp_path / "in", 1)
     save(source, cuda.fatbin()[:-9], "cut.fatbin")
-    save(source, gzip.compress(b"tar"), "source.tar.gz")
+    save(source, b"hsqs" + bytes(99), "root.img")
     listing = save(tmp_path, f"# mirror\r\n{source}\r\n\r\n{tmp_path}/gone.whl ".encode("utf-8-sig"))
     for _ in range(2):
-        assert scan("--list", listing, "-o", tmp_path / "out", "-j1", code=3)["inputs_with_problems"] == 2
+        assert scan("--list", listing, "-o", tmp_path / "out", "-j1", code=3)["inputs_with_problems"] == 3
     problems = {(Path(row["file"]).name, row["kind"]) for row in table(tmp_path / "out", "problems")}
-    assert problems == {("cut.fatbin", "damaged"), ("gone.whl", "unreadable")}
+    assert problems == {("cut.fatbin", "damaged"), ("gone.whl", "unreadable"), ("root.img", "unsupported")}
     inputs = {Path(row["file"]).name: (row["format"], row["kernels"]) for row in table(tmp_path / "out", "inputs")}
-    assert (inputs["gpu0.whl"], inputs["pure.whl"], inputs["source.tar.gz"]) == (("zip", 3), ("zip", 0), ("gzip", None))
+    assert (inputs["gpu0.whl"], inputs["pure.whl"], inputs["root.img"]) == (("zip", 3), ("zip", 0), ("SquashFS", None))
+
+
+def test_a_package_or_an_image_folder_is_one_input(tmp_path):
+    source, members = tmp_path / "in", {"lib/a.so": cuda.library(80)}
+    for name, make in {"a.conda": packages.conda, "a.deb": packages.deb, "a.tgz": packages.tarball}.items():
+        save(source, make(members), name)
+
+    def blob(data, kind):
+        digest = hashlib.sha256(data).hexdigest()
+        save(source, data, f"image/blobs/sha256/{digest}")
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
+
+    layer = blob(packages.tar(members), "layer.v1.tar")
+    config = {"os": "linux", "architecture": "amd64", "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}
+    manifest = {"schemaVersion": 2, "config": blob(json.dumps(config).encode(), "config.v1+json"), "layers": [layer]}
+    index = {"schemaVersion": 2, "manifests": [blob(json.dumps(manifest).encode(), "manifest.v1+json")]}
+    save(source, json.dumps(index).encode(), "image/index.json")
+    save(source, b'{"imageLayoutVersion": "1.0.0"}', "image/oci-layout")
+    assert scan(source, "-o", tmp_path / "out", "-j1")["inputs"] == 4
+    found = pick(table(tmp_path / "out", "objects"), "file", "member")
+    assert sorted(found) == sorted((str(path), "lib/a.so") for path in source.iterdir())
+    assert scan(source, "-o", tmp_path / "out", "-j1")["skipped"] == 4
 
 
 def test_a_false_size_past_63_bits_is_unknown(tmp_path):
@@ -163,7 +189,7 @@ def test_workers_do_not_outlive_the_driver(tmp_path, sent, status):
 
 def test_a_folder_that_is_not_ours_to_write_is_refused(tmp_path):
     save(tmp_path / "own/kernels", b"precious")
-    save(tmp_path / "newer", b'{"format": "gpubin-scan", "version": 2}', "gpubin-scan.json")
+    save(tmp_path / "newer", b'{"format": "gpubin-scan", "version": 99}', "gpubin-scan.json")
     with shards.claimed(str(tmp_path / "busy"), with_verdicts=False):
         for name, said in (("own", "no scan made"), ("newer", "newer"), ("busy", "another scan")):
             result = run("scan", SAMPLES, "-o", tmp_path / name)
@@ -176,9 +202,29 @@ def test_a_version_1_scan_opens_whole_and_can_be_added_to(tmp_path):
     assert sorted(pick(before["kernels"], "target")) == ["compute_80", "gfx900", "sm_90"]
     scan(SAMPLES / "minimal/bare.cubin", "-o", out, "--gpu=a100")
     for name, old_rows in before.items():
-        assert [row for row in table(out, name) if row["input"] == before["inputs"][0]["input"]] == old_rows
+        kept = [row for row in table(out, name) if row["input"] == before["inputs"][0]["input"]]
+        assert [{column: row[column] for column in old} for row, old in zip(kept, old_rows, strict=True)] == old_rows
         assert len({str(pq.read_schema(path).remove_metadata()) for path in (out / name).iterdir()}) == 1
     assert len(table(out, "kernels")) == len(rows("kernels", SAMPLES / "minimal/bare.cubin")) + 3
+    assert set(pick(table(out, "verdicts"), "decides")) == {True}
+    assert shards.done(out, before["inputs"][0]["input"]) is not None
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_files_can_be_queried_with_new_ones(tmp_path, version):
+    stored = ROOT / f"tests/stored/scan-{version}"
+    scan(ROOT / "examples/libdemo.so", "-o", tmp_path, "--gpu=h100")
+    files = [f"{folder}/kernels/*.parquet" for folder in (stored, tmp_path)]
+    query = "select name, registers, occupancy, mix.tensor from read_parquet(?, union_by_name = true)"
+    expected = [
+        (row["name"], row["registers"], row.get("occupancy"), (row.get("mix") or {}).get("tensor"))
+        for row in table(stored, "kernels") + table(tmp_path, "kernels")
+    ]
+    assert sorted(duckdb.execute(query, [files]).fetchall(), key=str) == sorted(expected, key=str)
+    assert any(occupancy for _, _, occupancy, _ in expected)
+    for name in ("inputs", "objects", "kernels", "problems", "verdicts"):
+        old = pq.read_schema(stored / name / "schema.parquet")
+        assert list(old) == list(pq.read_schema(tmp_path / name / "schema.parquet"))[: len(old)]
 
 
 def test_a_missing_extra_gets_an_install_hint(tmp_path):

@@ -25,7 +25,10 @@ class Pool(Protocol):
         """How many tasks can run at once. Raises `ClusterError` if none ever will."""
 
     def lost_worker(self, error: BaseException) -> bool:
-        """Whether the error says that a worker died, under this task or a neighbour."""
+        """Whether the error says that a worker died, under this task or a neighbour.
+
+        Raises `ClusterError` if a worker is unfit for any task.
+        """
 
     def recover(self) -> None:
         """Make the executor usable again, once nothing is in flight."""
@@ -86,8 +89,8 @@ class Dask:
         try:
             import distributed
         except ImportError as error:
-            raise MissingExtraError(error.name, "fleet") from None
-        # Its client logs tracebacks for conditions that we report ourselves.
+            raise MissingExtraError("distributed", "fleet", error) from error
+        # Its client logs tracebacks for conditions that we report ours
         logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         self._address, self._killed = address, distributed.KilledWorker
         try:
@@ -95,17 +98,22 @@ class Dask:
         except (OSError, ValueError, TypeError) as error:
             raise ClusterError(f"cannot reach a Dask scheduler at {address}: {error}") from None
         self._checked, self._threads, self._last_seen = 0.0, 0, time.monotonic()
+        self._shared_file = shared_file
+        self._known: set[str] = set()
         try:
+            # An adaptive cluster starts workers only for work that is waiting.
+            self._first_task = self._client.submit(int, pure=False)
             while not self._count_threads():
                 time.sleep(0.2)
-            self._check_workers(shared_file)
         except BaseException:
             self.close()
             raise
         # Without pure=False, Dask would answer a retry with the failure that it remembers.
         self.executor: Executor = self._client.get_executor(pure=False)
 
-    def _check_workers(self, shared_file: str) -> None:
+    def _check_workers(self) -> None:
+        shared_file = self._shared_file
+
         # Nested, so that it is sent by value and runs on a worker that has no gpubin.
         def describe() -> tuple[str | None, bool]:
             import importlib
@@ -131,7 +139,10 @@ class Dask:
         try:
             if self._client.status != "running":
                 raise OSError("the connection closed")
-            self._threads = sum(self._client.nthreads().values())
+            threads = self._client.nthreads()
+            if threads.keys() - self._known:
+                self._check_workers()
+            self._known, self._threads = set(threads), sum(threads.values())
         except (OSError, RuntimeError, AttributeError) as error:
             raise ClusterError(f"lost the Dask scheduler at {self._address} ({error}); run again to go on") from None
         self._checked = time.monotonic()
@@ -145,6 +156,8 @@ class Dask:
         return max(self._threads if time.monotonic() - self._checked < 2 else self._count_threads(), 1)
 
     def lost_worker(self, error: BaseException) -> bool:
+        # A worker that has just joined, and lacks gpubin, fails every input. That must not be blamed on the inputs.
+        self._count_threads()
         return isinstance(error, self._killed)
 
     def recover(self) -> None:

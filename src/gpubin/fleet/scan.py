@@ -1,29 +1,27 @@
 """Reading many packages into Parquet tables, skipping those that are already there."""
 
 import contextlib
-import hashlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, BinaryIO
 
-import msgspec
 from msgspec import Struct
 
 from gpubin import version
-from gpubin.analysis.check.gpus import resolve
+from gpubin.analysis.check.gpus import resolve, with_software
 from gpubin.errors import UsageError
 from gpubin.inventory import paths
 from gpubin.inventory.locate import Options
 from gpubin.inventory.select import Patterns
+from gpubin.io.cores import job_count
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, path_list, writing
-from gpubin.io.threads import job_count
 from gpubin.io.units import format_size
 from gpubin.model import Problem
 
 if TYPE_CHECKING:
-    from gpubin.fleet.worker import Job, Task
+    from gpubin.fleet.worker import Task
 
 _PROBLEMS_KEPT = 20
 
@@ -46,29 +44,40 @@ def scan(
     inputs: StrPath | Iterable[StrPath],
     folder: StrPath,
     *,
+    stream: BinaryIO | None = None,
+    pid: int | None = None,
     gpu: Patterns = None,
     driver: int | str | None = None,
     scheduler: str | None = None,
     jobs: int | None = None,
+    platform: str | None = None,
     search: bool = True,
     deep_search: bool = False,
     limits: Limits | None = None,
     progress: Callable[[str], object] | None = None,
 ) -> Scan:
-    """Each file among the inputs, or under them, is one input. `scheduler` is the address of a Dask cluster."""
+    """Each file among the inputs or under them is one input, as are `stream` and each file that `pid` has mapped.
+
+    `scheduler` is the address of a Dask cluster.
+    """
     # These need the `fleet` extra, and say so if it is missing.
-    from gpubin.fleet import dispatch, pools, shards, worker
+    from gpubin.fleet import dispatch, pools, shards, tasks, worker
 
     given = path_list(inputs)
-    options, progress = Options(search, deep_search, limits or Limits()), progress or (lambda _: None)
+    options, progress = (
+        Options(search, deep_search, limits or Limits(), platform=platform),
+        progress or (lambda _: None),
+    )
     if driver is not None and gpu is None:
         raise UsageError("a driver matters only for verdicts; name a GPU too")
-    gpus, workers = () if gpu is None else tuple(resolve(gpu, driver)), job_count(jobs)
+    if pid is not None and scheduler is not None:
+        raise UsageError("a cluster cannot see a process of this machine; scan it with no scheduler")
+    gpus, workers = () if gpu is None else tuple(with_software(resolve(gpu), driver)), job_count(jobs)
     job = worker.Job(version.__version__, os.path.abspath(folder), options, gpus)
     result, pending, present = Scan(), [], set()
     with contextlib.ExitStack() as stack:
         stack.enter_context(shards.claimed(os.fspath(folder), with_verdicts=bool(gpus)))
-        for task in _tasks(given, job):
+        for task in tasks.tasks(job, given, stream, pid):
             progress(f"looking at {task.file}")
             present.add(task.key)
             result.inputs, result.bytes = result.inputs + 1, result.bytes + task.size
@@ -86,7 +95,7 @@ def scan(
         stack.callback(pool.close)
         # Largest first, so that the scan does not end with one worker on a huge wheel and the rest idle.
         pending.sort(key=lambda task: -task.size)
-        meter = _Meter(progress, pending)
+        meter = _Progress(progress, pending)
         for task, receipt in dispatch.dispatch(pool, job, pending, meter.show):
             meter.count(task)
             result.scanned += 1
@@ -95,35 +104,6 @@ def scan(
                 result.problems += (receipt.first_problem,)
     result.problems = tuple(sorted(result.problems, key=str))
     return result
-
-
-def _tasks(given: Sequence[str], job: "Job") -> Iterator["Task"]:
-    from gpubin.fleet.worker import Task
-
-    # Anything that would change the rows makes an input count as changed.
-    settings = hashlib.sha256(msgspec.json.encode((job.version, job.options, job.gpus))).hexdigest()[:16]
-    output = os.stat(job.folder)
-    seen, keys = {(output.st_dev, output.st_ino)}, set()
-    for root in given:
-        # A named thing that is no file still becomes an input, whose worker says what is wrong with it.
-        for found in (
-            paths.files(root, seen)
-            if os.path.isdir(root) or os.path.isfile(root)
-            else [paths.File(root, 0, (0, 0), (0, 0))]
-        ):
-            file = found if isinstance(found, paths.File) else paths.File(found.location.file, 0, (0, 0), (0, 0))
-            path = os.path.realpath(file.path)
-            key = hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
-            if key not in keys:
-                keys.add(key)
-                yield Task(
-                    key,
-                    path,
-                    paths.shown(file.path),
-                    file.size,
-                    f"{file.size} {file.times} {settings}",
-                    file.path == root,
-                )
 
 
 def _forget_vanished(given: Sequence[str], folder: str, present: set[str]) -> int:
@@ -141,7 +121,7 @@ def _forget_vanished(given: Sequence[str], folder: str, present: set[str]) -> in
     return removed
 
 
-class _Meter:
+class _Progress:
     def __init__(self, progress: Callable[[str], object], tasks: Sequence["Task"]) -> None:
         self._progress, self._started = progress, time.monotonic()
         self._inputs, self._bytes = len(tasks), sum(task.size for task in tasks)

@@ -1,19 +1,22 @@
-"""The tables of a scan. They are a stored format: a change here needs a new version, and a way to read the old one."""
+"""The tables of a scan. They are a stored format: columns are only ever added, at the end, with a new version."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args, get_origin
+
+from msgspec import Struct, structs
 
 from gpubin.errors import MissingExtraError
+from gpubin.fields import KERNEL_FIELDS, SCAN_DETAIL, row_fields
 
 try:
     import pyarrow as pa
     import pyarrow.parquet as pq
 except ImportError as error:
-    raise MissingExtraError(error.name, "fleet") from None
+    raise MissingExtraError("pyarrow", "fleet", error) from error
 
-__all__ = ["TABLES", "VERSION", "batch", "pa", "pq"]
+__all__ = ["TABLES", "VERSION", "batch", "pa", "pq", "widened"]
 
-VERSION = 1
+VERSION = 2
 
 
 def _table(**columns: Any) -> Any:
@@ -21,7 +24,16 @@ def _table(**columns: Any) -> Any:
 
 
 _TEXT, _COUNT, _FLAG = pa.string(), pa.int64(), pa.bool_()
-_TEXTS, _COUNTS = pa.list_(_TEXT), pa.list_(_COUNT)
+_TEXTS = pa.list_(_TEXT)
+
+
+def _arrow_type(declared: Any) -> Any:
+    if get_origin(declared) is tuple:
+        return pa.list_(_arrow_type(get_args(declared)[0]))
+    if issubclass(declared, Struct):
+        return pa.struct({field.name: _arrow_type(field.type) for field in structs.fields(declared)})
+    return {str: _TEXT, int: _COUNT, bool: _FLAG, float: pa.float64()}[declared]
+
 
 TABLES = {
     "inputs": _table(
@@ -58,25 +70,7 @@ TABLES = {
         kind=_TEXT,
         target=_TEXT,
         found_by=_TEXT,
-        name=_TEXT,
-        is_kernel=_FLAG,
-        registers=_COUNT,
-        scalar_registers=_COUNT,
-        accumulator_registers=_COUNT,
-        stack_bytes=_COUNT,
-        dynamic_stack=_FLAG,
-        shared_bytes=_COUNT,
-        spills=_COUNT,
-        scalar_spills=_COUNT,
-        param_bytes=_COUNT,
-        code_bytes=_COUNT,
-        max_threads=_COUNT,
-        required_threads=_COUNTS,
-        cluster_size=_COUNTS,
-        max_cluster_blocks=_COUNT,
-        wavefront_size=_COUNT,
-        constant_banks=pa.list_(pa.struct({"bank": _COUNT, "bytes": _COUNT})),
-        virtual_registers=pa.list_(pa.struct({"type": _TEXT, "count": _COUNT})),
+        **{name: _arrow_type(KERNEL_FIELDS[name].type) for name in row_fields(SCAN_DETAIL)},
     ),
     "problems": _table(
         member=_TEXT,
@@ -100,6 +94,13 @@ TABLES = {
         kernels=_TEXTS,
         fix=_TEXT,
         error=_TEXT,
+        variants=_COUNT,
+        decides=_FLAG,
+        jit_bytes=_COUNT,
+        package=_TEXT,
+        workaround=_TEXT,
+        gpu_bytes=_COUNT,
+        min_runtime=_TEXT,
     ),
 }
 
@@ -107,6 +108,20 @@ TABLES = {
 def batch(table: str, columns: Mapping[str, Sequence[Any]]) -> Any:
     schema = TABLES[table]
     return pa.record_batch([_column(columns[field.name], field.type) for field in schema], schema=schema)
+
+
+# What a column was before it existed, where that is known.
+_BEFORE = {"decides": True, "variants": 0}
+
+
+def widened(table: str, old: Any) -> Any:
+    """A batch of an earlier version, with the columns that were added since."""
+    schema, names = TABLES[table], old.schema.names
+    columns = [
+        old.column(each.name) if each.name in names else pa.array([_BEFORE.get(each.name)] * len(old), each.type)
+        for each in schema
+    ]
+    return pa.record_batch(columns, schema=schema)
 
 
 def _column(values: Sequence[Any], data_type: Any) -> Any:

@@ -2,6 +2,8 @@
 
 An input's file in `inputs/` is removed first and written last, so it proves that the input's other files are whole
 and belong together. Whatever a kill leaves without one is replaced by the next run.
+
+The folder's layout is gpubin's own, and has no specification but this module. pyarrow writes the Parquet.
 """
 
 import contextlib
@@ -9,7 +11,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -26,7 +28,7 @@ _EMPTY = "schema"
 _ROWS_IN_A_GROUP = 32 << 10
 
 
-class _Label(msgspec.Struct):
+class _FolderLabel(msgspec.Struct):
     format: str
     version: int
 
@@ -60,6 +62,7 @@ def claimed(folder: str, *, with_verdicts: bool) -> Iterator[None]:
                     pass  # Some network file systems have no locks.
             shutil.rmtree(os.path.join(folder, _UNFINISHED), ignore_errors=True)
             os.makedirs(os.path.join(folder, _UNFINISHED), exist_ok=True)
+            _upgrade(folder, label)
             for table in schema.TABLES:
                 if (with_verdicts or table != "verdicts") and not os.path.exists(_shard(folder, table, _EMPTY)):
                     os.makedirs(os.path.join(folder, table), exist_ok=True)
@@ -78,16 +81,65 @@ def _check_label(folder: str) -> None:
         for table in schema.TABLES:
             if os.path.lexists(os.path.join(folder, table)):
                 raise OutputError(f"{folder} already has a {table!r} that no scan made; choose another folder")
-        write_file(path, msgspec.json.encode(_Label("gpubin-scan", schema.VERSION)) + b"\n")
+        write_file(path, _label_text())
     try:
         with open(path, "rb") as file:
-            version = msgspec.json.decode(file.read(), type=_Label).version
+            version = msgspec.json.decode(file.read(), type=_FolderLabel).version
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise OutputError(f"{path} is damaged ({error}); scan into a new folder") from None
     if version > schema.VERSION:
         raise OutputError(
             f"{folder}: scan version {version} is newer than this gpubin writes ({schema.VERSION}); upgrade gpubin"
         )
+
+
+def _upgrade(folder: str, label: BinaryIO) -> None:
+    """Give an older scan's files the columns that they lack, so that one query can read old and new.
+
+    The label changes last, so that after a kill the next run finishes the job.
+    """
+    if msgspec.json.decode(label.read(), type=_FolderLabel).version == schema.VERSION:
+        return
+    for key in sorted(keys(folder) | {_EMPTY}):
+        sizes = {table: _widen(folder, table, key, {}) for table in schema.TABLES if table != "inputs"}
+        _widen(folder, "inputs", key, sizes)
+    # In place, since the lock is on this file. Only the digit changes.
+    label.seek(0)
+    label.write(_label_text())
+    label.truncate()
+    label.flush()
+
+
+def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -> int | None:
+    """The shard's new size. One that cannot be read stays as it is, and its input counts as unfinished."""
+    path, wanted = _shard(folder, table, key), schema.TABLES[table]
+    try:
+        old = pq.ParquetFile(path)
+    except (OSError, pa.ArrowException):
+        return None
+    temporary = _temporary(folder)
+    with old, pq.ParquetWriter(temporary, wanted, compression="zstd") as writer:
+        for batch in old.iter_batches(_ROWS_IN_A_GROUP):
+            writer.write_batch(schema.widened(table, batch))
+        proof = old.metadata.metadata or {}
+        if b"gpubin.shards" in proof:
+            listed = {
+                name: sizes.get(name) or size for name, size in msgspec.json.decode(proof[b"gpubin.shards"]).items()
+            }
+            writer.add_key_value_metadata(
+                {"gpubin.done": proof[b"gpubin.done"], "gpubin.shards": msgspec.json.encode(listed)}
+            )
+    os.replace(temporary, path)
+    return os.path.getsize(path)
+
+
+def _label_text() -> bytes:
+    return msgspec.json.encode(_FolderLabel("gpubin-scan", schema.VERSION)) + b"\n"
+
+
+def scratch_path(folder: str, name: str) -> str:
+    """For a file that is removed when the scan ends."""
+    return os.path.join(folder, _UNFINISHED, name)
 
 
 def _temporary(folder: str) -> str:
@@ -130,7 +182,7 @@ def remove(folder: str, key: str, tables: Sequence[str] = tuple(schema.TABLES)) 
             os.unlink(_shard(folder, table, key))
 
 
-class _Open(NamedTuple):
+class _OpenShard(NamedTuple):
     path: str
     writer: Any
 
@@ -141,7 +193,7 @@ class Shards:
     def __init__(self, folder: str, key: str, file: str) -> None:
         self._folder, self._key, self._file = folder, key, file
         self._pending: dict[str, dict[str, list[Any]]] = {}
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, _OpenShard] = {}
 
     def add_columns(self, table: str, columns: Mapping[str, Sequence[Any]], count: int) -> None:
         pending = self._pending.setdefault(table, {name: [] for name in schema.TABLES[table].names})
@@ -158,7 +210,7 @@ class Shards:
         with writing(self._folder):
             if table not in self._open:
                 path = _temporary(self._folder)
-                self._open[table] = _Open(path, pq.ParquetWriter(path, schema.TABLES[table], compression="zstd"))
+                self._open[table] = _OpenShard(path, pq.ParquetWriter(path, schema.TABLES[table], compression="zstd"))
             self._open[table].writer.write_batch(schema.batch(table, self._pending.pop(table)))
 
     def commit(self, row: Mapping[str, Any], finished: Done) -> None:
@@ -166,22 +218,22 @@ class Shards:
         for table in list(self._pending):
             self._flush(table)
         with writing(self._folder):
-            for each in self._open.values():
-                each.writer.close()
+            for shard in self._open.values():
+                shard.writer.close()
             # Sizes catch a shard that was deleted, or lost in a power cut, without waiting for the disk at each one.
-            sizes = {table: os.path.getsize(each.path) for table, each in self._open.items()}
+            sizes = {table: os.path.getsize(shard.path) for table, shard in self._open.items()}
             self.add("inputs", row)
             self._flush("inputs")
             proof = {"gpubin.done": msgspec.json.encode(finished), "gpubin.shards": msgspec.json.encode(sizes)}
             self._open["inputs"].writer.add_key_value_metadata(proof)
             self._open["inputs"].writer.close()
             remove(self._folder, self._key, ["inputs", *(table for table in schema.TABLES if table not in self._open)])
-            for table, each in self._open.items():
-                os.replace(each.path, _shard(self._folder, table, self._key))
+            for table, shard in self._open.items():
+                os.replace(shard.path, _shard(self._folder, table, self._key))
 
     def close(self) -> None:
-        for each in self._open.values():
+        for shard in self._open.values():
             with contextlib.suppress(OSError):
-                each.writer.close()
+                shard.writer.close()
             with contextlib.suppress(OSError):
-                os.unlink(each.path)
+                os.unlink(shard.path)

@@ -9,17 +9,19 @@ from msgspec import Struct, structs
 
 from gpubin import version
 from gpubin.analysis.check.check import vendors_in, verdicts
-from gpubin.analysis.check.evidence import Facts
+from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.verdicts import Verdict
 from gpubin.errors import ClusterError, InputError
+from gpubin.fields import RECORD_LIST_FIELDS, SCAN_DETAIL
 from gpubin.fleet.shards import Done, Shards
 from gpubin.inventory import paths
+from gpubin.inventory.inputs import Found
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
 from gpubin.inventory.parts import unpacked_size
 from gpubin.inventory.rows import object_row, origin_row, problem_row
 from gpubin.inventory.select import targets_of
-from gpubin.model import Detail, Gpu, Kernel, Location, Problem
+from gpubin.model import Gpu, Kernel, Location, Problem, ProblemKind
 
 _UNKNOWN = dict.fromkeys(("format", "unpacked_bytes", "gpu_bytes", "objects", "kernels", "vendors", "targets"))
 
@@ -40,8 +42,12 @@ class Task(NamedTuple):
     file: str
     size: int
     stamp: str
-    named: bool
-    """Whether the user named it, as opposed to a folder that holds it."""
+    inner_path: str | None = None
+    """Its path in the folder that it was found in. None if the user named it."""
+    is_copy: bool = False
+    """Whether `path` lasts only as long as the scan."""
+    failure: str | None = None
+    """Why it cannot be read, if that is already known."""
 
 
 class Receipt(NamedTuple):
@@ -53,14 +59,21 @@ def scan_one(job: Job, task: Task) -> Receipt:
     # A worker can join a cluster after the check at the start.
     if version.__version__ != job.version:
         raise ClusterError(f"a worker has gpubin version {version.__version__}, but this is {job.version}")
+    if task.failure is not None:
+        return record_failure(job, task, "unreadable", task.failure)
     try:
-        inventory = Inventory([task.path], structs.replace(job.options, report_packed=task.named), jobs=1)
+        given = task.path if task.inner_path is None else Found(task.path, task.inner_path)
+        inventory = Inventory([given], job.options, jobs=1)
+        return _scanned(job, task, inventory)
     except InputError as error:
         return record_failure(job, task, "unreadable", str(error).removeprefix(f"{paths.shown(task.path)}: "))
+
+
+def _scanned(job: Job, task: Task, inventory: Inventory) -> Receipt:
     with contextlib.closing(inventory), contextlib.closing(Shards(job.folder, task.key, task.file)) as shards:
-        facts, kernels = Facts(inventory), 0
-        for found, contents in inventory.contents(inventory.objects(), Detail()):
-            facts.note(found, contents)
+        evidence, kernels = Evidence(inventory), 0
+        for found, contents in inventory.contents(inventory.objects(), SCAN_DETAIL):
+            evidence.note(found, contents)
             if count := len(contents.kernels):
                 origin = {name: [value] * count for name, value in origin_row(found).items()}
                 shards.add_columns("kernels", origin | _kernel_columns(contents.kernels), count)
@@ -70,7 +83,7 @@ def scan_one(job: Job, task: Task) -> Receipt:
             shards.add("objects", object_row(found))
         # A package with no GPU code does not fail on a GPU, and an audit should not list it.
         if job.gpus and (objects or inventory.problems()):
-            for verdict in verdicts(inventory, job.gpus, facts)[0]:
+            for verdict in verdicts(inventory, job.gpus, evidence)[0]:
                 shards.add("verdicts", structs.asdict(verdict))
         totals = {
             "format": parts[0].packer or parts[0].format,
@@ -78,7 +91,7 @@ def scan_one(job: Job, task: Task) -> Receipt:
             "gpu_bytes": sum(found.stored_bytes for found in objects),
             "objects": len(objects),
             "kernels": kernels,
-            "vendors": vendors_in(inventory),
+            "vendors": [vendor.name for vendor in vendors_in(inventory)],
             "targets": targets_of(objects),
         }
         return _finish(
@@ -86,7 +99,7 @@ def scan_one(job: Job, task: Task) -> Receipt:
         )
 
 
-def record_failure(job: Job, task: Task, kind: str, message: str) -> Receipt:
+def record_failure(job: Job, task: Task, kind: ProblemKind, message: str) -> Receipt:
     """Give an input that could not be scanned at all its row, and its problem."""
     with contextlib.closing(Shards(job.folder, task.key, task.file)) as shards:
         for gpu in job.gpus:
@@ -99,7 +112,12 @@ def _finish(shards: Shards, task: Task, totals: dict[str, Any], problems: Sequen
         shards.add("problems", problem_row(problem))
     # These may be faults of the machine, not of the input, so the next run tries again.
     passing = any(problem.kind in ("unreadable", "crashed") for problem in problems)
-    row = {"path": paths.shown(task.path), "bytes": task.size, "problems": len(problems), **totals}
+    row = {
+        "path": task.file if task.is_copy else paths.shown(task.path),
+        "bytes": task.size,
+        "problems": len(problems),
+        **totals,
+    }
     shards.commit(row, Done("" if passing else task.stamp, len(problems)))
     if not problems:
         return Receipt(0, None)
@@ -112,7 +130,8 @@ def _kernel_columns(kernels: list[Kernel]) -> dict[str, Sequence[Any]]:
     columns: dict[str, Sequence[Any]] = dict(
         zip(Kernel.__struct_fields__, zip(*map(structs.astuple, kernels), strict=True), strict=True)
     )
-    return columns | {name: list(map(_as_tuples, columns[name])) for name in ("constant_banks", "virtual_registers")}
+    columns["mix"] = [mix and structs.astuple(mix) for mix in columns["mix"]]
+    return columns | {name: list(map(_as_tuples, columns[name])) for name in RECORD_LIST_FIELDS}
 
 
 @lru_cache(maxsize=4096)
