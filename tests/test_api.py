@@ -70,12 +70,12 @@ def test_closing_stops_the_threads_and_an_unfinished_iteration_fails():
 
 
 def test_an_interrupted_walk_does_not_pass_for_a_finished_one(monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with gpubin.open(BOTH) as binary:
         with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-            patched.setattr("gpubin.inventory.walk.scan", interrupt)
+            patched.setattr("gpubin.inventory.opening.locate", interrupt)
             list(binary.objects())
         with pytest.raises(gpubin.UsageError, match="interrupted"):
             list(binary.objects())

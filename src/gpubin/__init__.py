@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "registry":
+            # `from gpubin import registry` asks here first, and must not pay for importing every command.
+            return importlib.import_module("gpubin.registry")
         api = importlib.import_module("gpubin.api")
         if name != "__all__" and name not in api.__all__:
             raise AttributeError(f"module 'gpubin' has no attribute {name!r}")

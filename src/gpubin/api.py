@@ -1,10 +1,12 @@
 """The public names, which `gpubin` itself hands out. Each must keep working in every later release."""
 
 from gpubin.analysis.check.check import Check, check
-from gpubin.analysis.check.gpus import gpus
+from gpubin.analysis.check.gpunames import gpus
 from gpubin.analysis.check.verdicts import Verdict
 from gpubin.analysis.diff.diff import Change, Diff, diff
 from gpubin.analysis.diff.snapshot import snapshot
+from gpubin.analysis.gate.gate import Gate, GateRow, gate
+from gpubin.analysis.kernel.show import Shown, show
 from gpubin.analysis.report.report import report
 from gpubin.analysis.size.size import Size, SizeRow, size
 from gpubin.analysis.summary import Summary, summary
@@ -14,8 +16,9 @@ from gpubin.inventory.binary import Binary, open
 from gpubin.inventory.names import demangle
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.limits import Limits
-from gpubin.model import Kernel, Location, Param, Problem
+from gpubin.model import BuildInfo, Kernel, Location, Param, Problem
 from gpubin.rewrite.extract import extract
+from gpubin.rewrite.precompile import Precompiled, precompile
 from gpubin.rewrite.prune import Pruned, prune
 from gpubin.toolchain.build import Build, Built, build
 from gpubin.toolchain.manifest import Manifest, manifest
@@ -24,6 +27,7 @@ from gpubin.toolchain.store import Cache, CacheEntry, cache
 __all__ = [
     "Binary",
     "Build",
+    "BuildInfo",
     "Built",
     "Cache",
     "CacheEntry",
@@ -31,6 +35,8 @@ __all__ = [
     "Check",
     "CodeObject",
     "Diff",
+    "Gate",
+    "GateRow",
     "GpubinError",
     "InputError",
     "Kernel",
@@ -39,11 +45,13 @@ __all__ = [
     "Manifest",
     "OutputError",
     "Param",
+    "Precompiled",
     "Problem",
     "Pruned",
     "ReadError",
     "RefusedError",
     "Scan",
+    "Shown",
     "Size",
     "SizeRow",
     "Summary",
@@ -55,12 +63,15 @@ __all__ = [
     "demangle",
     "diff",
     "extract",
+    "gate",
     "gpus",
     "manifest",
     "open",
+    "precompile",
     "prune",
     "report",
     "scan",
+    "show",
     "size",
     "snapshot",
     "summary",

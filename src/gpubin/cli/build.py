@@ -18,7 +18,7 @@ EXAMPLES = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="a HIP or CUDA source file")
+    add("sources", nargs="+", metavar="SOURCE", help="a HIP, CUDA or PTX source file")
     add("--arch", action="append", required=True, metavar="T,T", help="such as gfx90a:xnack+, sm_90a or compute_90")
     add("-o", "--output", required=True, metavar="DIR", help="the folder to write to")
     add("--layout", choices=LAYOUTS, default="plain", help="how outputs are named (default: plain)")

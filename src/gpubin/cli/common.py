@@ -1,19 +1,21 @@
 """Arguments and endings that several commands share."""
 
 import argparse
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
 
 from gpubin.cli import terminal
 from gpubin.cli.formats import FORMATS
 from gpubin.errors import UsageError
 from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of
+from gpubin.inventory.inputs import STANDARD_INPUT
 from gpubin.inventory.select import targets_of
 from gpubin.io.limits import Limits
-from gpubin.io.units import counted, format_size, parse_size
+from gpubin.io.units import format_size, parse_size
 from gpubin.model import Problem
 
 DONE, NO, BAD_USAGE, INCOMPLETE = 0, 1, 2, 3
@@ -33,8 +35,16 @@ def byte_size(written: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def add_paths(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a library, object, wheel, archive or folder")
+def add_paths(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    meaning = "a library, package, image, archive or folder, or - for standard input"
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help=meaning + (f" (default: {default})" if default else "")
+    )
+    add_pid(parser)
+
+
+def add_pid(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pid", type=whole_number, metavar="N", help="the files that this process has mapped (Linux)")
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +62,7 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     search = group.add_mutually_exclusive_group()
     search.add_argument("--no-search", action="store_true", help="read only the sections known to hold GPU code")
     search.add_argument("--deep-search", action="store_true", help="also find bare zstd frames that hold cubins")
+    group.add_argument("--platform", metavar="OS/ARCH", help="which image of several to read, such as linux/arm64")
     add_limits(group)
 
 
@@ -72,13 +83,32 @@ def limits_of(args: argparse.Namespace) -> Limits:
 
 def reading(args: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_reading`, as the keyword arguments that the public functions take."""
-    return {"search": not args.no_search, "deep_search": args.deep_search, "limits": limits_of(args), "jobs": args.jobs}
+    return {
+        "search": not args.no_search,
+        "deep_search": args.deep_search,
+        "limits": limits_of(args),
+        "jobs": args.jobs,
+        "platform": args.platform,
+    }
 
 
-def open_inputs(args: argparse.Namespace, paths: Sequence[str] | None = None) -> Binary:
-    binary = binaries.open(args.paths if paths is None else paths, **reading(args))
-    inventory_of(binary).on_progress = terminal.progress.show
-    return binary
+def standard_input() -> BinaryIO:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UsageError("- reads standard input, and nothing is piped to it")
+    return sys.stdin.buffer
+
+
+@contextlib.contextmanager
+def open_inputs(args: argparse.Namespace, paths: Sequence[str] | None = None) -> Iterator[Binary]:
+    paths, pid = (args.paths, args.pid) if paths is None else (paths, None)
+    if not paths and pid is None:
+        raise UsageError("give a PATH to read, - for standard input, or --pid N")
+    given = [standard_input() if path == STANDARD_INPUT else path for path in dict.fromkeys(paths)]
+    with binaries.open(given, pid=pid, **reading(args)) as binary:
+        inventory_of(binary).on_progress = terminal.progress.show
+        yield binary
+        for note in binary.notes:
+            terminal.note(note)
 
 
 def add_one_file(parser: argparse.ArgumentParser) -> None:
@@ -116,13 +146,5 @@ def explain_empty(binary: Binary, wanted: str) -> None:
     elif binary.problems:
         terminal.note("no GPU code in what could be read")
     else:
-        inventory = inventory_of(binary)
-        packed = sum(part.packer is not None for part in inventory.parts())
-        unseen = (
-            f"; {counted(packed, 'tarball or compressed file', 'tarballs or compressed files')} not looked into"
-            if packed
-            else ""
-        )
-        terminal.note(
-            f"no GPU code in {inventory.inputs[0] if len(inventory.inputs) == 1 else 'these inputs'!s}{unseen}"
-        )
+        titles = inventory_of(binary).titles()
+        terminal.note(f"no GPU code in {titles[0] if len(titles) == 1 else 'these inputs'}")

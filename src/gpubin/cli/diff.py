@@ -3,30 +3,27 @@
 import argparse
 import posixpath
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
-from gpubin.analysis.diff.diff import Change, Diff, diff
-from gpubin.cli import common, formats, table, terminal
-from gpubin.inventory.names import demangle
+from gpubin.analysis.diff.diff import RULES, Change, Diff, diff
+from gpubin.cli import asmdiff, common, formats, table, terminal
+from gpubin.errors import UsageError
+from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS, WATCHED_FIELDS
+from gpubin.inventory.names import demangle, template_name
 from gpubin.inventory.select import target_order
-from gpubin.io.units import counted, format_size
+from gpubin.io.units import counted, format_size, listed
 
 EXAMPLES = ["gpubin diff old.whl new.whl", "gpubin diff gpu-baseline.json new.whl --fail-on lost-gpu,spills,size:+2%"]
 _SCREENFUL = 12
+_LOSSES_SHOWN, _MOVES_SHOWN = 4, 3
 _INCOMPLETE = "a side could not be read in full, so nothing is reported as missing from it"
+_UNDECIDED = "a side does not record it, as with a snapshot of version 1 or the spills of code from before CUDA 12.6"
+# The watched fields first, worst first. A hash is no figure to show: it stands behind "different code".
 _FIELD_NAMES = {
-    "dynamic_stack": "unbounded stack",
-    "stack_bytes": "stack",
-    "spills": "spills",
-    "registers": "registers",
-    "accumulator_registers": "AGPRs",
-    "shared_bytes": "shared",
-    "code_bytes": "code",
-    "scalar_registers": "SGPRs",
-    "param_bytes": "parameters",
-    "max_threads": "max threads",
-    "required_threads": "block",
-    "cluster_size": "cluster",
+    name: KERNEL_FIELDS[name].use.label
+    for name in (*chain(*WATCHED_FIELDS.values()), *COMPARED_FIELDS)
+    if KERNEL_FIELDS[name].type is not str
 }
 
 
@@ -37,8 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-on",
         action="append",
         metavar="RULE,RULE",
-        help="exit 1 on: lost-gpu, driver, stack, spills, registers, shared, size, size:+2%%, size:+5MB",
+        help=f"exit 1 on: {', '.join(RULES)}, size:+2%%, size:+5MB",
     )
+    parser.add_argument("--name", action="append", metavar="GLOB", help="compare only the kernels that match")
+    parser.add_argument("--asm", action="store_true", help="with --name: show the instructions that changed")
     parser.add_argument(
         "--top",
         type=common.whole_number,
@@ -51,20 +50,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.old == args.new == "-":
+        raise UsageError("standard input can be only one of OLD and NEW")
     with common.open_inputs(args, [args.old]) as old, common.open_inputs(args, [args.new]) as new:
-        result = diff(old, new, fail_on=args.fail_on)
+        if args.asm:
+            asmdiff.check(args, old, new)
+        result = diff(old, new, fail_on=args.fail_on, name=args.name)
+        problems = list(result.problems)
+        _write(result, args)
+        if args.asm:
+            asmdiff.run(args, old, new)
+            problems = list(dict.fromkeys([*problems, *old.problems, *new.problems]))
+    if result.failed:
+        terminal.note(f"failed: {', '.join(result.failed)}")
+    if result.undecided:
+        terminal.note(f"cannot judge {', '.join(result.undecided)}: {_UNDECIDED}")
+    status = common.finish(problems, failed=bool(result.failed))
+    return status or (common.INCOMPLETE if result.undecided else common.DONE)
+
+
+def show(result: Diff, form: str, top: int, flag_for_all: str, longest_name: int | None = None) -> None:
+    kernels = [row for row in result.rows if row.change.startswith("kernel-")]
+    # Whatever failed the run, or kept it from a verdict, must be on the screen.
+    failed, undecided = set(result.failed), set(result.undecided)
+    kernels.sort(
+        key=lambda row: (failed.isdisjoint(row.regressions), bool(failed) or undecided.isdisjoint(row.undecided))
+    )
+    several = len({row.library for row in result.rows if row.library}) > 1
+    shown = [_kernel_line(row, with_library=several) for row in kernels[: top or None]]
+    shown = [line | {"kernel": terminal.cut(line["kernel"], longest_name)} for line in shown]
+    hidden = len(kernels) - len(shown)
+    more = f"and {counted(hidden, 'more kernel')} ({flag_for_all} shows all)" if hidden else ""
+    (_show if form == "table" else _show_markdown)(list(_headlines(result)), shown, more)
+
+
+def _write(result: Diff, args: argparse.Namespace) -> None:
     if args.format in ("table", "markdown"):
-        kernels = [row for row in result.rows if row.change.startswith("kernel-")]
-        # Whatever failed the run must be on the screen.
-        kernels.sort(key=lambda row: not set(row.regressions) & set(result.failed))
-        several = len({row.library for row in result.rows if row.library}) > 1
-        shown = [_kernel_line(row, with_library=several) for row in kernels[: args.top or None]]
-        more = (
-            f"and {counted(len(kernels) - len(shown), 'more kernel')} (--top 0 shows all)"
-            if len(shown) < len(kernels)
-            else ""
-        )
-        (_show if args.format == "table" else _show_markdown)(list(_headlines(result)), shown, more)
+        show(result, args.format, args.top, "--top 0")
     else:
         batches, fields = [formats.Batch(result.rows)], formats.field_names(Change)
         formats.write_rows(
@@ -72,18 +94,10 @@ def run(args: argparse.Namespace) -> int:
             batches,
             fields,
             lambda: result.problems,
-            summary={"kernels": result.kernels, "failed": result.failed},
+            summary={"kernels": result.kernels, "failed": result.failed, "undecided": result.undecided},
         )
         if result.problems:
             terminal.note(_INCOMPLETE)
-    if result.failed:
-        terminal.note(f"failed: {', '.join(result.failed)}")
-    return common.finish(result.problems, failed=bool(result.failed))
-
-
-def _listed(names: Sequence[Any], most: int = 12) -> str:
-    unique = list(dict.fromkeys(map(str, names)))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most:,} more" if len(unique) > most else "")
 
 
 def _headlines(result: Diff) -> Iterator[tuple[str, str]]:
@@ -91,7 +105,7 @@ def _headlines(result: Diff) -> Iterator[tuple[str, str]]:
         return [row for row in result.rows if row.change == change]
 
     def clauses(**named: Sequence[Any]) -> str:
-        return "; ".join(f"{word} {_listed(names)}" for word, names in named.items() if names)
+        return "; ".join(f"{word} {listed(names, 12)}" for word, names in named.items() if names)
 
     # A pull-request comment is standard output alone, where "unchanged" would otherwise stand unqualified.
     if result.problems:
@@ -113,13 +127,35 @@ def _headlines(result: Diff) -> Iterator[tuple[str, str]]:
     yield "Targets", clauses(added=added, removed=removed) or "unchanged"
     lost, gained, changed = (list(map(_gpu_move, rows(f"gpu-{word}"))) for word in ("lost", "gained", "changed"))
     yield "GPUs", clauses(lost=lost, gained=gained, changed=changed) or "unchanged"
+    yield from _losses(rows("gpu-lost"))
     floors = [f"{_value(row.old)} -> {_value(row.new)} on {row.name}" for row in rows("driver-changed")]
     versions = dict.fromkeys(f"PTX version {row.old} -> {row.new}" for row in rows("ptx-version-changed"))
     yield "Driver", "; ".join([*(floors or ["floor unchanged"]), *versions])
+    if debug := [f"{posixpath.basename(row.library or '')} ({row.old} -> {row.new})" for row in rows("debug-changed")]:
+        yield "Debug", listed(debug, 4)
     scope = " on the targets in both" if added or removed else ""
     yield "Kernels", ", ".join(f"{count:,} {word}" for word, count in result.kernels.items()) + scope
     if result.failed:
         yield "Failed", ", ".join(result.failed)
+    if result.undecided:
+        yield "Unknown", f"{', '.join(result.undecided)}: {_UNDECIDED}"
+
+
+def _losses(rows: list[Change]) -> Iterator[tuple[str, str]]:
+    """A line for each library, the worst first."""
+    libraries: dict[str, list[tuple[Change, dict[str, Any]]]] = {}
+    pairs = [(row, loss) for row in rows for loss in row.losses]
+    for row, loss in sorted(pairs, key=lambda pair: -pair[1]["count"]):
+        libraries.setdefault(loss["library"], []).append((row, loss))
+    for library, found in list(libraries.items())[:_LOSSES_SHOWN]:
+        most = found[0][1]
+        bound = "up to " if found[-1][1]["count"] < most["count"] else ""
+        what = bound + counted(most["count"], "kernel") if most["kernels"] else "its code"
+        names = dict.fromkeys(terminal.cut(template_name(name), 60) for name in most["kernels"])
+        examples = f": {', '.join(names)}" + (", ..." if most["count"] > len(names) else "") if names else ""
+        yield "Lost", f"{posixpath.basename(library)}, {what} on {listed([row.name for row, _ in found], 4)}{examples}"
+    if len(libraries) > _LOSSES_SHOWN:
+        yield "Lost", f"kernels of {len(libraries) - _LOSSES_SHOWN:,} more (--format json lists every library)"
 
 
 def _gpu_move(row: Change) -> str:
@@ -128,14 +164,30 @@ def _gpu_move(row: Change) -> str:
     return f"{row.name} ({row.target}: {row.old} -> {row.new}{where})"
 
 
+def _moves(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    """What moved, the most telling first. A figure that another one spells out is left out."""
+    hidden = {"mix", "occupancy", *(["spills", "spill_load_bytes"] if "spill_store_bytes" in new else [])}
+    if "shared_bytes" in new:
+        hidden.add("static_shared_bytes")
+    moves = {
+        field: f"{title} {_value(old[field])} -> {_value(new[field])}"
+        for field, title in _FIELD_NAMES.items()
+        if field in new and field not in hidden
+    }
+    counts = {name: (old["mix"][name], count) for name, count in (new.get("mix") or {}).items() if old["mix"]}
+    mix = {name: f"{name} {was:,} -> {now:,}" for name, (was, now) in counts.items() if was != now}
+    yield from (mix.pop(name) for name in ("tensor", "fp64") if name in mix and 0 in counts[name])
+    yield from (moves.pop(field) for rule in ("stack", "spills") for field in WATCHED_FIELDS[rule] if field in moves)
+    if None not in (old.get("occupancy"), new.get("occupancy")):
+        yield f"occupancy {old['occupancy']:.0%} -> {new['occupancy']:.0%}"
+    yield from moves.values()
+    yield from (text for name, text in mix.items() if name not in ("instructions", "unknown"))
+
+
 def _kernel_line(row: Change, *, with_library: bool) -> dict[str, Any]:
     if row.change == "kernel-changed":
-        moves = [
-            f"{title} {_value(row.old[field])} -> {_value(row.new[field])}"
-            for field, title in _FIELD_NAMES.items()
-            if field in row.new
-        ]
-        what = ", ".join(moves[:2]) + (", ..." if len(moves) > 2 else "") or "different code"
+        moves = list(_moves(row.old, row.new))
+        what = ", ".join(moves[:_MOVES_SHOWN]) + (", ..." if len(moves) > _MOVES_SHOWN else "") or "different code"
     else:
         costs = [
             f"{_FIELD_NAMES[field]} {row.new[field]:,}"

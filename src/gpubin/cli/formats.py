@@ -15,6 +15,7 @@ SCHEMA_VERSION = 1
 FORMATS = ("table", "json", "jsonl", "csv", "markdown")
 _MARKUP = re.compile(r"[\\`*\[\]|~$@#!]|(?<![0-9A-Za-z])_|_(?![0-9A-Za-z])|(?<=www)\.|:(?=//)")
 _encoder = msgspec.json.Encoder()
+Encoded = bytes | bytearray
 
 
 class Batch(NamedTuple):
@@ -34,7 +35,7 @@ def field_names(record: type[msgspec.Struct]) -> list[str]:
     return list(record.__struct_fields__)
 
 
-def _escaped(data: bytes | bytearray) -> bytes | bytearray:
+def _escaped(data: Encoded) -> Encoded:
     """JSON allows some characters raw that a terminal would act on."""
     if data.isascii() and b"\x7f" not in data:
         return data
@@ -42,7 +43,7 @@ def _escaped(data: bytes | bytearray) -> bytes | bytearray:
     return "\n".join(terminal.UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", line) for line in lines).encode()
 
 
-def _json_lines(batch: Batch) -> bytes | bytearray:
+def _json_lines(batch: Batch) -> Encoded:
     if not batch.shared:
         return _escaped(_encoder.encode_lines(batch.records))
     opening = _encoder.encode(batch.shared)[:-1]
@@ -54,23 +55,6 @@ def _json_lines(batch: Batch) -> bytes | bytearray:
         lines[brace] = 44  # The record's opening brace becomes the comma after the shared fields.
         lines.append(10)
     return _escaped(lines)
-
-
-def write_jsonl(batches: Iterable[Batch]) -> None:
-    for batch in batches:
-        terminal.write(_json_lines(batch))
-
-
-def write_json(batches: Iterable[Batch], problems: Callable[[], Sequence[Problem]], summary: object) -> None:
-    extra = {} if summary is None else {"summary": summary}
-    opening = _escaped(_encoder.encode({"schema_version": SCHEMA_VERSION, **extra}))[:-1] + b',"rows":['
-    separator = b""
-    for batch in batches:
-        if batch.records:
-            terminal.write(opening + separator + b"\n" + _json_lines(batch)[:-1].replace(b"\n", b",\n"))
-            opening, separator = b"", b","
-    listed = _escaped(_encoder.encode([problem_row(problem) for problem in problems()]))
-    terminal.write(opening + b'\n],"problems":' + listed + b"}\n")
 
 
 def _cell(value: Any) -> str:
@@ -87,15 +71,13 @@ def _csv_cell(value: Any) -> str:
     return "'" + cell if isinstance(value, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def write_csv(batches: Iterable[Batch], fields: Sequence[str]) -> None:
+def _csv_lines(batch: Batch, fields: Sequence[str]) -> bytes:
     import csv
 
-    terminal.write((",".join(fields) + "\n").encode())
-    for batch in batches:
-        text = io.StringIO()
-        rows = ([_csv_cell(row.get(field)) for field in fields] for row in as_rows([batch]))
-        csv.writer(text, lineterminator="\n").writerows(rows)
-        terminal.write(text.getvalue().encode())
+    text = io.StringIO()
+    rows = ([_csv_cell(row.get(field)) for field in fields] for row in as_rows([batch]))
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()
 
 
 def markdown_text(value: Any) -> str:
@@ -107,10 +89,52 @@ def markdown_row(cells: Iterable[Any]) -> str:
     return "| " + " | ".join(map(markdown_text, cells)) + " |\n"
 
 
+def encode(form: str, fields: Sequence[str], batch: Batch) -> Encoded:
+    """These rows alone, without what comes before, between or after batches."""
+    if form == "jsonl":
+        return _json_lines(batch)
+    if form == "json":
+        return _json_lines(batch)[:-1].replace(b"\n", b",\n")
+    if form == "csv":
+        return _csv_lines(batch, fields)
+    return "".join(markdown_row(map(row.get, fields)) for row in as_rows([batch])).encode()
+
+
+def write_encoded(
+    form: str,
+    chunks: Iterable[Encoded],
+    fields: Sequence[str],
+    problems: Callable[[], Sequence[Problem]],
+    summary: object = None,
+) -> None:
+    if form == "json":
+        _write_document(chunks, problems, summary)
+        return
+    if form == "csv":
+        terminal.write((",".join(fields) + "\n").encode())
+    elif form == "markdown":
+        terminal.write((markdown_row(fields) + "|---" * len(fields) + "|\n").encode())
+    for chunk in chunks:
+        terminal.write(chunk)
+
+
+def _write_document(chunks: Iterable[Encoded], problems: Callable[[], Sequence[Problem]], summary: object) -> None:
+    extra = {} if summary is None else {"summary": summary}
+    opening = _escaped(_encoder.encode({"schema_version": SCHEMA_VERSION, **extra}))[:-1] + b',"rows":['
+    separator = b""
+    for chunk in filter(None, chunks):
+        terminal.write(opening + separator + b"\n" + chunk)
+        opening, separator = b"", b","
+    listed = _escaped(_encoder.encode([problem_row(problem) for problem in problems()]))
+    terminal.write(opening + b'\n],"problems":' + listed + b"}\n")
+
+
+def write_json(batches: Iterable[Batch], problems: Callable[[], Sequence[Problem]], summary: object) -> None:
+    write_rows("json", batches, (), problems, summary)
+
+
 def write_markdown(batches: Iterable[Batch], fields: Sequence[str]) -> None:
-    terminal.write((markdown_row(fields) + "|---" * len(fields) + "|\n").encode())
-    for batch in batches:
-        terminal.write("".join(markdown_row(map(row.get, fields)) for row in as_rows([batch])).encode())
+    write_rows("markdown", batches, fields)
 
 
 def write_rows(
@@ -121,11 +145,4 @@ def write_rows(
     summary: object = None,
 ) -> None:
     """Write any format but `table`. `problems` is called after the last row. Only `json` has room for `summary`."""
-    if form == "jsonl":
-        write_jsonl(batches)
-    elif form == "json":
-        write_json(batches, problems, summary)
-    elif form == "csv":
-        write_csv(batches, fields)
-    else:
-        write_markdown(batches, fields)
+    write_encoded(form, (encode(form, fields, batch) for batch in batches), fields, problems, summary)

@@ -2,27 +2,34 @@
 
 import argparse
 
-from gpubin.analysis.check.gpus import VENDOR_NAMES, Product, gpus
+from gpubin import registry
 from gpubin.cli import common, formats, terminal
+from gpubin.model import Product
 
-EXAMPLES = ["gpubin gpus", "gpubin gpus --format csv"]
+EXAMPLES = ["gpubin gpus", "gpubin gpus --all --format csv"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="list the rarer laptop, OEM and workstation parts too")
     common.add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    products = gpus()
+    listed = {
+        vendor: [*vendor.catalogue().products, *(vendor.catalogue().more() if args.all else ())]
+        for vendor in registry.VENDORS
+    }
+    products = [product for own in listed.values() for product in own]
     if args.format != "table":
         formats.write_rows(args.format, [formats.Batch(products)], formats.field_names(Product))
         return common.DONE
-    for vendor, title in VENDOR_NAMES.items():
-        own = [product for product in products if product.vendor == vendor]
-        terminal.say(f"{title} (as of {own[0].checked})", "bold")
-        for target in dict.fromkeys(product.target for product in own):
+    for vendor, own in listed.items():
+        terminal.say(f"{vendor.title} (as of {own[0].checked})", "bold")
+        for target in sorted({product.target for product in own}, key=lambda target: (len(target), target)):
             terminal.say_wrapped(
                 ", ".join(each.name.replace(" ", terminal.GLUE) for each in own if each.target == target),
                 f"  {target:<9}",
             )
+    if not args.all:
+        terminal.say("Rarer parts work too: `gpubin gpus --all` lists them.")
     return common.DONE

@@ -2,25 +2,26 @@
 
 import argparse
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from gpubin.cli import common, formats, table
-from gpubin.cli.formats import Batch
-from gpubin.inventory.names import demangle
-from gpubin.inventory.rows import ORIGIN_FIELDS, origin_row
-from gpubin.model import Kernel
+from gpubin.cli import common, formats, kernelrows, kerneltable, terminal
+from gpubin.cli.formats import Batch, Encoded
+from gpubin.fields import NUMBERS, reading_for
+from gpubin.inventory.binary import Binary, inventory_of
+from gpubin.inventory.objects import with_launch
+from gpubin.inventory.rows import origin_row
+from gpubin.inventory.where import Condition
+from gpubin.model import Detail, Kernel
 
 EXAMPLES = [
     "gpubin kernels torch.whl --target sm_90 --sort registers --top 10",
     "gpubin kernels libggml-hip.so --name '*flash_attn*' --params",
+    "gpubin kernels torch.whl --target sm_90 --where 'spills>0 and tensor>0' --occupancy",
 ]
 _TEXT_FIELDS = ("name", "target", "kind", "file", "member", "found_by")
-_NUMBER_FIELDS = (
-    *("registers", "scalar_registers", "accumulator_registers", "stack_bytes", "shared_bytes", "spills"),
-    *("scalar_spills", "param_bytes", "code_bytes", "max_threads", "wavefront_size", "object"),
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", action="append", metavar="GLOB", help="matches the stored or the demangled name")
     parser.add_argument("--params", action="store_true", help="add each kernel's parameters")
     parser.add_argument("--functions", action="store_true", help="add device functions")
+    parser.add_argument("--mix", action="store_true", help="count tensor, TMA, fp64, atomic and local instructions")
+    parser.add_argument("--occupancy", action="store_true", help="add the occupancy, and what limits it")
+    parser.add_argument(
+        "--block", type=common.whole_number, metavar="N", help="threads a block (default: the launch bounds)"
+    )
+    parser.add_argument(
+        "--dynamic-shared", type=common.byte_size, default=0, metavar="SIZE", help="for each block, such as 48KiB"
+    )
+    parser.add_argument("--where", action="append", metavar="EXPR", help="such as 'spills>0 and tensor>0'")
     parser.add_argument(
         "--sort",
-        choices=(*_NUMBER_FIELDS, *_TEXT_FIELDS),
+        choices=(*NUMBERS, "object", *_TEXT_FIELDS),
         metavar="FIELD",
-        help="such as registers, stack_bytes, spills or name; numbers go largest first",
+        help="such as registers, spills, tensor, occupancy or name; numbers go largest first",
     )
     parser.add_argument("--top", type=common.whole_number, metavar="N", help="only the first N rows; 0 for all")
     common.add_format(parser)
@@ -42,62 +52,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _ranked(batches: Iterable[Batch], field: str | None, top: int | None) -> Iterator[Batch]:
     def key(pair: tuple[Kernel, Any]) -> tuple[bool, Any]:
-        value = pair[1][field] if field in ORIGIN_FIELDS else getattr(pair[0], field or "")
-        return value is None, -value if isinstance(value, int) else value
+        kernel, origin = pair
+        value = NUMBERS[field](kernel) if field in NUMBERS else origin.get(field, kernel.name)
+        return value is None, -value if isinstance(value, int | float) else value
 
     pairs: Iterable[tuple[Kernel, Any]] = ((kernel, batch.shared) for batch in batches for kernel in batch.records)
     if field is None:
         pairs = islice(pairs, top)
     else:
         pairs = sorted(pairs, key=key) if top is None else heapq.nsmallest(top, pairs, key=key)
+        if pairs and key(pairs[0])[0]:
+            terminal.note(f"not sorted: the value of {field} is unknown for every one of these kernels")
     return (Batch([kernel], shared) for kernel, shared in pairs)
 
 
-def _for_people(row: dict[str, Any]) -> dict[str, Any]:
-    name = demangle(row["name"]).removeprefix("void ")
-    return row | {"name": name if row["is_kernel"] else f"(function) {name}"}
+def _selected(binary: Binary, args: argparse.Namespace, detail: Detail) -> Iterator[Batch]:
+    found = binary.kernels(
+        target=args.target,
+        kind=args.kind,
+        name=args.name,
+        params=detail.params,
+        functions=detail.functions,
+        mix=detail.mix,
+        occupancy=detail.occupancy,
+        block=detail.block,
+        dynamic_shared=detail.dynamic_shared,
+        where=args.where and " and ".join(f"({written})" for written in args.where),
+    )
+    batches = (Batch(kernels, origin_row(each)) for each, kernels in found)
+    return _ranked(batches, args.sort, args.top or None) if args.sort or args.top else batches
 
 
-def _parameter_lines(row: table.Row) -> Iterator[str]:
-    for param in row["params"] or ():
-        described = " ".join(filter(None, (param.type, param.name, "(hidden)" if param.hidden else None)))
-        yield f"    offset {param.offset:>4}  size {param.size:>4}  {described}".rstrip()
-
-
-def _write_table(batches: Iterable[Batch], args: argparse.Namespace) -> None:
-    rows = map(_for_people, formats.as_rows(batches))
-    columns = [
-        table.Column("target", "target"),
-        table.number("regs", "registers"),
-        table.number("sgprs", "scalar_registers", optional=True),
-        table.number("stack", "stack_bytes"),
-        table.number("shared", "shared_bytes"),
-        table.number("spills", "spills", optional=True),
-        table.number("params", "param_bytes"),
-        table.number("code", "code_bytes"),
-        table.Column("name", "name"),
-    ]
-    if args.sort in _NUMBER_FIELDS and all(column.field != args.sort for column in columns):
-        columns.insert(-1, table.number(args.sort, args.sort))
-    table.write_table(rows, columns, heading=table.library_name, details=_parameter_lines)
+def _write(binary: Binary, args: argparse.Namespace, detail: Detail, asked: Sequence[str]) -> bool:
+    """Returns whether there were any rows."""
+    if args.format == "table":
+        batches = _selected(binary, args, detail)
+        first = list(islice(batches, 1))
+        kerneltable.write(chain(first, batches), detail, asked)
+        return bool(first)
+    if args.name or args.where or args.sort or args.top:
+        chunks: Iterator[Encoded] = map(
+            partial(kernelrows.encode, args.format, detail), _selected(binary, args, detail)
+        )
+    else:
+        objects = binary.objects(target=args.target, kind=args.kind)
+        chunks = kernelrows.of_every_kernel(inventory_of(binary), objects, args.format, detail)
+    start = list(islice(chunks, 1))
+    formats.write_encoded(args.format, chain(start, chunks), kernelrows.fields(detail), lambda: binary.problems)
+    return bool(start)
 
 
 def run(args: argparse.Namespace) -> int:
+    asked = [name for written in args.where or () for name in Condition(written).fields]
+    asked += [args.sort] if args.sort in NUMBERS or args.sort == "object" else []
+    detail = Detail(params=args.params, functions=args.functions, mix=args.mix, occupancy=args.occupancy)
+    detail = reading_for(asked, with_launch(detail, args.block, args.dynamic_shared))
     with common.open_inputs(args) as binary:
-        found = binary.kernels(
-            target=args.target, kind=args.kind, name=args.name, params=args.params, functions=args.functions
-        )
-        batches: Iterator[Batch] = (Batch(kernels, origin_row(each)) for each, kernels in found)
-        first = list(islice(batches, 1))
-        batches = chain(first, batches)
-        if args.sort or args.top:
-            batches = _ranked(batches, args.sort, args.top or None)
-        if args.format == "table":
-            _write_table(batches, args)
-        else:
-            left_out = {"code_hash"} if args.params else {"code_hash", "params"}
-            fields = [*ORIGIN_FIELDS, *(name for name in formats.field_names(Kernel) if name not in left_out)]
-            formats.write_rows(args.format, batches, fields, lambda: binary.problems)
-        if not first:
-            common.explain_empty(binary, "matching kernels" if args.name or args.target or args.kind else "kernels")
+        if not _write(binary, args, detail, asked):
+            filtered = args.name or args.target or args.kind or args.where
+            common.explain_empty(binary, "matching kernels" if filtered else "kernels")
         return common.finish(binary.problems)

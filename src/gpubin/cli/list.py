@@ -1,16 +1,20 @@
-"""List the code objects: one row for each image of each target. Nothing large is decoded, unless for --sha256."""
+"""List the code objects: one row for each image of each target. Only --sha256 and --build decode them."""
 
 import argparse
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
+from msgspec import structs
+
 from gpubin.cli import common, formats, table
-from gpubin.inventory import objects
+from gpubin.inventory import decoding
 from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.rows import OBJECT_FIELDS, object_row
+from gpubin.model import BuildInfo
 
-EXAMPLES = ["gpubin list libcurand.so.10 --target 'sm_9*' --kind cubin"]
+EXAMPLES = ["gpubin list libcurand.so.10 --target 'sm_9*' --kind cubin", "gpubin list torch.whl --build"]
 _COLUMNS = [
     table.Column("id", "id", right=True),
     table.Column("kind", "kind"),
@@ -21,25 +25,53 @@ _COLUMNS = [
     table.Column("offset", "offset", hex, right=True),
     table.Column("section", "place"),
 ]
+_BUILD_COLUMNS = [
+    *_COLUMNS[:3],
+    table.Column("toolkit", "toolkit"),
+    table.Column("debug", "debug"),
+    table.size("debug data", "debug_size", optional=True),
+    table.number("reg cap", "register_cap", optional=True),
+    table.Column("flags", "build_flags"),
+]
+_SOURCES_SHOWN = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_paths(parser)
     common.add_filters(parser)
     parser.add_argument("--sha256", action="store_true", help="add the hash of each object, as extract writes it")
+    parser.add_argument("--build", action="store_true", help="add the toolkit, flags, debug level and source paths")
     common.add_format(parser)
     common.add_reading(parser)
 
 
 def _rows(binary: Binary, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     found = binary.objects(target=args.target, kind=args.kind)
-    if not args.sha256:
+    if not (args.sha256 or args.build):
         return map(object_row, found)
-    return (object_row(each) | {"sha256": digest} for each, digest in inventory_of(binary).map(found, objects.sha256))
+    unread = dict.fromkeys(_more_fields(args)) | ({"sources": ()} if args.build else {})
+    results = inventory_of(binary).map(found, partial(_decoded_fields, args.sha256, args.build))
+    return (object_row(each) | (more or unread) for each, more in results)
+
+
+def _more_fields(args: argparse.Namespace) -> list[str]:
+    return [*(["sha256"] if args.sha256 else []), *(formats.field_names(BuildInfo) if args.build else [])]
+
+
+def _decoded_fields(sha256: bool, build: bool, payload: decoding.Payload) -> dict[str, Any]:
+    row = {"sha256": decoding.sha256(payload)} if sha256 else {}
+    return row | structs.asdict(decoding.build(payload)) if build else row
+
+
+def _source_lines(row: table.Row) -> list[str]:
+    sources = row.get("sources", ())
+    more = [f"and {len(sources) - _SOURCES_SHOWN:,} more"] if len(sources) > _SOURCES_SHOWN else []
+    return [f"      {line}" for line in (*sources[:_SOURCES_SHOWN], *more)]
 
 
 def _for_people(row: dict[str, Any]) -> dict[str, Any]:
     place = (row["section"] or "-") + (" (by search)" if row["found_by"] == "search" else "")
+    row["debug_size"] = row.get("debug_bytes") or None
     return row | {"stored": f"{'~' if row['stored_estimated'] else ''}{row['stored_bytes']:,}", "place": place}
 
 
@@ -47,11 +79,12 @@ def run(args: argparse.Namespace) -> int:
     with common.open_inputs(args) as binary:
         rows = _rows(binary, args)
         if args.format == "table":
-            columns = [*_COLUMNS, table.Column("sha256", "sha256")] if args.sha256 else _COLUMNS
-            table.write_table(map(_for_people, rows), columns, heading=table.library_name)
+            columns = _BUILD_COLUMNS if args.build else _COLUMNS
+            columns = [*columns, table.Column("sha256", "sha256")] if args.sha256 else columns
+            table.write_table(map(_for_people, rows), columns, heading=table.library_name, details=_source_lines)
         else:
             batches = map(formats.Batch, iter(lambda: list(islice(rows, 64)), []))
-            fields = [*OBJECT_FIELDS, *(["sha256"] if args.sha256 else [])]
+            fields = [*OBJECT_FIELDS, *_more_fields(args)]
             formats.write_rows(args.format, batches, fields, lambda: binary.problems)
         if next(binary.objects(target=args.target, kind=args.kind), None) is None:
             common.explain_empty(binary, "matching objects")

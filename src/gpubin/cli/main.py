@@ -3,57 +3,44 @@
 import argparse
 import contextlib
 import gc
-import importlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from gpubin.cli.commands import COMMANDS, GROUPS, load
 from gpubin.version import __version__
 
-COMMANDS = {
-    "summary": "what GPU code is here, in a few lines (the default)",
-    "list": "one row per code object",
-    "kernels": "one row per kernel, with its resources",
-    "extract": "write the decoded code objects to a folder",
-    "check": "will it load on this GPU, and with which driver?",
-    "gpus": "the GPUs known by name",
-    "size": "where the bytes go",
-    "snapshot": "write a baseline for diff",
-    "diff": "what changed between two builds",
-    "report": "write one self-contained HTML page",
-    "prune": "write a smaller copy, for some GPUs only",
-    "build": "compile a source into one code object per architecture",
-    "cache": "show or clear the build cache",
-    "manifest": "pin replacement kernels to the PTX that they replace",
-    "run": "launch a kernel on .npy arrays",
-    "compare": "run two kernels on the same inputs, and compare the results",
-    "scan": "write Parquet tables for many packages",
-}
 _OVERVIEW = """\
 usage: gpubin PATH...
        gpubin COMMAND [ARGUMENTS]
 
 Reads the CUDA and ROCm code in libraries, DLLs and wheels, with no toolkit and no GPU.
 
-commands:
 {commands}
-
 exit status: 0 done, 1 the answer is no, 2 bad usage or input, 3 could not tell in full
 
 example:
+  gpubin check .venv --gpu h100
   gpubin torch.whl
   gpubin kernels --help
 """
 # What a shell reports for a program that these signals ended.
-_INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None and "_ARGCOMPLETE" in os.environ:
+        from gpubin.cli import completion
+
+        completion.answer()
     if argv is None:
         # Unwinding, unlike dying, removes unfinished outputs.
         signal.signal(signal.SIGTERM, _terminate)
+        # Under nohup it is ignored, and stays so.
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, _terminate)
         # Reading makes millions of small objects and no cycles, so frequent collections find nothing.
         gc.set_threshold(50_000, 20, 20)
         # Python gives None for a stream that the caller closed, and `print` then sends notes to standard output.
@@ -69,15 +56,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         with contextlib.suppress(OSError):
             terminal.abandon_output()
         return _PIPE_CLOSED
+    finally:
+        if argv is None:
+            # The collections at exit would take a tenth of a short command's time, and free nothing that matters.
+            gc.freeze()
 
 
-def _terminate(*_: object) -> NoReturn:
-    raise SystemExit(_TERMINATED)
+def _terminate(number: int, _: object) -> NoReturn:
+    raise SystemExit(128 + number)
 
 
 def _run(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
-        commands = "\n".join(f"  {name:<10}{meaning}" for name, meaning in COMMANDS.items())
+        commands = "\n".join(
+            f"{title}\n" + "".join(f"  {name:<12}{meaning}\n" for name, meaning in group.items())
+            for title, group in GROUPS.items()
+        )
         with contextlib.suppress(OSError):
             print(_OVERVIEW.format(commands=commands), end="", file=sys.stdout if words else sys.stderr, flush=True)
         return 0 if words else 2
@@ -86,7 +80,7 @@ def _run(words: list[str]) -> int:
         return 0
 
     from gpubin.cli import common, terminal
-    from gpubin.errors import GpubinError, ReadError, RefusedError
+    from gpubin.errors import GpubinError, ReadError, RefusedError, WorkerError
 
     if words[0] not in COMMANDS and words[0].isalpha() and not os.path.lexists(words[0]):
         import difflib
@@ -95,16 +89,7 @@ def _run(words: list[str]) -> int:
             terminal.note(f"{words[0]} is neither a command nor a file; did you mean `gpubin {close}`?")
             return common.BAD_USAGE
     name = words.pop(0) if words[0] in COMMANDS else "summary"
-    command = importlib.import_module(f"gpubin.cli.{name}")
-    parser = argparse.ArgumentParser(
-        prog=f"gpubin {name}",
-        description=command.__doc__,
-        epilog="example:\n" + "".join(f"  {line}\n" for line in command.EXAMPLES),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        # An abbreviation that works today would stop a later release from adding a flag.
-        allow_abbrev=False,
-    )
-    command.add_arguments(parser)
+    command, parser = load(name)
     args = command.parse(parser, words) if hasattr(command, "parse") else _parse(parser, words)
     terminal.progress.start()
     try:
@@ -113,7 +98,7 @@ def _run(words: list[str]) -> int:
         terminal.note(str(error))
         for line in getattr(error, "__notes__", ()):
             terminal.detail(line)
-        if isinstance(error, ReadError):
+        if isinstance(error, ReadError | WorkerError):
             return common.INCOMPLETE
         return common.NO if isinstance(error, RefusedError) else common.BAD_USAGE
     finally:
@@ -122,5 +107,6 @@ def _run(words: list[str]) -> int:
 
 
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    # Intermixed parsing lets flags come between paths, but mishandles `--`.
-    return parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
+    # Intermixed parsing lets flags come between paths, but mishandles `--` and is slow.
+    is_plain = "--" in words or not any(word.startswith("-") for word in words)
+    return parser.parse_args(words) if is_plain else parser.parse_intermixed_args(words)

@@ -1,4 +1,4 @@
-"""Write a smaller copy of a library, wheel or folder, with only the code that some GPUs need.
+"""Make a library, package, image or environment smaller, with only the code that some GPUs need.
 
 No driver has been shown a pruned file. A vendor's licence may restrict modified copies.
 """
@@ -12,24 +12,37 @@ from gpubin.errors import UsageError
 from gpubin.io.units import format_size
 from gpubin.rewrite.prune import Pruned, PrunedLibrary, prune
 
-EXAMPLES = ["gpubin prune torch.whl --for h100 -o dist/", "gpubin prune libfoo.so --keep sm_80,compute_80 --dry-run"]
+EXAMPLES = [
+    "gpubin prune torch.whl --for h100 -o dist/",
+    "gpubin prune /opt/venv --for h100 --in-place --strip",
+    "gpubin prune libfoo.so --keep sm_80,compute_80 --dry-run",
+]
+# With the totals and a few notes, this fills a terminal of 24 lines.
+_ROWS, _NOTES = 10, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a library, object, wheel, archive or folder")
-    parser.add_argument("-o", "--output", metavar="OUT", help="the copy, or a folder to put it in")
+    parser.add_argument("path", metavar="PATH", help="a library, object, package, image, archive or folder")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-o", "--output", metavar="OUT", help="the copy, or a folder to put it in")
+    where.add_argument("--in-place", action="store_true", help="replace the files where they are")
     choice = parser.add_mutually_exclusive_group(required=True)
     choice.add_argument("--for", dest="gpu", action="append", metavar="G,G", help="keep what these GPUs would load")
     choice.add_argument("--keep", action="append", metavar="T,T", help="keep these targets")
     parser.add_argument("--keep-ptx", action="store_true", help="also keep all PTX and SPIR-V, for later GPUs")
+    parser.add_argument("--strip", action="store_true", help="also drop debug data and symbols")
+    parser.add_argument("--compress", action="store_true", help="also compress the GPU code that stays")
+    parser.add_argument("--driver", metavar="N", help="the oldest NVIDIA driver that must read what is compressed")
+    parser.add_argument("--allow-empty", action="store_true", help="pass on an input with no GPU code unchanged")
+    parser.add_argument("--local-version", metavar="LABEL", help="add +LABEL to a pruned wheel's version")
     parser.add_argument("--dry-run", action="store_true", help="say what would be saved and lost, and write nothing")
     common.add_format(parser)
     common.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.output is None and not args.dry_run:
-        raise UsageError("say where to write with -o, or use --dry-run")
+    if args.output is None and not (args.dry_run or args.in_place):
+        raise UsageError("say where to write with -o, or use --in-place or --dry-run")
     output = None if args.dry_run else args.output
     result = prune(
         args.path,
@@ -37,6 +50,12 @@ def run(args: argparse.Namespace) -> int:
         gpu=args.gpu,
         keep=args.keep,
         keep_ptx=args.keep_ptx,
+        in_place=args.in_place and not args.dry_run,
+        strip=args.strip,
+        compress=args.compress,
+        driver=args.driver,
+        allow_empty=args.allow_empty,
+        local_version=args.local_version,
         progress=terminal.progress.show,
         **common.reading(args),
     )
@@ -47,14 +66,13 @@ def run(args: argparse.Namespace) -> int:
         formats.write_rows(
             args.format, [formats.Batch(result.rows)], formats.field_names(PrunedLibrary), summary=totals
         )
-    for row in result.rows:
-        if row.in_place:
-            what = (
-                "only the download shrinks"
-                if row.new_bytes == row.old_bytes
-                else "for one section only the download shrinks"
-            )
-            terminal.note(f"{table.short_library_name(structs.asdict(row), [args.path])}: {what} ({row.in_place})")
+    padded = sorted((row for row in result.rows if row.in_place), key=lambda row: -row.new_bytes)
+    for row in padded[:_NOTES]:
+        what = "only" if row.new_bytes == row.old_bytes else "for one section only"
+        name = table.short_library_name(structs.asdict(row), [args.path])
+        terminal.note(f"{name}: {what} the download shrinks ({row.in_place})")
+    if padded[_NOTES:]:
+        terminal.note(f"the same goes for {len(padded) - _NOTES} more; --format json lists them")
     for warning in result.warnings:
         terminal.note(f"warning: {warning}")
     return common.DONE
@@ -69,6 +87,9 @@ def _saving(old: int, new: int) -> str:
 def _show(result: Pruned, path: str) -> None:
     rows = [structs.asdict(row) for row in sorted(result.rows, key=lambda row: row.new_bytes - row.old_bytes)]
     lines = [row | {"library": table.short_library_name(row, [path])} for row in rows]
+    if len(rest := lines[_ROWS:]) > 1:
+        sums = {key: sum(row[key] for row in rows[_ROWS:]) for key in ("old_bytes", "new_bytes")}
+        lines[_ROWS:] = [sums | {"library": f"({len(rest):,} more files)", "kept": ()}]
     columns = [table.size("before", "old_bytes"), table.size("after", "new_bytes")]
     table.write_table(
         lines, [*columns, table.Column("library", "library", elastic=True), table.Column("kept", "kept", " ".join)]

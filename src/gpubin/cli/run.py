@@ -12,6 +12,7 @@ __doc__ = f"{__doc__}\n{launching.NOTES}"
 EXAMPLES = [
     "gpubin run saxpy.wgsl f32:2 x.npy y=inout:y.npy --grid 16 -o results",
     "gpubin run libapp.so --kernel scale x.npy y=out:f32:1024 i32:1024 --grid 4 --block 256 --save h100.npz",
+    "gpubin run libapp.so --kernel scale x.npy y=out:f32:1024 i32:1024 --block 256 --dry-run",
 ]
 
 
@@ -20,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     launching.add_launch(parser)
     parser.add_argument("-o", "--output", metavar="DIR", help="write each output to DIR/NAME.npy")
     parser.add_argument("--save", metavar="FILE", help="write results that `gpubin compare` takes as a side")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only check the arguments against the kernel; this needs no device"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,19 +31,30 @@ def run(args: argparse.Namespace) -> int:
     from gpubin.launch import words
 
     arguments, files = words.parse(args.args)
+    if args.dry_run:
+        if launching.file_of(args.code).endswith(".py"):
+            raise UsageError(f"{args.code}: a function declares no parameter types, so --dry-run has nothing to check")
+        # Whether the arguments fit does not depend on the grid.
+        args.grid = args.grid or (1,)
     kernel = launching.runnable(args.code, args)
-    if args.output is None and args.save is None:
+    has_destination = args.output is not None or args.save is not None
+    if not has_destination and not args.dry_run:
         raise UsageError("say where the results go, with -o DIR or --save FILE")
-    outputs = [each for each in arguments if isinstance(each, launch.Out | launch.InOut)]
-    if not outputs:
+    outputs = [argument for argument in arguments if isinstance(argument, launch.Out | launch.InOut)]
+    if has_destination and not outputs:
         raise UsageError("no argument is an output; mark one as NAME=out:TYPE:SHAPE or NAME=inout:FILE")
-    targets = {os.path.join(args.output, f"{each.name}.npy"): each.array for each in outputs if args.output is not None}
+    targets = {os.path.join(args.output, f"{out.name}.npy"): out.array for out in outputs if args.output is not None}
     paths = [*targets, *([] if args.save is None else [args.save])]
     for path in paths:
         if any(same_file(path, file) for file in [launching.file_of(args.code), *files]):
             raise UsageError(f"{path} is an input, and inputs are never changed")
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         raise UsageError(f"{args.save} would be written twice")
+    if args.dry_run and isinstance(kernel, launch.Launch):
+        origin = launch.dry_run(kernel, arguments)
+        terminal.say(f"The arguments fit {origin.kernel}. Nothing was launched or written.")
+        launching.warn(origin)
+        return common.DONE
     origin = launch.run(kernel, arguments, save=args.save)
 
     import numpy as np

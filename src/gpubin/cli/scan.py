@@ -9,6 +9,7 @@ from gpubin.cli import common, formats, terminal
 from gpubin.errors import UsageError
 from gpubin.fleet.scan import scan
 from gpubin.inventory import paths
+from gpubin.inventory.inputs import STANDARD_INPUT
 from gpubin.inventory.paths import cannot_open
 from gpubin.io.units import counted, format_size
 
@@ -19,7 +20,13 @@ EXAMPLES = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="*", metavar="PATH", help="a file, or a folder whose files are each an input")
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        metavar="PATH",
+        help="a file, a folder whose files are each an input, or - for a pipe",
+    )
+    common.add_pid(parser)
     parser.add_argument(
         "--list", action="append", default=[], metavar="FILE", help="paths, one a line; - is standard input"
     )
@@ -43,14 +50,19 @@ def _listed(name: str) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     # A mistyped argument should stop the run. One stale line among thousands in a list should not.
-    for path in args.paths:
+    named, is_piped = [path for path in args.paths if path != STANDARD_INPUT], STANDARD_INPUT in args.paths
+    for path in named:
         paths.check_input(path)
-    given = [*args.paths, *(path for name in args.list for path in _listed(name))]
-    if not given:
+    if is_piped and STANDARD_INPUT in args.list:
+        raise UsageError("standard input can be an input or a --list, not both")
+    given = [*named, *(path for name in args.list for path in _listed(name))]
+    if not given and not is_piped and args.pid is None:
         raise UsageError("there is nothing to scan; give a PATH, or a --list that names one")
     result = scan(
         given,
         args.output,
+        stream=common.standard_input() if is_piped else None,
+        pid=args.pid,
         gpu=args.gpu,
         driver=args.driver,
         scheduler=args.scheduler,

@@ -4,7 +4,7 @@ import argparse
 
 from msgspec import structs
 
-from gpubin.analysis.size.size import GROUPINGS, SizeRow, size, summed
+from gpubin.analysis.size.size import GROUPINGS, Size, SizeRow, over_budget, size, summed
 from gpubin.cli import common, formats, table, terminal
 from gpubin.inventory.names import demangle
 from gpubin.io.units import format_size
@@ -32,30 +32,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with common.open_inputs(args) as binary:
         result = size(binary, args.by)
-    rows, total = list(result.rows), result.total
-    if args.by == "duplicate" and args.format == "table":
-        rows = [row for row in rows if row.count]
-        total = summed(f"total, of {format_size(total.stored_bytes)} on disk", rows)
-    top = _SCREENFUL if args.top is None and args.format == "table" else args.top
-    if top and len(rows) > top:
-        rows[top:] = [summed(f"({len(rows) - top:,} more)", rows[top:])]
     if args.format == "table":
-        _show(rows, total, result.total.download_bytes, args.by)
+        show(result, args.by, _SCREENFUL if args.top is None else args.top)
     else:
-        fields = formats.field_names(SizeRow)
-        formats.write_rows(args.format, [formats.Batch(rows)], fields, lambda: result.problems, summary=result.total)
+        batches, fields = [formats.Batch(_first(list(result.rows), args.top))], formats.field_names(SizeRow)
+        formats.write_rows(args.format, batches, fields, lambda: result.problems, summary=result.total)
     for warning in result.warnings:
         terminal.note(f"warning: {warning}")
-    download = result.total.download_bytes
-    over = args.max_download is not None and download > args.max_download
-    if over:
-        about = "about " if result.total.download_estimated else ""
-        excess = f"{format_size(download - args.max_download)} over the budget of {format_size(args.max_download)}"
-        terminal.note(f"the download is {about}{format_size(download)}, which is {excess}")
-    return common.finish(result.problems, failed=over)
+    excess = None if args.max_download is None else over_budget(result.total, args.max_download)
+    if excess:
+        terminal.note(excess)
+    return common.finish(result.problems, failed=bool(excess))
 
 
-def _show(rows: list[SizeRow], total: SizeRow, download: int, by: str) -> None:
+def _first(rows: list[SizeRow], top: int | None) -> list[SizeRow]:
+    return [*rows[:top], summed(f"({len(rows) - top:,} more)", rows[top:])] if top and len(rows) > top else rows
+
+
+def show(result: Size, by: str, top: int) -> None:
+    rows, total, download = list(result.rows), result.total, result.total.download_bytes
+    if by == "duplicate":
+        rows = [row for row in rows if row.count]
+        total = summed(f"total, of {format_size(total.stored_bytes)} on disk", rows)
+    rows = _first(rows, top)
     lines = [
         structs.asdict(row)
         | {
@@ -77,7 +76,9 @@ def _show(rows: list[SizeRow], total: SizeRow, download: int, by: str) -> None:
             optional=True,
         ),
         table.Column("target", "target", optional=True),
-        table.Column("wasted on" if by == "duplicate" else by, "name"),
+        table.Column(
+            "wasted on" if by == "duplicate" else by, "name", distinct=by in ("kernel", "duplicate", "template")
+        ),
     ]
     table.write_table(lines, columns)
     if any(row.estimated or row.download_estimated for row in rows):

@@ -5,12 +5,13 @@ import os
 
 from msgspec import structs
 
+from gpubin import registry
 from gpubin.analysis.summary import LibrarySummary, Summary, summary
 from gpubin.cli import common, formats, table, terminal
+from gpubin.inventory.binary import inventory_of
 from gpubin.io.units import counted, format_size
 
 EXAMPLES = ["gpubin torch.whl", "gpubin summary .venv --format json"]
-_VENDORS = {"nvidia": "NVIDIA CUDA", "amd": "AMD ROCm"}
 _LIBRARIES_SHOWN = 6
 _TARGETS_SHOWN = 40
 
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
             batches, fields = [formats.Batch(found.libraries)], formats.field_names(LibrarySummary)
             formats.write_rows(args.format, batches, fields, lambda: found.problems, summary=totals)
         elif found.objects:
-            _show(found, args.paths)
+            _show(found, inventory_of(binary).titles())
         if not found.objects:
             common.explain_empty(binary, "GPU code")
         return common.finish(found.problems)
@@ -47,9 +48,39 @@ def _runs_on(found: Summary) -> str:
     return "; ".join(clauses) or "none of the common GPUs"
 
 
+def _count(of: Summary | LibrarySummary) -> str:
+    return "unknown" if of.kernels is None else f"{'at least ' * bool(of.unreadable_objects)}{of.kernels:,}"
+
+
+def _kernels(found: Summary) -> str:
+    words = _count(found)
+    if found.kernel_names is not None:
+        words += f" over all targets, with {counted(found.kernel_names, 'distinct name')}"
+    if found.unreadable_objects:
+        words += f"; those of {counted(found.unreadable_objects, 'object')} cannot be read"
+    return words
+
+
+def _debug(found: Summary, paths: list[str]) -> str:
+    clauses = []
+    if found.debug_objects:
+        names = [
+            table.short_library_name(structs.asdict(each), paths) for each in found.libraries if each.debug_objects
+        ]
+        more = f" and {counted(len(names) - 1, 'more file')}" if len(names) > 1 else ""
+        place = f" in {names[0]}{more}" if len(found.libraries) > 1 else ""
+        clauses.append(f"warning: debug build (-G or -g) of {counted(found.debug_objects, 'object')}{place}")
+    if found.lineinfo_objects:
+        clauses.append(f"line tables in {counted(found.lineinfo_objects, 'object')}")
+    return "; ".join([*clauses, "see `gpubin list --build`"])
+
+
 def _show(found: Summary, paths: list[str]) -> None:
     title = os.path.basename(os.path.normpath(paths[0])) if len(paths) == 1 else f"{len(paths)} inputs"
-    vendors = " and ".join(_VENDORS[vendor] for vendor in found.vendors) or "GPU"
+    vendors = (
+        " and ".join(f"{vendor.title} {vendor.platform}" for vendor in registry.VENDORS if vendor.name in found.vendors)
+        or "GPU"
+    )
     terminal.say_wrapped(f"{title}: {vendors} code in {counted(len(found.libraries), 'file')}", style="bold")
 
     hidden = len(found.targets) - _TARGETS_SHOWN
@@ -63,7 +94,7 @@ def _show(found: Summary, paths: list[str]) -> None:
     for label, value in (
         ("Targets", targets or "unknown"),
         ("Runs on", _runs_on(found)),
-        ("Kernels", f"{found.kernels:,} over all targets, with {counted(found.kernel_names, 'distinct name')}"),
+        ("Kernels", _kernels(found)),
         ("Objects", objects),
         (
             "GPU code",
@@ -71,13 +102,21 @@ def _show(found: Summary, paths: list[str]) -> None:
         ),
     ):
         terminal.say_wrapped(value, f"  {label:<10}")
+    if found.debug_objects or found.lineinfo_objects:
+        terminal.say_wrapped(_debug(found, paths), f"  {'Debug':<10}")
 
     if len(found.libraries) > 1 or found.libraries[0].member:
         terminal.say()
-        rows = [structs.asdict(library) for library in found.libraries[:_LIBRARIES_SHOWN]]
+        rows = [
+            structs.asdict(library) | {"kernels": _count(library)} for library in found.libraries[:_LIBRARIES_SHOWN]
+        ]
         for row in rows:
             row["library"] = table.short_library_name(row, paths)
-        columns = [table.size("GPU code", "gpu_bytes"), table.size("of", "bytes"), table.number("kernels", "kernels")]
+        columns = [
+            table.size("GPU code", "gpu_bytes"),
+            table.size("of", "bytes"),
+            table.Column("kernels", "kernels", right=True),
+        ]
         table.write_table(rows, [*columns, table.Column("largest", "library", elastic=True)])
         if rest := found.libraries[_LIBRARIES_SHOWN:]:
             terminal.say(

@@ -1,16 +1,22 @@
-"""Tables for people. They stream: the first rows set the column widths."""
+"""Tables for people. They stream in batches: the first sets the column widths, and later ones may widen them.
+
+A batch is laid out a column at a time, which saves a second on a table of 150,000 rows.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from gpubin.cli import terminal
+from gpubin.cli.abbreviate import abbreviated
 from gpubin.io.units import format_size
 
 Row = Mapping[str, Any]
 _SAMPLE = 400
 _NARROWEST = 16
+# With less room than this, a name goes on a line of its own.
+_NARROWEST_NAME = 28
 
 
 class Column(NamedTuple):
@@ -22,10 +28,13 @@ class Column(NamedTuple):
     """Left out when no row has a value for it."""
     elastic: bool = False
     """Gives way when the terminal is narrow. The last column always does."""
+    distinct: bool = False
+    """For a last column of long names: where they are cut, what differs between them is kept."""
 
-    def cell(self, row: Row) -> str:
-        value = row.get(self.field)
-        return "-" if value is None else terminal.printable(self.show(value))
+    def cells(self, rows: Iterable[Row]) -> list[str]:
+        field, show = self.field, self.show
+        texts = ["-" if (value := row.get(field)) is None else show(value) for row in rows]
+        return texts if "".join(texts).isprintable() else list(map(terminal.printable, texts))
 
 
 def number(title: str, field: str, *, optional: bool = False) -> Column:
@@ -56,45 +65,73 @@ def write_table(
     details: Callable[[Row], Iterable[str]] | None = None,
 ) -> None:
     """`heading` starts a new block whenever its result changes. `details` gives lines to print under a row."""
-    rows = iter(rows)
-    sample = list(islice(rows, _SAMPLE))
-    if not sample:
-        return
-    if len(sample) < _SAMPLE:
-        # Only now is it certain that no later row has a value.
-        columns = [each for each in columns if not each.optional or any(r.get(each.field) is not None for r in sample)]
-    widths = [max(len(each.title), *(terminal.cells(each.cell(row)) for row in sample)) for each in columns]
-    room = terminal.width()
+    rows, room = iter(rows), terminal.width()
+    shown: list[Column] = []
+    widths: list[int] = []
+    current, earlier = None, list[str]()
+    started = False
+    while sample := list(islice(rows, _SAMPLE)):
+        # An optional column joins when its first value comes, and the titles are then printed again.
+        needed = [each for each in columns if each in shown or _is_needed(each, sample)]
+        cells = [each.cells(sample) for each in needed]
+        if needed != shown:
+            shown, widths, current = needed, _first_widths(needed, cells, room), None
+        widths = [
+            width if column.elastic and room is not None else max(width, _widest(texts))
+            for column, texts, width in zip(shown, cells, widths, strict=True)
+        ]
+        below = False
+        if room is not None and shown[-1].distinct:
+            left = room - sum(widths[:-1]) - 2 * len(widths[:-1])
+            below = left < min(_NARROWEST_NAME, widths[-1])
+            names = abbreviated([*earlier, *cells[-1]], room - 4 if below else left)
+            earlier, cells[-1] = cells[-1], [names[each] for each in cells[-1]]
+        titled = [[column.title, *texts] for column, texts in zip(shown, cells, strict=True)]
+        titles, *body = _lines(shown[:-1] if below else shown, titled, widths, room)
+        lines: list[str] = []
+        for row, line, last in zip(sample, body, cells[-1], strict=True):
+            title = heading(row) if heading else ""
+            if title != current:
+                if title:
+                    cut = terminal.cut(terminal.printable(title), room, keep_end=True)
+                    lines += [*([""] if started else []), terminal.styled(cut, "bold")]
+                lines.append(terminal.styled(titles, "dim"))
+                current, started = title, True
+            lines.append(line)
+            extras = [*([f"    {last}"] if below else []), *(details(row) if details else ())]
+            lines += [terminal.cut(terminal.printable(extra), room) for extra in extras]
+        terminal.write("\n".join([*lines, ""]))
+
+
+def _is_needed(column: Column, rows: Sequence[Row]) -> bool:
+    return not column.optional or any(row.get(column.field) is not None for row in rows)
+
+
+def _widest(texts: Sequence[str]) -> int:
+    return max(map(len if all(map(str.isascii, texts)) else terminal.cells, texts))
+
+
+def _first_widths(columns: Sequence[Column], cells: Sequence[Sequence[str]], room: int | None) -> list[int]:
+    widths = [_widest([column.title, *texts]) for column, texts in zip(columns, cells, strict=True)]
     for index, column in enumerate(columns):
         if column.elastic and room is not None:
             widths[index] = max(
                 min(widths[index], room - sum(widths) + widths[index] - 2 * len(widths) + 2), _NARROWEST
             )
+    return widths
 
-    def line(cells: Iterable[str]) -> str:
-        padded = []
-        for index, (column, cell) in enumerate(zip(columns, cells, strict=True)):
-            if column.elastic and room is not None:
-                cell = terminal.cut(cell, widths[index], keep_end=column.field in ("file", "library", "path"))
-            length = terminal.cells(cell)
-            widths[index] = max(widths[index], length)
-            gap = " " * (widths[index] - length) if column.right or index + 1 < len(columns) else ""
-            padded.append(gap + cell if column.right else cell + gap)
-        return terminal.cut("  ".join(padded).rstrip(), room)
 
-    lines: list[str] = []
-    current = None
-    for row in chain(sample, rows):
-        title = heading(row) if heading else ""
-        if title != current:
-            if title:
-                shown = terminal.cut(terminal.printable(title), room, keep_end=True)
-                lines += [*([] if current is None else [""]), terminal.styled(shown, "bold")]
-            lines.append(terminal.styled(line(each.title for each in columns), "dim"))
-            current = title
-        lines.append(line(each.cell(row) for each in columns))
-        lines += [terminal.cut(terminal.printable(extra), room) for extra in (details(row) if details else ())]
-        if len(lines) >= 200:
-            terminal.write("\n".join([*lines, ""]))
-            lines.clear()
-    terminal.write("\n".join([*lines, ""]))
+def _padded(texts: Sequence[str], width: int, *, right: bool) -> list[str]:
+    justify = str.rjust if right else str.ljust
+    return [justify(text, width if text.isascii() else width + len(text) - terminal.cells(text)) for text in texts]
+
+
+def _lines(columns: Sequence[Column], cells: Sequence[list[str]], widths: list[int], room: int | None) -> list[str]:
+    padded = []
+    for index, (column, texts, width) in enumerate(zip(columns, cells, widths, strict=False), 1):
+        if column.elastic and room is not None:
+            texts = [terminal.cut(text, width, keep_end=column.field in ("file", "library", "path")) for text in texts]
+        padded.append(_padded(texts, width, right=column.right) if column.right or index < len(columns) else texts)
+    lines = ["  ".join(texts).rstrip() for texts in zip(*padded, strict=True)]
+    # Numbers are never cut off: with the name on a line of its own, the terminal wraps what is still too wide.
+    return lines if room is None or len(columns) < len(cells) else [terminal.cut(line, room) for line in lines]

@@ -1,10 +1,13 @@
 """Standard output and standard error. Text from an input passes through `printable` before it reaches either."""
 
+import contextlib
+import io
 import os
 import re
 import sys
 import time
 import unicodedata
+from collections.abc import Callable
 
 from gpubin.errors import OutputError, cause
 
@@ -94,6 +97,14 @@ def write(data: bytes | bytearray | str) -> None:
     except OSError as error:
         abandon_output()
         raise OutputError(f"standard output: cannot write: {cause(error)}") from None
+
+
+def captured(show: Callable[[], object]) -> str:
+    """What `show` writes, without colour, for a place other than the terminal."""
+    output = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
+    with contextlib.redirect_stdout(output):
+        show()
+    return output.buffer.getvalue().decode()
 
 
 def abandon_output() -> None:

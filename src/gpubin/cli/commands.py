@@ -1,0 +1,58 @@
+"""The table of commands. Each is the module of its name in this package."""
+
+import argparse
+import importlib
+from functools import partial
+from types import ModuleType
+
+GROUPS = {
+    "Will it load?": {
+        "check": "will it load on this GPU, and with which driver?",
+        "gpus": "the GPUs known by name",
+    },
+    "Change a package": {
+        "prune": "make it smaller, for some GPUs only",
+        "precompile": "add machine code for a GPU, compiled from the PTX",
+    },
+    "Look inside": {
+        "summary": "what GPU code is here, in a few lines (the default)",
+        "list": "one row per code object",
+        "kernels": "one row per kernel, with its resources",
+        "show": "one kernel in full, with its disassembly",
+        "size": "where the bytes go",
+        "report": "write one self-contained HTML page",
+        "extract": "write the decoded code objects to a folder",
+        "scan": "write Parquet tables for many packages",
+    },
+    "Guard a release": {
+        "gate": "check, size and diff as one verdict, set in pyproject.toml",
+        "snapshot": "write a baseline for diff",
+        "diff": "what changed between two builds",
+    },
+    "Build and run kernels": {
+        "build": "compile a source into one code object per architecture",
+        "cache": "show or clear the build cache",
+        "manifest": "pin replacement kernels to the PTX that they replace",
+        "run": "launch a kernel on .npy arrays",
+        "compare": "run two kernels on the same inputs, and compare the results",
+    },
+    "Set up": {"completion": "print the script for completion in a shell"},
+}
+COMMANDS = {name: meaning for group in GROUPS.values() for name, meaning in group.items()}
+
+
+def load(name: str) -> tuple[ModuleType, argparse.ArgumentParser]:
+    from gpubin.cli import terminal
+
+    command = importlib.import_module(f"gpubin.cli.{name}")
+    parser = argparse.ArgumentParser(
+        prog=f"gpubin {name}",
+        description=command.__doc__,
+        epilog="example:\n" + "".join(f"  {line}\n" for line in command.EXAMPLES),
+        # Left to find the width itself, argparse imports three compression libraries for every command.
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=(terminal.width() or 80) - 2),
+        # An abbreviation that works today would stop a later release from adding a flag.
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    return command, parser

@@ -1,0 +1,182 @@
+"""Judge a release by [tool.gpubin] in pyproject.toml, or by gpubin.toml: will it load, does it fit, did it regress?
+
+The keys are paths, gpus, driver, cuda, rocm, require, strict, verify, expect, ignore, max-download, baseline and
+fail-on. Each wheel is read once, and judged on its own.
+"""
+
+import argparse
+import re
+from collections.abc import Hashable, Iterator
+from itertools import groupby
+
+from msgspec import structs
+
+from gpubin.analysis.check.check import Check
+from gpubin.analysis.diff.diff import Diff
+from gpubin.analysis.gate.gate import Gate, GateRow, gate
+from gpubin.analysis.size.size import Size
+from gpubin.cli import common, diff, formats, github, size, stories, terminal
+from gpubin.errors import GpubinError
+from gpubin.inventory.inputs import STANDARD_INPUT
+from gpubin.io.units import counted
+
+EXAMPLES = ["gpubin gate", "gpubin gate --update", "gpubin gate wheelhouse/*.whl --format github"]
+_STATUS = {"pass": common.DONE, "fail": common.NO, "unknown": common.INCOMPLETE}
+_STYLES = {"pass": "green", "fail": "red", "unknown": "yellow"}
+_ROWS_SHOWN, _LONGEST_NAME = 5, 60
+_FIELDS = ("file", "test", "verdict", "reason")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="what to judge, instead of the key `paths`")
+    parser.add_argument("--config", metavar="FILE", help="default: the nearest gpubin.toml or pyproject.toml")
+    parser.add_argument("--update", action="store_true", help="write the baseline from this build")
+    parser.add_argument("--all", action="store_true", help="explain every test in full, also those that pass")
+    parser.add_argument(
+        "--format", choices=("table", "github", "markdown", "json"), default="table", help="default: table"
+    )
+    common.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        paths = [common.standard_input() if path == STANDARD_INPUT else path for path in dict.fromkeys(args.paths)]
+        result = gate(
+            paths, config=args.config, update=args.update, progress=terminal.progress.show, **common.reading(args)
+        )
+    except GpubinError as error:
+        if args.format == "github":
+            _tell_github_of(error)
+        raise
+    if args.format == "json":
+        _write_json(result)
+    elif args.format == "markdown":
+        _write_markdown(result, args.all)
+    elif args.format == "github":
+        _tell_github(result, args.all)
+    else:
+        _show(result, args.all)
+    # The runner obeys commands on standard error too, and its log has the first problem of each input already.
+    if args.format != "github":
+        common.finish(result.problems)
+    return _STATUS[result.verdict]
+
+
+def _headline(result: Gate) -> str:
+    def tests(verdict: str) -> str:
+        return ", ".join(dict.fromkeys(row.test for row in result.rows if row.verdict == verdict))
+
+    failed, unknown = tests("fail"), tests("unknown")
+    if failed:
+        text = f"Gate failed: {failed}" + (f"; cannot judge: {unknown}" if unknown else "")
+    else:
+        text = f"Gate cannot judge: {unknown}" if unknown else "Gate passed"
+    if len(files := {row.file for row in result.rows}) > 1:
+        troubled = {row.file for row in result.rows if row.verdict != "pass"}
+        text += f", in {len(troubled)} of {len(files)} inputs" if troubled else f" on {len(files)} inputs"
+    return text + (f", with {counted(len(result.warnings), 'warning')}" if result.warnings else "")
+
+
+def _explained(result: Gate, everything: bool) -> Iterator[tuple[GateRow, list[str]]]:
+    """Wheels for several Pythons fail alike, so each explanation comes once, with the files that it is for."""
+    alike: dict[Hashable, list[GateRow]] = {}
+    for row in result.rows:
+        is_told = row.test == "expect" and row.verdict != "fail"
+        if row.detail is not None and not is_told and (everything or row.verdict != "pass"):
+            alike.setdefault((row.test, row.file if everything else _cause(row)), []).append(row)
+    return ((rows[0], [row.file for row in rows]) for rows in alike.values())
+
+
+def _cause(row: GateRow) -> Hashable:
+    detail = row.detail
+    if isinstance(detail, Diff):
+        changes = ((each.change, each.target, each.name) for each in detail.rows if each.regressions or each.undecided)
+        return detail.failed, detail.undecided, frozenset(changes)
+    if isinstance(detail, Check) and row.test == "expect":
+        return frozenset(each.reason for each in detail.unmet)
+    return frozenset((each.gpu, each.reason) for each in detail.rows) if isinstance(detail, Check) else None
+
+
+def _explain(row: GateRow, everything: bool) -> None:
+    """As the command behind the test would."""
+    detail = row.detail
+    if isinstance(detail, Diff):
+        diff.show(detail, "table", 0 if everything else _ROWS_SHOWN, "--all", None if everything else _LONGEST_NAME)
+        if row.verdict != "pass" and not detail.problems:
+            terminal.say("To accept this build, run `gpubin gate --update` and commit the baseline.", "dim")
+    elif isinstance(detail, Size):
+        size.show(detail, "target", 0 if everything else _ROWS_SHOWN)
+    elif isinstance(detail, Check) and row.test == "expect":
+        stories.list_unmet(detail.unmet, [row.file], everything)
+    elif detail is not None:
+        stories.show(detail, [row.file], expected=None, everything=everything)
+
+
+def _title(row: GateRow, files: list[str]) -> str:
+    return f"{row.test}: {files[0]}" + (f", and likewise {counted(len(files) - 1, 'other')}" if files[1:] else "")
+
+
+def _show(result: Gate, everything: bool) -> None:
+    terminal.say_wrapped(_headline(result), style=_STYLES[result.verdict])
+    for file, rows in groupby(result.rows, lambda row: row.file):
+        terminal.say()
+        terminal.say(file, "bold")
+        for row in rows:
+            style = None if row.verdict == "pass" else _STYLES[row.verdict]
+            terminal.say_wrapped(row.reason, f"  {row.verdict:<9}{row.test:<10}", style)
+    if result.warnings:
+        terminal.say()
+    for warning in result.warnings:
+        terminal.say_wrapped(warning, "Warning: ", "yellow")
+    for row, files in _explained(result, everything):
+        terminal.say()
+        terminal.say(f"== {_title(row, files)}", "bold")
+        _explain(row, everything)
+
+
+def _explanation(row: GateRow, everything: bool) -> str:
+    return terminal.captured(lambda: _explain(row, everything))
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}text\n{text}{fence}\n"
+
+
+def _write_markdown(result: Gate, everything: bool) -> None:
+    terminal.write(f"### {formats.markdown_text(_headline(result))}\n\n".encode())
+    formats.write_markdown([formats.Batch(result.rows)], _FIELDS)
+    for warning in result.warnings:
+        terminal.write(f"\n**Warning:** {formats.markdown_text(warning)}\n".encode())
+    for row, files in _explained(result, everything):
+        title = formats.markdown_text(_title(row, files))
+        terminal.write(f"\n#### {title}\n\n{_fenced(_explanation(row, everything))}".encode())
+
+
+def _write_json(result: Gate) -> None:
+    def without_problems(row: GateRow) -> dict[str, object] | None:
+        """A problem has other fields in JSON than its record has, and is listed once for the whole."""
+        if row.detail is None:
+            return None
+        return {key: value for key, value in structs.asdict(row.detail).items() if key != "problems"}
+
+    rows = [structs.asdict(row) | {"detail": without_problems(row)} for row in result.rows]
+    summary = {name: getattr(result, name) for name in ("verdict", "warnings", "config", "updated")}
+    formats.write_json([formats.Batch(rows)], lambda: result.problems, summary)
+
+
+def _tell_github(result: Gate, everything: bool) -> None:
+    github.log(terminal.captured(lambda: _show(result, everything)))
+    for row in (row for row in result.rows if row.verdict != "pass"):
+        title = f"gpubin gate: {row.test} failed" if row.verdict == "fail" else f"gpubin gate: cannot judge {row.test}"
+        lines = [f"{row.file}: {row.reason}", *_explanation(row, everything=False).splitlines()]
+        github.annotate("error", title, lines, result.config)
+    for warning in result.warnings:
+        github.annotate("warning", "gpubin gate", [warning], result.config)
+    github.add_to_summary(terminal.captured(lambda: _write_markdown(result, everything)))
+
+
+def _tell_github_of(error: GpubinError) -> None:
+    lines = [str(error), *getattr(error, "__notes__", ())]
+    github.annotate("error", "gpubin gate: cannot run", lines)
+    github.add_to_summary("### Gate cannot run\n\n" + "".join(f"- {formats.markdown_text(line)}\n" for line in lines))

@@ -1,0 +1,80 @@
+"""Add machine code for some GPUs to a library, by compiling its PTX ahead of time with ptxas.
+
+No driver has been shown a precompiled file. A vendor's licence may restrict modified copies.
+"""
+
+import argparse
+
+from msgspec import structs
+
+from gpubin.cli import common, formats, terminal
+from gpubin.errors import UsageError
+from gpubin.io.units import counted, format_size
+from gpubin.rewrite.precompile import Precompiled, PrecompiledModule, describe, precompile
+
+EXAMPLES = [
+    "gpubin precompile libfoo.so --for rtx5090 -o out.so",
+    "gpubin precompile /opt/venv --for h100 --driver 535 --in-place",
+    "gpubin precompile faiss.whl --for a100 --dry-run",
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a library, executable, object, package, archive or folder")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-o", "--output", metavar="OUT", help="the copy, or a folder to put it in")
+    where.add_argument("--in-place", action="store_true", help="replace the files where they are")
+    parser.add_argument("--for", dest="gpu", action="append", required=True, metavar="G,G", help="the GPUs")
+    parser.add_argument("--driver", metavar="N", help="the oldest NVIDIA driver that must load the added code")
+    parser.add_argument("--ptxas", metavar="PATH", help="default: the oldest one installed that will do")
+    parser.add_argument("--cache-dir", metavar="DIR", help="the build cache (default: as for build)")
+    parser.add_argument("--dry-run", action="store_true", help="say how much there is to compile, and write nothing")
+    common.add_format(parser)
+    common.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.output is None and not (args.dry_run or args.in_place):
+        raise UsageError("say where to write with -o, or use --in-place or --dry-run")
+    result = precompile(
+        args.path,
+        None if args.dry_run else args.output,
+        gpu=args.gpu,
+        in_place=args.in_place and not args.dry_run,
+        driver=args.driver,
+        ptxas=args.ptxas,
+        cache_dir=args.cache_dir,
+        progress=terminal.progress.show,
+        **common.reading(args),
+    )
+    if args.format == "table":
+        _show(result, args.in_place)
+    else:
+        totals = {key: value for key, value in structs.asdict(result).items() if key != "rows"}
+        names = formats.field_names(PrecompiledModule)
+        formats.write_rows(args.format, [formats.Batch(result.rows)], names, summary=totals)
+    for line in describe(result.left):
+        terminal.note(f"still not native: {line}")
+    for warning in result.warnings:
+        terminal.note(f"warning: {warning}")
+    return common.DONE
+
+
+def _show(result: Precompiled, in_place: bool) -> None:
+    groups: dict[tuple[str, str], list[PrecompiledModule]] = {}
+    for row in result.rows:
+        groups.setdefault((row.target, row.compiler), []).append(row)
+    lines = []
+    for (target, compiler), rows in groups.items():
+        amount = f"{counted(len(rows), 'module')}, {format_size(sum(row.source_bytes for row in rows))} of PTX"
+        cached = f", {hits:,} from the cache" if (hits := sum(bool(row.cached) for row in rows)) else ""
+        lines.append(("Added" if result.path else "To compile", f"{target} for {amount}{cached}"))
+        lines.append(("With", f"{compiler}, whose code needs driver {rows[0].min_driver} or newer"))
+    if not result.rows:
+        terminal.say("There is nothing to add: the machine code is already there.")
+    elif result.old_bytes is not None and result.new_bytes is not None:
+        lines.append(("On disk", f"{format_size(result.old_bytes)} -> {format_size(result.new_bytes)}"))
+    if result.rows or not in_place:
+        lines.append(("Wrote", result.path or "nothing (dry run)"))
+    for label, text in lines:
+        terminal.say_wrapped(text, f"{label:<12}")

@@ -1,0 +1,150 @@
+"""The answer of `check`, for people: a line for each GPU, then only what is wrong, each story told once."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import structs
+
+from gpubin.analysis.check.check import Check
+from gpubin.analysis.check.expecting import Unmet
+from gpubin.analysis.check.explaining import DRIVER_ONLY, RESTS_ON_SEARCH
+from gpubin.analysis.check.extras import FOR_NEWER_GPUS
+from gpubin.analysis.check.precompiling import words_and_command
+from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.telling import Story, details, headline, is_worth_telling, stake, stories_of
+from gpubin.cli import table, terminal
+from gpubin.io.units import counted, listed
+
+_STYLES = {"native": "green", "jit": "cyan", "partial": "yellow", "none": "red", "unknown": "yellow"}
+_STORIES_SHOWN, _PACKAGES_SHOWN, _GPUS_EXPLAINED = 4, 5, 3
+
+
+def name_of(row: Verdict | Unmet, paths: Sequence[str]) -> str:
+    """Without the input's name, and without the way down to an environment's packages."""
+    name = table.short_library_name(structs.asdict(row), paths)
+    return name.rpartition(f"-packages{os.sep}")[2] or name
+
+
+def show(result: Check, paths: Sequence[str], *, expected: Sequence[str] | None, everything: bool) -> None:
+    for whole in result.gpus:
+        own = [row for row in result.rows if (row.gpu, row.gpu_target) == (whole.gpu, whole.gpu_target)]
+        terminal.say_wrapped(headline(whole, [row for row in own if row.decides]), style=_STYLES[whole.verdict])
+    if expected:
+        _show_unmet(result.unmet, " ".join(expected), paths, everything)
+
+    failures = set(result.failures)
+    stories = stories_of(row for row in result.rows if row.decides and (row in failures or is_worth_telling(row)))
+    told = stories if everything else stories[:_STORIES_SHOWN]
+    for story in told:
+        _tell(story, paths, everything)
+    if untold := [rows[0] for story in stories[len(told) :] for rows in story]:
+        names = listed([os.path.basename(name_of(row, paths)) for row in untold], 3)
+        terminal.say()
+        terminal.say_wrapped(f"Other trouble, which --all shows: {names}")
+    if everything:
+        _list_all(result, paths)
+    if closing := list(_closing(result, stories)):
+        terminal.say()
+        for line in closing:
+            terminal.say_wrapped(line, style="dim")
+
+
+def _tell(story: Story, paths: Sequence[str], everything: bool) -> None:
+    # The package with the most at stake leads: that is the one to replace, and the others often come with it.
+    by_package: dict[object, Story] = {}
+    for rows in sorted(story, key=stake):
+        by_package.setdefault(rows[0].package or (rows[0].file, rows[0].member), []).append(rows)
+    groups = list(by_package.values())
+    lead = groups[0][0]
+    terminal.say()
+    terminal.say_wrapped(f"On {', '.join(row.gpu for row in lead)}:", style="bold")
+    _name(groups[0], paths, everything)
+    for label, values in details(lead if everything else lead[:_GPUS_EXPLAINED]).items():
+        for place, value in enumerate(dict.fromkeys(filter(None, values))):
+            terminal.say_wrapped(value, f"{'':11}{'' if place else label + ':':<9}")
+        if label == "to run":
+            _offer([row for rows in groups[0] for row in rows], everything)
+    shown = groups if everything else groups[:_PACKAGES_SHOWN]
+    for group in shown[1:]:
+        _name(group, paths, everything)
+    if hidden := sum(map(len, groups[len(shown) :])):
+        terminal.say(f"{'':11}and {counted(hidden, 'more library', 'more libraries')}, which --all shows")
+
+
+def _offer(rows: list[Verdict], everything: bool) -> None:
+    """Each command keeps to one line, however long, so that it can be pasted."""
+    commands = list(dict.fromkeys(filter(None, (words_and_command(row)[1] for row in rows))))
+    shown = commands if everything else commands[:_GPUS_EXPLAINED]
+    for command in shown:
+        terminal.say(f"{'':20}{command}")
+    if hidden := len(commands) - len(shown):
+        terminal.say(f"{'':20}and {counted(hidden, 'more command')}, which --all shows")
+
+
+def _name(group: Story, paths: Sequence[str], everything: bool) -> None:
+    first, *others = (rows[0] for rows in group)
+    names = [name_of(first, paths), *(os.path.basename(name_of(row, paths)) for row in others)]
+    text = listed(names, len(names) if everything else 2) + (f"  (from {first.package})" if first.package else "")
+    terminal.say_wrapped(text, f"  {first.verdict:<9}")
+
+
+def _show_unmet(unmet: Sequence[Unmet], expected: str, paths: Sequence[str], everything: bool) -> None:
+    verdict = (
+        f"not met by {counted(len(unmet), 'library', 'libraries')}" if unmet else "met by every container with kernels"
+    )
+    terminal.say_wrapped(f"expected {expected}: {verdict}", style="red" if unmet else "green")
+    list_unmet(unmet, paths, everything)
+
+
+def list_unmet(unmet: Sequence[Unmet], paths: Sequence[str], everything: bool) -> None:
+    shown = unmet if everything else unmet[:_PACKAGES_SHOWN]
+    for library in shown:
+        terminal.say_wrapped(f"{name_of(library, paths)}: {library.reason}", "  ")
+    if len(shown) < len(unmet):
+        terminal.say(f"  and {len(unmet) - len(shown):,} more, which --all shows")
+
+
+def _list_all(result: Check, paths: Sequence[str]) -> None:
+    lines = [
+        structs.asdict(row) | {"library": name_of(row, paths) + ("" if row.decides else " (does not count)")}
+        for row in result.rows
+    ]
+    columns = [
+        table.Column("GPU", "gpu"),
+        table.Column("verdict", "verdict"),
+        table.Column("uses", "uses", " ".join),
+        table.Column("driver", "min_driver", optional=True),
+        table.number("variants", "variants"),
+        table.Column("library", "library", elastic=True),
+    ]
+    terminal.say()
+    table.write_table(lines, columns)
+
+
+def _closing(result: Check, stories: list[Story]) -> Iterator[str]:
+    def libraries(rows: Iterable[Verdict]) -> set[tuple[str, str | None]]:
+        return {(row.file, row.member) for row in rows}
+
+    deciding = [row for row in result.rows if row.decides]
+    if fine := libraries(deciding) - libraries(rows[0] for story in stories for rows in story):
+        other = "other " if stories else ""
+        yield f"{counted(len(fine), f'{other}library is', f'{other}libraries are')} fine."
+    set_aside = {whole.gpu: sum(row.variants for row in deciding if row.gpu == whole.gpu) for whole in result.gpus}
+    if counts := [f"{count:,} on {gpu}" for gpu, count in set_aside.items() if count]:
+        yield f"Containers set aside as run-time variants for other GPUs: {', '.join(counts)}. --strict counts them."
+    if any(RESTS_ON_SEARCH in row.reason for row in deciding):
+        count = len(libraries(row for row in deciding if RESTS_ON_SEARCH in row.reason))
+        yield f"For {counted(count, 'library', 'libraries')} the verdict rests on code found by search."
+    extras = [row for row in result.rows if FOR_NEWER_GPUS in row.reason]
+    if extras:
+        names = listed(list(dict.fromkeys(os.path.basename(row.member or row.file) for row in extras)), 3)
+        gpus = ", ".join(dict.fromkeys(row.gpu for row in extras))
+        yield f"Will not load on {gpus}, and set aside as extras for newer GPUs: {names}. --strict counts them."
+    skipped = list(result.not_judged)
+    if passed_over := libraries(result.rows) - libraries(deciding) - libraries(extras):
+        skipped.insert(0, counted(len(passed_over), "alternative build or cache", "alternative builds or caches"))
+    unjudged = (row for row in deciding if row.searched and DRIVER_ONLY not in row.reason)
+    if searched := libraries(row for row in unjudged if RESTS_ON_SEARCH not in row.reason):
+        skipped.append(f"code found by search in {counted(len(searched), 'library', 'libraries')}")
+    if skipped:
+        yield f"Not counted: {'; '.join(skipped)}."
