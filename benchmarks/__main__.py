@@ -54,7 +54,7 @@ def main():
                 for row in run(args.runs, Path(scratch)):
                     print(row, flush=True)
                     status = max(status, int(not row.met))
-            except (pytest.skip.Exception, pytest.fail.Exception) as missing:  # how tests.tools reports a missing tool
+            except (pytest.skip.Exception, pytest.fail.Exception) as missing:  # how the tests report a missing tool
                 print(f"{name} did not run: {missing}", file=sys.stderr)
                 status = 2
     return status

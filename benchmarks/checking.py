@@ -1,6 +1,6 @@
-"""`check` on a large published library."""
+"""`check` on a large published library, and on a whole environment."""
 
-from benchmarks.timing import GPUBIN, Row, in_turn
+from benchmarks.timing import GPUBIN, Row, faster, first_release, in_turn, speedup
 from tests.support import corpus, tools
 
 GPUS = "T4,A100,H100,B200,RTX5090,V100"
@@ -17,10 +17,17 @@ def torch_check(runs, scratch):
         "`cuobjdump -lelf`",
         f"{ours.seconds * 1000:.0f} ms",
         f"{theirs.seconds:.2f} s",
-        f"{theirs.seconds / ours.seconds:.1f}x faster",
+        speedup(ours, theirs),
         "under 1 s",
         ours.seconds < 1,
     )
 
 
-BENCHMARKS = {"torch-check": torch_check}
+def environment_check(runs, scratch):
+    words = ["check", corpus.torch_environment(), "--gpu", "h100"]
+    # The first release fails this environment, which works.
+    costs = in_turn(runs, [GPUBIN, *words], ["sh", "-c", EXPECT_NO, "sh", *first_release(scratch), *words])
+    yield faster("`check --gpu h100`, the torch environment", "the first release", *costs, 3)
+
+
+BENCHMARKS = {"torch-check": torch_check, "environment-check": environment_check}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
-from benchmarks.timing import GPUBIN, faster, in_turn, memory_within, overhead, smaller, time_within
+from benchmarks.timing import GPUBIN, faster, first_release, in_turn, memory_within, smaller, time_within
 from tests.support import corpus, tools
 from tests.support.oracles import llvm
 from tests.support.oracles.sections import section_bytes
@@ -64,16 +64,21 @@ def torch_kernels(runs, scratch):
     path = corpus.unpack("torch")
     with path.open("rb") as file:
         section = ELFFile(file).get_section_by_name(".nv_fatbin")
-    ours, theirs, floor = in_turn(
+    command = kernels(path, pinned_rows("torch"))
+    one_job, ours, table, theirs, floor = in_turn(
         runs,
-        kernels(path, pinned_rows("torch")),
+        [*command, "--jobs=1"],
+        [*command, "--jobs=2"],
+        [GPUBIN, "kernels", path, "--jobs=2"],
         [tools.cuobjdump(), "-res-usage", path],
         [sys.executable, HERE / "_decompress.py", path, section["sh_offset"], section["sh_size"]],
     )
     work = f"`kernels`, {path.name}"
-    yield faster(work, RES_USAGE, ours, theirs, 3)
-    yield smaller(work, RES_USAGE, ours, theirs, 8)
+    yield faster(work, "gpubin with one job", ours, one_job, 1.7)
+    yield faster(work, RES_USAGE, ours, theirs, 5)
+    yield smaller(work, RES_USAGE, ours, theirs, 15)
     yield time_within(work, "bare decompression on two threads", ours, floor, 1.6)
+    yield faster(f"{work}, as a table with demangled names", RES_USAGE, table, theirs, 5)
 
 
 def cusparse_kernels(runs, scratch):
@@ -81,8 +86,8 @@ def cusparse_kernels(runs, scratch):
     # No pinned count applies: gpubin also lists PTX entries and what its search finds.
     command = kernels(path)
     ours, cubins, theirs = in_turn(runs, command, [*command, "--kind=cubin"], [tools.cuobjdump(), "-res-usage", path])
-    yield faster(f"`kernels`, {path.name}", RES_USAGE, ours, theirs, 1.5)
-    yield faster(f"`kernels --kind cubin`, {path.name}", RES_USAGE, cubins, theirs, 1.5)
+    yield faster(f"`kernels`, {path.name}", RES_USAGE, ours, theirs, 1.6)
+    yield faster(f"`kernels --kind cubin`, {path.name}", RES_USAGE, cubins, theirs, 1.6)
 
 
 def torch_list(runs, scratch):
@@ -114,10 +119,24 @@ def torch_summary(runs, scratch):
     yield faster("summary, the torch wheel", f"`unzip`, then {RES_USAGE} on each library", *costs, 4)
 
 
+def torch_name(runs, scratch):
+    wheel = corpus.fetch("torch")
+    libraries = [f"torch/lib/libtorch_{name}.so" for name in ("cuda", "cuda_linalg", "nvshmem")]
+    codecs = ("zlib", "zlib-ng")
+    ours, *floors = in_turn(
+        runs,
+        [GPUBIN, "kernels", wheel, "--name", "*softmax*", "--target", "sm_90"],
+        *([sys.executable, HERE / "_inflate.py", codec, wheel, *libraries] for codec in codecs),
+    )
+    work = "`kernels --name '*softmax*' --target sm_90`, the torch wheel"
+    for codec, floor in zip(codecs, floors, strict=True):
+        yield time_within(work, f"inflating its GPU libraries on two threads, with {codec}", ours, floor, 1.3)
+
+
 def startup(runs, scratch):
     path = HERE.parent / "tests/samples/minimal/both-vendors.so"
-    costs = in_turn(10 * runs, [GPUBIN, "list", path], [sys.executable, "-c", "pass"])
-    yield overhead("`list`, a 1 KB library", "`python -c pass`", *costs, 120)
+    costs = in_turn(10 * runs, ["env", GPUBIN, "list", path], [*first_release(scratch), "list", path])
+    yield time_within("`list`, a 1 KB library", "the first release", *costs, 1)
 
 
 def _tenfold(runs, scratch, what, containers):
@@ -150,6 +169,7 @@ BENCHMARKS = {
         rocsparse_kernels,
         pjrt_kernels,
         torch_summary,
+        torch_name,
         startup,
         cuda_scaling,
         amd_scaling,

@@ -35,7 +35,7 @@ def driver_memory(runs, scratch):
             shutil.copy(DEMO, scratch / str(count) / f"lib{number}.so")
         kilobytes = tools.output(sys.executable, "-c", DRIVER_PEAK, scratch / str(count), scratch / f"tables{count}")
         peaks.append(Cost(0, int(kilobytes) * 1024 / 1e6))
-    yield memory_within("`scan` of 2,000 inputs, the driver", "200 inputs", *peaks, 1.1)
+    yield memory_within("`scan` of 2,000 inputs, the main process", "200 inputs", *peaks, 1.1)
 
 
 BENCHMARKS = {"workers": workers, "driver-memory": driver_memory}

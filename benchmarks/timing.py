@@ -1,22 +1,27 @@
 """Whole-process wall time and peak memory, and the table rows that compare them with a target."""
 
+import compileall
+import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support import tools
+from tests.support import ROOT, tools
+from tests.support.processes import children_by_parent
 
 GPUBIN = Path(sys.executable).with_name("gpubin")
+FIRST_RELEASE = "081b85d"
 HEADER = "| Work | Compared with | gpubin | Peer | Result | Target | Met |\n|---|---|--:|--:|---|---|---|"
 
 
 class Cost(NamedTuple):
     seconds: float
     megabytes: float
-    """The peak resident size of the largest process, mapped pages included."""
+    """The peak resident sizes of all the processes that ran at one time, added up. Mapped pages are included."""
 
 
 class Row(NamedTuple):
@@ -38,11 +43,40 @@ def measure(command) -> Cost:
         # Through GNU time, because a child of this process would start with this process's peak as its own.
         timed = [tools.need("time"), "--format=%M", f"--output={peak.name}", *map(str, command)]
         start = time.perf_counter()
-        done = subprocess.run(timed, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-        seconds = time.perf_counter() - start
-        if done.returncode:
-            raise RuntimeError(f"{command} exited with {done.returncode}:\n{done.stderr[-2000:]}")
-        return Cost(seconds, int(peak.read()) * 1024 / 1e6)
+        with subprocess.Popen(timed, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
+            ended, samples = threading.Event(), []
+            watcher = threading.Thread(target=_watch_memory, args=(run.pid, ended, samples))
+            watcher.start()
+            messages = run.communicate()[1]
+            seconds = time.perf_counter() - start
+            ended.set()
+            watcher.join()
+        if run.returncode:
+            raise RuntimeError(f"{command} exited with {run.returncode}:\n{messages[-2000:]}")
+        return Cost(seconds, max([int(peak.read()), *samples]) * 1024 / 1e6)
+
+
+def _watch_memory(pid, ended, samples):
+    """GNU time knows only the largest process. Each keeps its own peak, so a look now and then misses little."""
+    while not ended.wait(0.2):
+        # One pass over the processes, since the watcher takes its time from the command that it watches.
+        children = children_by_parent()
+        samples.append(sum(_kibibytes_under(child, children) for child in children[pid]))
+
+
+def _kibibytes_under(pid, children):
+    try:
+        own = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    except OSError:
+        return 0
+    return (int(own[1]) if own else 0) + sum(_kibibytes_under(child, children) for child in children[pid])
+
+
+def first_release(scratch):
+    """The command as it was at the commit of the first release, with today's dependencies."""
+    tools.output("sh", "-ec", f'git archive {FIRST_RELEASE} src | tar -x -C "$1"', "sh", scratch, cwd=ROOT)
+    compileall.compile_dir(scratch / "src", quiet=1)
+    return ["env", f"PYTHONPATH={scratch / 'src'}", GPUBIN]
 
 
 def in_turn(runs, *commands) -> list[Cost]:
@@ -62,15 +96,22 @@ def _megabytes(cost):
     return f"{cost.megabytes:,.0f} MB"
 
 
+def speedup(ours, theirs):
+    """A ratio below 1 is turned over, because "0.9x faster" would read as a gain."""
+    ratio = theirs.seconds / ours.seconds
+    return f"{ratio:.1f}x faster" if ratio > 1 else f"{1 / ratio:.2f}x the time"
+
+
 def faster(work, peer, ours, theirs, target):
     ratio = theirs.seconds / ours.seconds
-    return Row(work, peer, _seconds(ours), _seconds(theirs), f"{ratio:.1f}x faster", f"{target}x", ratio >= target)
+    result = speedup(ours, theirs)
+    return Row(work, peer, _seconds(ours), _seconds(theirs), result, f"{target}x faster", ratio >= target)
 
 
 def smaller(work, peer, ours, theirs, target):
     ratio = theirs.megabytes / ours.megabytes
-    result = f"{ratio:.1f}x less memory"
-    return Row(work, peer, _megabytes(ours), _megabytes(theirs), result, f"{target}x", ratio >= target)
+    result = f"{ratio:.1f}x less memory" if ratio > 1 else f"{1 / ratio:.2f}x the memory"
+    return Row(work, peer, _megabytes(ours), _megabytes(theirs), result, f"{target}x less", ratio >= target)
 
 
 def time_within(work, peer, ours, theirs, target):
@@ -83,9 +124,3 @@ def memory_within(work, peer, ours, theirs, target):
     ratio = ours.megabytes / theirs.megabytes
     result = f"{ratio:.2f}x the memory"
     return Row(work, peer, _megabytes(ours), _megabytes(theirs), result, f"at most {target}x", ratio <= target)
-
-
-def overhead(work, peer, ours, theirs, target_ms):
-    extra = (ours.seconds - theirs.seconds) * 1000
-    result = f"{extra:.0f} ms more"
-    return Row(work, peer, _seconds(ours), _seconds(theirs), result, f"at most {target_ms} ms", extra <= target_ms)
