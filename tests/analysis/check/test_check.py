@@ -87,6 +87,29 @@ def test_a_package_that_compiles_at_run_time_is_unknown(tmp_path):
     assert result.not_judged == ("3 files with only bitcode and spirv for no particular GPU",)
 
 
+def sycl_library(triple):
+    return hosts.elf({f"{amd.BUNDLE_MAGIC.decode()}sycl-{triple}": b"opaque image" * 4})
+
+
+@pytest.mark.parametrize(
+    ("triple", "verdicts"),
+    [
+        ("spir64", ["none", "none"]),
+        ("nvptx64-nvidia-cuda", ["unknown", "none"]),
+        ("amdgcn-amd-amdhsa", ["none", "unknown"]),
+    ],
+)
+def test_sycl_is_for_the_vendor_of_its_triple(triple, verdicts):
+    assert [row.verdict for row in gpubin.check(sycl_library(triple), "h100,gfx942").rows] == verdicts
+
+
+def test_code_for_no_known_vendor_is_named(tmp_path):
+    assert only(sycl_library("spir64"), "h100").reason.endswith("only sycl code for spir64")
+    result = gpubin.check(tree(tmp_path, {"a.so": sycl_library("spir64"), "b.so": library([code(90)])}), "h100")
+    assert result.passed
+    assert result.not_judged == ("1 library with only sycl code for spir64",)
+
+
 @pytest.mark.parametrize(("gpu", "verdict"), [("h100", "native"), ("t4", "none"), ("gfx942", "none")])
 def test_portable_files_change_no_verdict_on_a_vendors_code(gpu, verdict, tmp_path):
     assert only(tree(tmp_path, {**PORTABLE, "kit/lib.so": library([code(90)])}), gpu).verdict == verdict

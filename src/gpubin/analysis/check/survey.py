@@ -18,7 +18,7 @@ from gpubin.analysis.check.markers import Markers
 from gpubin.analysis.check.packages import Packages
 from gpubin.analysis.check.verdicts import RANKS, Verdict
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.select import Patterns
+from gpubin.inventory.select import Patterns, targets_of
 from gpubin.io.units import counted
 from gpubin.model import Gpu, Location, Problem
 from gpubin.vendors.interface import Finding, Vendor
@@ -187,8 +187,9 @@ class Survey:
         if not present and (kinds := _portable_kinds(self._kept)):
             reason = f"there is no {vendor.title} code to load, only {kinds}, which a program may compile at run time"
             return self._row(gpu, Finding(verdict="unknown", reason=reason), self._first_input())
-        others = " and ".join(other.title for other in present if other is not vendor)
-        reason = f"there is no {vendor.title} code to load" + (f", only {others} code" if others else "")
+        others = [f"{other.title} code" for other in present if other is not vendor]
+        others += filter(None, [_vendorless_code(self._kept)])
+        reason = f"there is no {vendor.title} code to load" + (f", only {' and '.join(others)}" if others else "")
         return self._row(gpu, Finding(verdict="none", reason=reason), self._first_input())
 
     def _first_input(self) -> Location:
@@ -220,6 +221,8 @@ class Survey:
             found.append(f"{_files_in(waiting)} with only code that awaits a device link")
         if portable := [library for library in unloaded if library not in waiting]:
             found.append(f"{_files_in(portable)} with only {_portable_kinds(portable)} for no particular GPU")
+        if vendorless := [each for each in self._kept if each not in with_judges and _vendorless_code([each])]:
+            found.append(f"{counted(len(vendorless), 'library', 'libraries')} with only {_vendorless_code(vendorless)}")
         if ignored := len(self._everything) - len(self._kept):
             found.append(f"{counted(ignored, 'library', 'libraries')} that you ignore")
         return found
@@ -233,6 +236,13 @@ def _portable_kinds(group: Iterable[Library]) -> str:
     """The kinds of the link input that belongs to no vendor, in words."""
     parts = (part for library in group if library.has_link_only_code for part in library.parts)
     return " and ".join(sorted({image.kind for part in parts for image in part.objects if image.vendor is None}))
+
+
+def _vendorless_code(group: Iterable[Library]) -> str:
+    """What is ready to load and belongs to no vendor that gpubin knows, in words."""
+    images = [image for library in group for unit in library.units for image in unit.objects if image.vendor is None]
+    kinds, targets = " and ".join(sorted({image.kind for image in images})), " ".join(targets_of(images))
+    return f"{kinds} code{f' for {targets}' if targets else ''}" if images else ""
 
 
 def _has_code_of(library: Library, vendor: str) -> bool:

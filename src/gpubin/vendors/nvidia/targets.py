@@ -4,7 +4,7 @@ import re
 
 from gpubin.vendors.tables import gpu_table
 
-PATTERN = r"sm_?\d\d|(?:compute|lto|tile)_\d\d"
+PATTERN = r"sm_?\d\d|(?:compute|lto|tile)_\d\d|nvptx"
 _PARTS = re.compile(r"([a-z]+)_(\d{1,9})(.*)", re.DOTALL)
 
 
