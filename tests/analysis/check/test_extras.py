@@ -27,6 +27,10 @@ def installed(folder, general, extra, *, owner="a"):
         (GENERAL, [code(80), *HOPPER], "t4", "unknown"),
         (GENERAL, [code(80), code(90)], "t4", "partial"),
         ([code(80)], HOPPER, "a100", "partial"),
+        ([code(100), ptx(120)], HOPPER, "rtx5090", "unknown"),
+        (HOPPER, [code(100), ptx(120)], "h100", "unknown"),
+        ([code(90)], [code(100)], "h100", "partial"),
+        (HOPPER, [code(80), code(100)], "h100", "partial"),
     ],
     ids=[
         "features that the GPU lacks",
@@ -35,6 +39,10 @@ def installed(folder, general, extra, *, owner="a"):
         "not only for those features",
         "no sign of a purpose",
         "nothing general beside it",
+        "one library for each GPU, and this one is for an older",
+        "one library for each GPU, and this one is for a newer",
+        "neither is for one GPU's features",
+        "a list that skips the GPU",
     ],
 )
 def test_a_library_with_nothing_for_the_gpu(general, extra, gpu, verdict, tmp_path):

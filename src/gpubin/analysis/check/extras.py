@@ -1,9 +1,9 @@
-"""Whole libraries that a package keeps for certain GPUs, beside a general one that serves the rest.
+"""Whole libraries that a package keeps for certain GPUs, beside others that serve the rest.
 
 The package's own code decides whether to call such a library, so this is an inference, like that about variants.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
@@ -24,28 +24,45 @@ def allowed_for(rows: Mapping[Library, Verdict], gpu: Gpu, evidence: Evidence) -
     """New rows for the libraries that have nothing for the GPU, and that their package may well do without."""
     vendor, found = vendor_of(gpu), {}
     for library, row in rows.items():
-        if row.verdict != "none" or not row.decides or not _has_general_sibling(row, rows, gpu):
+        if row.verdict != "none" or not row.decides:
+            continue
+        siblings = _loading_siblings(row, rows)
+        has_general = any(_is_general(sibling, own, row, gpu) for sibling, own in siblings.items())
+        if not has_general and not any(_divide_the_gpus(row.has, own.has, gpu) for own in siblings.values()):
             continue
         if any(fit.runs for unit in library.units for _, fit in fits(unit, gpu, evidence)):
             continue  # It is meant for this GPU, and the driver refuses it.
-        if all(vendor.is_specific(target) and vendor.is_newer(target, gpu.target) for target in row.has):
+        if has_general and all(vendor.is_specific(each) and vendor.is_newer(each, gpu.target) for each in row.has):
             found[library] = structs.replace(row, decides=False, reason=f"{FOR_NEWER_GPUS}; {row.reason}")
-        elif _needs_features(library, gpu, evidence):
+        elif not has_general or _needs_features(library, gpu, evidence):
             # Packages do call such code by mistake, above all on GPUs that came out after it.
             found[library] = structs.replace(row, verdict="unknown", reason=f"{_MAY_BE_UNUSED}; {row.reason}")
     return found
 
 
-def _has_general_sibling(row: Verdict, rows: Mapping[Library, Verdict], gpu: Gpu) -> bool:
-    """Whether a library of the same package loads, has machine code for the GPU, and spans this one's generations."""
+def _loading_siblings(row: Verdict, rows: Mapping[Library, Verdict]) -> dict[Library, Verdict]:
+    return {
+        library: other
+        for library, other in rows.items()
+        if row.package and other.package == row.package and other.decides and other.verdict in ("native", "jit")
+    }
+
+
+def _is_general(sibling: Library, own: Verdict, failing: Verdict, gpu: Gpu) -> bool:
+    """Whether it has machine code for the GPU, and spans the generations of the library that fails."""
     generation = vendor_of(gpu).generation
-    for library, other in rows.items():
-        if row.package and other.package == row.package and other.decides and other.verdict in ("native", "jit"):
-            images = [image for unit in library.units for image in unit.objects if image.vendor == gpu.vendor]
-            built = {image.target for image in images if image.target and not is_jit(image)}
-            if built & set(other.uses) and set(map(generation, row.has)) <= set(map(generation, built)):
-                return True
-    return False
+    images = [image for unit in sibling.units for image in unit.objects if image.vendor == gpu.vendor]
+    built = {image.target for image in images if image.target and not is_jit(image)}
+    return bool(built & set(own.uses)) and set(map(generation, failing.has)) <= set(map(generation, built))
+
+
+def _divide_the_gpus(one: Sequence[str], other: Sequence[str], gpu: Gpu) -> bool:
+    """Whether one library is for certain GPUs' features, and the other only for later GPUs. A package must choose."""
+    vendor = vendor_of(gpu)
+    return bool(one and other) and any(
+        all(vendor.is_specific(old) and vendor.is_newer(new, vendor.home_gpu(old)) for old in older for new in newer)
+        for older, newer in ((one, other), (other, one))
+    )
 
 
 def _needs_features(library: Library, gpu: Gpu, evidence: Evidence) -> bool:
