@@ -100,6 +100,13 @@ def nvcc() -> Path:
     return Path(shutil.which("nvcc") or _from_pypi("nvcc-13.0", *NVCC_WHEELS) / "nvcc")
 
 
+def offloading_gcc() -> Path:
+    gcc = need("gcc")
+    if not os.path.isabs(output(gcc, "-print-prog-name=accel/nvptx-none/mkoffload")):
+        unavailable("gcc cannot offload to nvptx; Debian's package is gcc-offload-nvptx")
+    return gcc
+
+
 def cuobjdump(version="13.5") -> Path:
     """13.5 knows the newest layouts; 12.9 reads the sm_35 cubins that 13.5 rejects."""
     if version == "13.5":

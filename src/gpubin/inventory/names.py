@@ -12,6 +12,7 @@ from gpubin.vendors.clues import clues_in, may_match
 # One mangled name of 806 characters is known to expand to 12 MB.
 _LONGEST = 16 << 10
 _SURELY_SMALL = 256 << 10
+_GCC_RUNTIME = ("__do_global_ctors__entry", "__do_global_dtors__entry")
 _REFERENCE = re.compile(r"[ST][0-9A-Z]*+_?|[Ds]p")
 
 
@@ -78,8 +79,8 @@ def template_name(name: str) -> str:
 
 
 def is_boilerplate(name: str) -> bool:
-    """Whether it is the kernel that CUB adds to every file that includes it, which tells people nothing."""
-    return "11EmptyKernel" in name or "EmptyKernel@" in name
+    """Whether it tells people nothing: CUB adds one kernel to every file, and GCC's runtime has its own."""
+    return "11EmptyKernel" in name or "EmptyKernel@" in name or name.startswith(_GCC_RUNTIME)
 
 
 def name_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:

@@ -90,6 +90,8 @@ class CodeKind(Struct, frozen=True, eq=False, kw_only=True):
     """Whether this code has instructions that the GPU of some target lacks."""
     is_text: bool = False
     """Containers end it with NULs, which a file of its own does not have."""
+    refusal: str | None = None
+    """The driver's message when it is handed such an object for another GPU, with no container around it."""
     undecodable: bool = False
     """Its bytes are handed out as stored."""
     listing: Callable[[Span, Kernel, str | None, Run], Listing] | None = None

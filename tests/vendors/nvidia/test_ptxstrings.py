@@ -15,6 +15,11 @@ def module(name="k", version="8.0", sm=75, body="{ mov.u32 %r1, 1; }\nret;"):
     return f"{head}.visible .entry {name}()\n{{\n{body}\n}}\n".encode()
 
 
+def helper(sm=30):
+    """A module of a device runtime, as GCC links it to a program's kernels."""
+    return module("barrier", "6.0", sm).replace(b".visible .entry", b".global .u32 waiting;\n.visible .func")
+
+
 def found(tmp_path, data, name="data.bin"):
     (tmp_path / name).write_bytes(data)
     with gpubin.open(tmp_path / name) as binary:
@@ -68,6 +73,11 @@ def test_compiled_python_is_a_quotation(tmp_path):
         ([module("other", "8.5"), module()], "partial"),
         ([module("other", "8.5", 89), module()], "unknown"),
         ([module("WaitNs", "6.3", 70), module("other", "8.5", 89)], "none"),
+        ([module(), helper()], "jit"),
+        ([module(sm=90), helper()], "none"),
+        ([module(version="8.5"), helper()], "none"),
+        ([module(sm=90), helper(), module("__do_global_ctors__entry__mgomp", "6.0", 30)], "none"),
+        ([helper()], "jit"),
     ],
 )
 def test_verdicts(tmp_path, modules, verdict):
@@ -77,6 +87,29 @@ def test_verdicts(tmp_path, modules, verdict):
 def test_optix_has_its_own_message(tmp_path):
     assert check(tmp_path, module("__raygen__r", "8.5")).failures[0].error == "Unsupported .version"
     assert "unsupported toolchain" in check(tmp_path, module("k", "8.5")).failures[0].error
+
+
+def test_the_driver_refuses_bare_ptx_for_a_newer_gpu_in_its_own_words(tmp_path):
+    [string] = check(tmp_path, module(sm=90)).failures
+    assert string.error == "a PTX JIT compilation failed"
+    assert string.fix == "compile the module for 8.9 or an older GPU"
+    (tmp_path / "k.ptx").write_bytes(module(sm=90))
+    assert gpubin.check(tmp_path / "k.ptx", "RTX 4070").failures[0].error == string.error
+    assert check(tmp_path, module("__raygen__r", sm=90)).failures[0].error is None
+
+
+def test_a_program_that_gcc_offloads(tmp_path):
+    source = """int main(void) {
+        float a[64];
+        #pragma omp target teams distribute parallel for map(from: a)
+        for (int i = 0; i < 64; i++) a[i] = i;
+        return a[1];
+    }"""
+    (tmp_path / "a.c").write_text(source)
+    flags = ("-O2", "-fopenmp", "-foffload=nvptx-none", "-foffload-options=nvptx-none=-misa=sm_80 -Wa,--no-verify")
+    tools.output(tools.offloading_gcc(), *flags, "a.c", "-o", "program", cwd=tmp_path)
+    rows = gpubin.check(tmp_path / "program", "T4,A100").rows
+    assert [(row.verdict, row.kernels) for row in rows] == [("none", ("main$_omp_fn$0",)), ("jit", ())]
 
 
 def test_a_string_beside_a_fatbinary(tmp_path):

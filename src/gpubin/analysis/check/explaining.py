@@ -11,6 +11,7 @@ from gpubin.analysis.check.libraries import Unit
 from gpubin.analysis.check.loading import Outcome, is_jit, refused_runtime
 from gpubin.analysis.check.verdicts import Verdict
 from gpubin.inventory.names import demangle, is_boilerplate, template_name
+from gpubin.inventory.objects import entry_of, kind_of
 from gpubin.inventory.select import targets_of
 from gpubin.io.units import counted, format_size
 from gpubin.model import Gpu
@@ -94,13 +95,21 @@ def _no_image(row: Verdict, culprits: Mapping[Unit, Outcome], gpu: Gpu, evidence
     if runtime and software:
         # This is the error that people meet first, and the missing target does not explain it.
         reason += f"; besides, {runtime.cause} needs {software.name} {software.spell(runtime.at_least)} or newer"
-    return structs.replace(
-        row,
-        reason=reason,
-        fix="pack it so that the runtime finds that image" if is_hidden else vendor.advice(row.has, gpu.target),
-        workaround=", or ".join(filter(None, ways)),
-        error=runtime.error if runtime else vendor.no_image(gpu, first.device_linked),
-    )
+    fix = vendor.advice(row.has, gpu.target)
+    if is_hidden:
+        fix = "pack it so that the runtime finds that image"
+    elif first.is_string:
+        # Many compilers make such text, each with its own flags.
+        fix = f"compile the module for {gpu.target} or an older GPU"
+    error = runtime.error if runtime else _nothing_fits(first, gpu)
+    return structs.replace(row, reason=reason, fix=fix, workaround=", or ".join(filter(None, ways)), error=error)
+
+
+def _nothing_fits(unit: Unit, gpu: Gpu) -> str | None:
+    """The message that users see. None if the module is packaged for a loader whose words are not known."""
+    if unit.is_bare and all(kind_of(image).refusal for image in unit.objects):
+        return None if entry_of(unit.objects[0]).packaging else kind_of(unit.objects[0]).refusal
+    return vendor_of(gpu).no_image(gpu, unit.device_linked)
 
 
 def _too_new(row: Verdict, culprits: Mapping[Unit, Outcome], gpu: Gpu, evidence: Evidence) -> Verdict:

@@ -26,6 +26,8 @@ class Unit(Struct, eq=False):
     device_linked: bool = False
     is_string: bool = False
     """A module that the library keeps as text among its data."""
+    is_bare: bool = False
+    """In no container, so the program hands it to the driver itself."""
 
 
 class Library(Struct, eq=False):
@@ -98,20 +100,21 @@ def libraries(inventory: Inventory) -> list[Library]:
             if container.relocatable or not loadable:
                 library.has_link_only_code |= bool(container.objects)
                 continue
-            searched = container.found_by == "search"
-            if searched and container.format is None and kind_of(loadable[0]).is_text:
+            searched, is_bare = container.found_by == "search", container.format is None
+            if searched and is_bare and kind_of(loadable[0]).is_text:
                 if not container.entries[0].is_probe:
-                    library.units.append(Unit(loadable, searched, is_string=True))
+                    library.units.append(Unit(loadable, searched, is_string=True, is_bare=True))
             elif folder is None and not (searched and _one_architecture(loadable)):
                 registered = container.found_by == "section"
                 # A device link leaves its inputs in the file, and makes machine code only.
                 linked = registered and was_linked and all(kind_of(image).role == "machine" for image in loadable)
-                library.units.append(Unit(loadable, searched, registered=registered, device_linked=linked))
+                unit = Unit(loadable, searched, registered=registered, device_linked=linked, is_bare=is_bare)
+                library.units.append(unit)
             elif (library, searched) in pools:
                 pools[library, searched].objects += loadable
                 pools[library, searched].pooled = True
             else:
-                pools[library, searched] = Unit(loadable, searched)
+                pools[library, searched] = Unit(loadable, searched, is_bare=is_bare)
                 library.units.append(pools[library, searched])
     return [*_lone_objects_together(found, folders), *cached.values()]
 

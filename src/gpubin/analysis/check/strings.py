@@ -10,6 +10,7 @@ from functools import cached_property
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.libraries import Unit
 from gpubin.analysis.check.loading import Outcome, fits, load
+from gpubin.inventory.names import is_boilerplate
 from gpubin.model import Gpu
 from gpubin.vendors.interface import DriverNeed
 
@@ -37,6 +38,10 @@ class Strings:
         if not self._units:
             return []
         own = {unit: load(unit, gpu, self._evidence) for unit in self._units}
+        programs = {unit: each for unit, each in own.items() if not all(map(is_boilerplate, self._kernels[unit]))}
+        if programs and not any(each.result in _LOADS for each in programs.values()):
+            # The rest are a device runtime that is linked to these, and nothing runs if only that loads.
+            own = programs
         served = self._least_demanding({unit: each for unit, each in own.items() if each.result in _LOADS}, gpu)
         refused = self._refused(own, served, outcomes)
         if served:

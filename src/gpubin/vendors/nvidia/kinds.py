@@ -154,6 +154,7 @@ KINDS = (
         as_file=_ptx_file,
         finders=(Finder(_PTX_START, _ptx_string, lead_in=_ptx_lead_in),),
         uses_newer=features.uses_newer_instructions,
+        refusal="a PTX JIT compilation failed",
         starts_well=_starts_as_ptx,
         is_text=True,
         listing=_list_ptx,
