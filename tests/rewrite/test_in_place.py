@@ -104,6 +104,24 @@ def test_records_above_the_input_are_updated(tmp_path):
     assert_pruned_and_recorded(root)
 
 
+@pytest.mark.parametrize("destination", [None, "copy"])
+def test_conda_records_the_new_hash_for_links_too(destination, tmp_path):
+    """`conda doctor` reads through each link, and the link may belong to another package than its file."""
+    root = environment(tmp_path / "env")
+    (root / "lib/link.1").symlink_to("conda.fatbin")
+    (root / "lib/link").symlink_to("link.1")
+    names, old = ["lib/link", "lib/link.1"], {"sha256_in_prefix": hashlib.sha256(OLD).hexdigest()}
+    paths = [{"_path": name, "path_type": "softlink", "size_in_bytes": len(OLD), **old} for name in names]
+    save(root, json.dumps({"files": names, "paths_data": {"paths": paths}}).encode(), "conda-meta/dev-1-0.json")
+    if destination:
+        prune(root, tmp_path / destination, "--for", "h100")
+    else:
+        in_place(root)
+    meta = json.loads((tmp_path / (destination or "env") / "conda-meta/dev-1-0.json").read_text())
+    new = {"sha256_in_prefix": hashlib.sha256(NEW).hexdigest(), "size_in_bytes": len(NEW)}
+    assert meta == {"files": names, "paths_data": {"paths": [entry | new for entry in paths]}}
+
+
 @pytest.mark.parametrize("name", ["copy", "a copy"])
 def test_a_copy_stands_on_its_own(tmp_path, name):
     root, copy = environment(tmp_path / "env"), tmp_path / name

@@ -114,11 +114,14 @@ class Records:
         meta = os.path.dirname(record)
         prefix, document = os.path.dirname(meta), json.loads(Path(record).read_bytes())
         names = {_absolute(prefix, name): name for name in document.get("files", ())}
-        if self._changes.keys().isdisjoint(names):
+        entries = document.get("paths_data", {}).get("paths", [])
+        # A link is listed with the hash of its file, which may belong to another package.
+        links = (entry["_path"] for entry in entries if entry.get("path_type") == "softlink")
+        behind = {name: os.path.realpath(_absolute(prefix, name)) for name in links}
+        if self._changes.keys().isdisjoint([*names, *behind.values()]):
             return
         gone = {name for path, name in names.items() if path in self._changes and self._changes[path] is None}
         document["files"] = [name for name in document["files"] if name not in gone]
-        entries = document.get("paths_data", {}).get("paths", [])
         entries[:] = [entry for entry in entries if entry["_path"] not in gone]
         # A marker in a dist-info must go when conda removes the package, or the folder would pass for an install.
         for path in [each for each in self._changes if self._marker and os.path.basename(each) == self._marker.name]:
@@ -126,9 +129,10 @@ class Records:
                 document["files"].append(_relative(path, prefix))
                 entries.append({"_path": _relative(path, prefix), "path_type": "hardlink"})
         for entry in entries:
-            if digest := self._changes.get(_absolute(prefix, entry["_path"])):
+            name = entry["_path"]
+            if digest := self._changes.get(behind.get(name) or _absolute(prefix, name)):
                 entry.update(sha256_in_prefix=digest.sha256.hex(), size_in_bytes=digest.size)
-                if "prefix_placeholder" not in entry:
+                if "prefix_placeholder" not in entry and (name not in behind or "sha256" in entry):
                     entry["sha256"] = digest.sha256.hex()
         # Conda takes every JSON file directly in conda-meta for a package.
         self._mark(os.path.join(meta, "gpubin"), os.path.basename(record), prefix, names)
