@@ -88,6 +88,18 @@ def test_an_image_unpacks_to_the_pruned_tree(form, tmp_path):
     assert files == {"site/k/a.bin": THIN, "etc/text": b"untouched"}
 
 
+def test_only_a_changed_layer_loses_its_table_for_lazy_pulling(tmp_path):
+    source, plain = tmp_path / "chunked", tree(tmp_path / "in", images.oci([{"etc/text": b"x"}, {"a.bin": FAT}]))
+    chunked = ("--dest-compress", "--dest-compress-format=zstd:chunked")
+    run("skopeo", "--insecure-policy", "copy", *chunked, f"oci:{plain}:{TAG}", f"oci:{source}:{TAG}")
+    old, new = (
+        json.loads(run("skopeo", "inspect", "--raw", f"oci:{image}:{TAG}"))["layers"]
+        for image in (source, pruned(source))
+    )
+    assert all(layer["annotations"] for layer in old)
+    assert new[0] == old[0] and not new[1].get("annotations")
+
+
 def test_hidden_code_goes_and_other_layers_and_platforms_stay(tmp_path):
     layout, layers = Layout(), [{"old.bin": FAT}, {"old.bin": THIN}]
     other = layout.image([{"arm.bin": FAT}], architecture="riscv64")

@@ -15,6 +15,7 @@ _HASH_IN_NAME = re.compile(r"[0-9a-f]{64,128}(?=(?:\.[.\w]+)?$)")
 _STALE = (
     "containerd.io/snapshot/stargz",
     "io.containers.estargz",
+    "io.containers.zstd-chunked",
     "io.github.containers.zstd-chunked",
     "containerd.io/uncompressed",
 )
