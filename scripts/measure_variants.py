@@ -25,7 +25,7 @@ from gpubin.inventory.select import targets_of
 
 def planted(library, evidence, vendor):
     """Whether each planted hole was missed, with its target."""
-    evidence.sample(library)
+    evidence.sample([library])
     units = [unit for unit in library.units if evidence.counts(unit) and not unit.searched]
     units = [unit for unit in units if unit.objects[0].vendor == vendor.name]
     if len(units) < 2:
