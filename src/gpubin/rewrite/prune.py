@@ -99,17 +99,18 @@ def prune(
             plan = pruneplan.plan_pruning(old, wanted, evidence, strip=strip, compress=compress, driver=branch)
 
         def marker(gone: set[CodeObject]) -> Marker:
+            staying = set(old.objects()) - gone
             note = {
                 "format": "gpubin-prune",
                 "version": NOTE_VERSION,
                 "for": {each.name: each.target for each in gpus},
                 "keep": patterns,
                 "keep_ptx": keep_ptx,
-                "targets": targets_of(each for each in old.objects() if each not in gone),
+                "targets": targets_of(staying),
                 "removed": removed_targets(gone),
                 "local_version": job.local_version,
             }
-            return Marker(MARKER, note)
+            return Marker(MARKER, note, lost.losses(old, staying, evidence).in_part)
 
         with applying.applied(old, plan, job, marker, evidence, gpus, before) as result:
             return _result(old, result, evidence)
@@ -131,7 +132,7 @@ def _result(old: Inventory, result: applying.Applied, evidence: Evidence) -> Pru
         old_download_bytes=result.old_download_bytes,
         new_download_bytes=result.new_download_bytes,
         download_estimated=result.download_estimated,
-        lost_gpus=lost.lost_gpus(old, staying, evidence),
+        lost_gpus=lost.losses(old, staying, evidence).gpus,
         searched_bytes=sum(each.stored_bytes for each in alone if each.found_by == "search"),
         unprunable_bytes=sum(each.stored_bytes for each in alone if each.found_by != "search"),
         warnings=tuple(result.warnings),

@@ -1,12 +1,14 @@
 """Run-time variants do not fail a library, and forgotten targets do."""
 
+import sys
+
 import pytest
 
 import gpubin
 from tests.support import tools
 from tests.support.builders import cuda, hosts
 from tests.support.checking import code, cubin, hip_library, library, only, ptx
-from tests.support.cli import pick, report, run, save
+from tests.support.cli import SAMPLES, pick, report, run, save
 
 BASE = "75 80 90 100"
 WIDE = "50 60 70 75 80 90"
@@ -215,3 +217,10 @@ def test_expect_finds_what_the_inference_cannot(tmp_path):
     assert run("check", path, "--expect=9.0a;10.0a", "--ignore=late").code == 0
     assert run("check", path, "--expect=ampere").code == 2
     assert pick(report("check", path, "--gpu=b200")[1], "variants") == [1]
+
+
+def test_the_script_that_measures_the_rule(tmp_path):
+    """Each of the four targets is taken from one of two containers, which is a forgotten flag every time."""
+    script = SAMPLES.parents[1] / "scripts/measure_variants.py"
+    lines = tools.output(sys.executable, script, "a100", save(tmp_path, shaped(BASE, BASE, "90a"))).splitlines()
+    assert lines == ["false alarms with --strict: 1", "false alarms: 0", "misses: 0 of 4"]

@@ -47,9 +47,10 @@ class Judge:
         self._explain = explain
         self._variants: Variants | None = None
 
-    def verdict(self, gpu: Gpu, package: str | None) -> Verdict | None:
+    def verdict(self, gpu: Gpu, package: str | None, *, strict: bool = False) -> Verdict | None:
         """None if everything in the library was waived."""
-        judged = {setting.target: self._with_setting(setting, package) for setting in settings(gpu, self.units)}
+        strict = strict or self._strict
+        judged = {setting.target: self._with_setting(setting, package, strict) for setting in settings(gpu, self.units)}
         rows = {target: row for target, row in judged.items() if row is not None}
         if not rows:
             return None
@@ -72,9 +73,9 @@ class Judge:
             row, gpu_target=gpu.target, uses=uses, searched=self._searched, reason=row.reason + remark
         )
 
-    def _with_setting(self, gpu: Gpu, package: str | None) -> Verdict | None:
+    def _with_setting(self, gpu: Gpu, package: str | None, strict: bool) -> Verdict | None:
         outcomes = {unit: load(unit, gpu, self._evidence) for unit in self.units if not unit.is_string}
-        set_aside = 0 if self._strict else self._set_aside(outcomes, gpu)
+        set_aside = 0 if strict else self._set_aside(outcomes, gpu)
         needs = self._strings.add_to(outcomes, gpu)
         for unit in self._waivers.covered_units([unit for unit in outcomes if outcomes[unit].result != "native"]):
             del outcomes[unit]

@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 from gpubin import registry
 from gpubin.analysis.check.gpus import vendor_of
 from gpubin.analysis.check.packages import Packages, below, python_package, roots
+from gpubin.analysis.check.runtimes import file_name
 from gpubin.analysis.check.verdicts import Verdict
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.model import Gpu, Kind, Location
@@ -33,6 +34,7 @@ class _Note(Struct):
     removed: dict[str, Kind] | None = None
     files: dict[str, _File] | None = None
     """Without them it speaks for the whole package."""
+    lost_in_part: dict[str, list[str]] | None = None
     local_version: str | None = None
 
 
@@ -54,28 +56,41 @@ class Markers:
 
     def explained(self, row: Verdict, gpu: Gpu) -> Verdict:
         """Pruning gets the blame only if it took something that this GPU could have loaded."""
+        for (note, _, way_back), effect in self._bearing_on(row, gpu):
+            reason = f"pruned for {', '.join(note.gpus or note.keep)}, which {effect}; {row.reason}"
+            fix = f"prune the original with --for {shlex.quote(gpu.target)} as well"
+            return structs.replace(row, reason=reason, workaround=way_back, fix=fix)
+        return row
+
+    def took_code_from(self, row: Verdict, gpu: Gpu) -> bool:
+        """Whether some container of the library loaded on this GPU until it was pruned, or may have."""
+        architecture, name = vendor_of(gpu).architecture, file_name(Location(row.file, row.member))
+        own = architecture(gpu.target)
+        return any(
+            own not in map(architecture, note.gpus.values())
+            if note.lost_in_part is None
+            else own in map(architecture, note.lost_in_part.get(name, ()))
+            for (note, _, _), _ in self._bearing_on(row, gpu)
+        )
+
+    def _bearing_on(self, row: Verdict, gpu: Gpu) -> Iterator[tuple[_Found, str]]:
+        """The markers that took something for this GPU from the library, each with a clause that says what."""
         location = Location(row.file, row.member)
         inputs = [(location, "")] if row.member is None else []
         for root, path in (*roots(location), *inputs):
             if root not in self._found:
                 self._found[root] = list(self._in(root))
-            for note, package, way_back in self._found[root]:
-                if note.files is not None:
-                    removed: dict[str, Kind] | None = self._removed(note.files, path, self._sizes.get(location))
-                elif package and package == row.package:
-                    removed = note.removed
+            for found in self._found[root]:
+                if found.note.files is not None:
+                    removed: dict[str, Kind] | None = self._removed(found.note.files, path, self._sizes.get(location))
+                elif found.package and found.package == row.package:
+                    removed = found.note.removed
                 else:
                     continue
                 if removed is None:
-                    effect = "may have removed its code for this GPU"
+                    yield found, "may have removed its code for this GPU"
                 elif usable := [target for target, kind in removed.items() if _fits(kind, target, gpu)]:
-                    effect = f"removed {' '.join(usable)}"
-                else:
-                    continue
-                reason = f"pruned for {', '.join(note.gpus or note.keep)}, which {effect}; {row.reason}"
-                fix = f"prune the original with --for {shlex.quote(gpu.target)} as well"
-                return structs.replace(row, reason=reason, workaround=way_back, fix=fix)
-        return row
+                    yield found, f"removed {' '.join(usable)}"
 
     @staticmethod
     def _removed(files: dict[str, _File], path: str, size: int | None) -> dict[str, Kind]:

@@ -5,7 +5,7 @@ is an inference. docs/check.md gives the rule in words, with its measured errors
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 
 from gpubin.analysis.check.libraries import Unit
@@ -63,8 +63,16 @@ class Variants:
         if self._chooses_at_run_time and any(self._is_tuned_for(shape, device) for shape in self._counts):
             return True
         general = [shape for shape in self._counts if self._breadth(shape) > 1 and self._is_plain(shape)]
-        loading = sum(self._counts[shape] for shape in general if self._loads(shape, device))
-        return loading >= _LEAST_SHARE * sum(self._counts[shape] for shape in general)
+        if not general:
+            # This is what pruning leaves: the common code for one GPU, and a few variants for others.
+            plain = [shape for shape in self._counts if self._is_plain(shape)]
+            homes = {self._vendor.home_gpu(target) for shape in plain for _, target in shape}
+            most = max((self._loading(plain, home) for home in homes), default=0)
+            return self._loading(self._counts, device) > _LEAST_SHARE * most
+        return self._loading(general, device) >= _LEAST_SHARE * sum(self._counts[shape] for shape in general)
+
+    def _loading(self, shapes: Iterable[Shape], device: str) -> int:
+        return sum(self._counts[shape] for shape in shapes if self._loads(shape, device))
 
     def _skips_in_its_own_code(self, device: str) -> bool:
         """Whether the commonest shape is a wide one, which has the GPU's generation and still does not load."""
