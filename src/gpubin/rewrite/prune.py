@@ -110,7 +110,7 @@ def prune(
                 "removed": removed_targets(gone),
                 "local_version": job.local_version,
             }
-            return Marker(MARKER, note, lost.losses(old, staying, evidence).in_part)
+            return Marker(MARKER, note, lost.served_in_part(old, staying, evidence))
 
         with applying.applied(old, plan, job, marker, evidence, gpus, before) as result:
             return _result(old, result, evidence)
@@ -132,7 +132,7 @@ def _result(old: Inventory, result: applying.Applied, evidence: Evidence) -> Pru
         old_download_bytes=result.old_download_bytes,
         new_download_bytes=result.new_download_bytes,
         download_estimated=result.download_estimated,
-        lost_gpus=lost.losses(old, staying, evidence).gpus,
+        lost_gpus=lost.lost_gpus(old, staying, evidence),
         searched_bytes=sum(each.stored_bytes for each in alone if each.found_by == "search"),
         unprunable_bytes=sum(each.stored_bytes for each in alone if each.found_by != "search"),
         warnings=tuple(result.warnings),

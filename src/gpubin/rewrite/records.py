@@ -20,10 +20,10 @@ Changes = dict[str, Digest | None]
 class Marker(NamedTuple):
     name: str
     note: Mapping[str, object]
-    lost_in_part: Mapping[str, list[str]]
+    in_part: Mapping[str, Mapping[str, str]]
 
     def text(self, **more: object) -> bytes:
-        return _json({**self.note, "lost_in_part": self.lost_in_part, **more})
+        return _json({**self.note, "in_part": self.in_part, **more})
 
 
 def _json(document: object) -> bytes:
@@ -82,22 +82,20 @@ class Records:
             return None
         self._owned.update(own)
         marker, listed = os.path.join(folder, name or self._marker.name), dict[str, Any]()
-        names, in_part = set(map(os.path.basename, own)), dict[str, list[str]]()
+        names, in_part = set(map(os.path.basename, own)), dict[str, dict[str, str]]()
         # What an earlier run removed is still missing.
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             earlier = json.loads(Path(marker).read_bytes())
             files = earlier["files"]
             listed = {key: {"bytes": old["bytes"], "removed": dict(old["removed"])} for key, old in files.items()}
-            in_part = {key: list(map(str, targets)) for key, targets in earlier["lost_in_part"].items()}
-        for key in names & self._marker.lost_in_part.keys():
-            in_part[key] = sorted({*in_part.get(key, ()), *self._marker.lost_in_part[key]})
+            in_part = {key: dict(gaps) for key, gaps in earlier["in_part"].items()}
+        for key in names & self._marker.in_part.keys():
+            in_part[key] = {**in_part.get(key, {}), **self._marker.in_part[key]}
         for path in own:
             key, digest = _relative(path, base), self._changes[path]
             lost = {**listed.get(key, {}).get("removed", {}), **self._marked[path]}
             listed[key] = {"bytes": digest.size if digest else None, "removed": lost}
-        self._put(
-            marker, self._marker.text(lost_in_part=dict(sorted(in_part.items())), files=dict(sorted(listed.items())))
-        )
+        self._put(marker, self._marker.text(in_part=dict(sorted(in_part.items())), files=dict(sorted(listed.items()))))
         return marker
 
     def _pip(self, record: str) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 import gpubin
 from tests.support.builders import cuda, hosts
-from tests.support.checking import code, library, only, tree
+from tests.support.checking import code, library, only, ptx, tree
 from tests.support.cli import save
 from tests.support.pruning import prune, record_hash
 
@@ -42,6 +42,29 @@ def test_a_gpu_passes_only_if_it_still_loads_the_common_code(form, kept, expecte
     prune(old, new, "--for", kept)
     assert verdicts(new) == expected
     assert all(row.reason.startswith("pruned for") for row in gpubin.check(new, GPUS).failures)
+
+
+@pytest.mark.parametrize("form", ["wheel", "folder"])
+@pytest.mark.parametrize(("floor", "verdict"), [([ptx(90, "8.0")], "native"), ([], "partial")], ids=["PTX", "no PTX"])
+def test_a_variant_stays_one_when_the_sign_of_it_is_pruned(form, floor, verdict, tmp_path):
+    """Both come out with the same targets, but only the one with PTX was a variant."""
+    data = library(COMMON, [code(90), code(100), *floor])
+    old = (
+        save(tmp_path, hosts.wheel(package(data)), "k.whl") if form == "wheel" else tree(tmp_path / "a", package(data))
+    )
+    assert verdicts(old)[1:] == [verdict, verdict, "native"]
+    prune(old, tmp_path / f"new{old.suffix}", "--for", "a100,h100")
+    assert verdicts(tmp_path / f"new{old.suffix}")[1:] == [verdict, verdict, "native"]
+    assert gpubin.check(tmp_path / f"new{old.suffix}", "a100", strict=True).failures
+    assert gpubin.check(tmp_path / f"new{old.suffix}", "a100", driver=520).failures
+
+
+def test_a_library_does_not_vouch_for_another_of_its_name(tmp_path):
+    late = [code(90), code(100)]
+    tree(tmp_path, {"k/a/lib.so": library(COMMON, [*late, ptx(90, "8.0")]), "k/b/lib.so": library(COMMON, late)})
+    save(tmp_path, b"k/a/lib.so,,\nk/b/lib.so,,\n", "k-1.dist-info/RECORD")
+    gpubin.prune(tmp_path, gpu="a100,h100", in_place=True)
+    assert str(tmp_path / "k/b/lib.so") in [row.file for row in gpubin.check(tmp_path, "a100").failures]
 
 
 def test_a_second_pruning_remembers_the_first(tmp_path):

@@ -10,6 +10,7 @@ from gpubin.analysis.check.gpus import vendor_of
 from gpubin.analysis.check.ignoring import Waivers
 from gpubin.analysis.check.libraries import Library, Unit
 from gpubin.analysis.check.loading import Outcome, is_jit, load
+from gpubin.analysis.check.markers import Gap
 from gpubin.analysis.check.strings import Strings
 from gpubin.analysis.check.variants import Variants
 from gpubin.analysis.check.verdicts import BEST_FIRST, Verdict, overall, settings
@@ -47,10 +48,9 @@ class Judge:
         self._explain = explain
         self._variants: Variants | None = None
 
-    def verdict(self, gpu: Gpu, package: str | None, *, strict: bool = False) -> Verdict | None:
-        """None if everything in the library was waived."""
-        strict = strict or self._strict
-        judged = {setting.target: self._with_setting(setting, package, strict) for setting in settings(gpu, self.units)}
+    def verdict(self, gpu: Gpu, package: str | None, gap: Gap | None = None) -> Verdict | None:
+        """None if everything in the library was waived. A `gap` that is known replaces the inference about variants."""
+        judged = {setting.target: self._with_setting(setting, package, gap) for setting in settings(gpu, self.units)}
         rows = {target: row for target, row in judged.items() if row is not None}
         if not rows:
             return None
@@ -73,9 +73,9 @@ class Judge:
             row, gpu_target=gpu.target, uses=uses, searched=self._searched, reason=row.reason + remark
         )
 
-    def _with_setting(self, gpu: Gpu, package: str | None, strict: bool) -> Verdict | None:
+    def _with_setting(self, gpu: Gpu, package: str | None, gap: Gap | None) -> Verdict | None:
         outcomes = {unit: load(unit, gpu, self._evidence) for unit in self.units if not unit.is_string}
-        set_aside = 0 if strict else self._set_aside(outcomes, gpu)
+        set_aside = 0 if self._strict or gap == "lost" else self._set_aside(outcomes, gpu, gap)
         needs = self._strings.add_to(outcomes, gpu)
         for unit in self._waivers.covered_units([unit for unit in outcomes if outcomes[unit].result != "native"]):
             del outcomes[unit]
@@ -116,14 +116,15 @@ class Judge:
         row = explaining.explained(row, outcomes, gpu, self._evidence)
         return precompiling.with_offer(row, outcomes, self.library, gpu, self._evidence)
 
-    def _set_aside(self, outcomes: dict[Unit, Outcome], gpu: Gpu) -> int:
+    def _set_aside(self, outcomes: dict[Unit, Outcome], gpu: Gpu, gap: Gap | None) -> int:
         """Takes the containers that are meant for other GPUs out of `outcomes`, and says how many they were."""
         failing = {unit: outcome for unit, outcome in outcomes.items() if outcome.result == "none"}
         # An image that the driver refuses still shows that the library is meant for this GPU.
         if not failing or all(each.result == "none" and each.image is None for each in outcomes.values()):
             return 0
         self._variants = self._variants or Variants(self.units, vendor_of(gpu), self._evidence.shows_need)
-        variants = self._variants.among([unit for unit in failing if failing[unit].image is None], gpu.target)
+        unfit = [unit for unit in failing if failing[unit].image is None]
+        variants = set(unfit) if gap == "variants" else self._variants.among(unfit, gpu.target)
         for unit in variants:
             del outcomes[unit]
 

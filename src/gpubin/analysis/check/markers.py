@@ -20,6 +20,8 @@ from gpubin.model import Gpu, Kind, Location
 from gpubin.vendors.interface import Image
 
 MARKER = "gpubin-prune.json"
+Gap = Literal["lost", "variants"]
+"""Why containers have nothing for a GPU: pruning took it, or they were always meant for other GPUs."""
 
 
 class _File(Struct):
@@ -34,7 +36,7 @@ class _Note(Struct):
     removed: dict[str, Kind] | None = None
     files: dict[str, _File] | None = None
     """Without them it speaks for the whole package."""
-    lost_in_part: dict[str, list[str]] | None = None
+    in_part: dict[str, dict[str, Gap]] | None = None
     local_version: str | None = None
 
 
@@ -56,41 +58,43 @@ class Markers:
 
     def explained(self, row: Verdict, gpu: Gpu) -> Verdict:
         """Pruning gets the blame only if it took something that this GPU could have loaded."""
-        for (note, _, way_back), effect in self._bearing_on(row, gpu):
+        for (note, _, way_back), removed in self._covering(row):
+            if removed is None:
+                effect = "may have removed its code for this GPU"
+            elif usable := [target for target, kind in removed.items() if _fits(kind, target, gpu)]:
+                effect = f"removed {' '.join(usable)}"
+            else:
+                continue
             reason = f"pruned for {', '.join(note.gpus or note.keep)}, which {effect}; {row.reason}"
             fix = f"prune the original with --for {shlex.quote(gpu.target)} as well"
             return structs.replace(row, reason=reason, workaround=way_back, fix=fix)
         return row
 
-    def took_code_from(self, row: Verdict, gpu: Gpu) -> bool:
-        """Whether some container of the library loaded on this GPU until it was pruned, or may have."""
-        architecture, name = vendor_of(gpu).architecture, file_name(Location(row.file, row.member))
-        own = architecture(gpu.target)
-        return any(
-            own not in map(architecture, note.gpus.values())
-            if note.lost_in_part is None
-            else own in map(architecture, note.lost_in_part.get(name, ()))
-            for (note, _, _), _ in self._bearing_on(row, gpu)
-        )
+    def gap(self, row: Verdict, gpu: Gpu) -> Gap | None:
+        """What a marker says about the library's containers that have nothing for the GPU."""
+        architecture = vendor_of(gpu).architecture
+        own, gaps = architecture(gpu.target), set[Gap]()
+        for (note, _, _), _ in self._covering(row):
+            if note.in_part is not None:
+                listed = note.in_part.get(file_name(Location(row.file, row.member)), {})
+                gaps |= {gap for target, gap in listed.items() if architecture(target) == own}
+            elif own not in map(architecture, note.gpus.values()):
+                gaps.add("lost")
+        return "lost" if "lost" in gaps else next(iter(gaps), None)
 
-    def _bearing_on(self, row: Verdict, gpu: Gpu) -> Iterator[tuple[_Found, str]]:
-        """The markers that took something for this GPU from the library, each with a clause that says what."""
+    def _covering(self, row: Verdict) -> Iterator[tuple[_Found, dict[str, Kind] | None]]:
+        """The markers that speak for the library as it is now, each with what it removed, if it says."""
         location = Location(row.file, row.member)
         inputs = [(location, "")] if row.member is None else []
         for root, path in (*roots(location), *inputs):
             if root not in self._found:
                 self._found[root] = list(self._in(root))
             for found in self._found[root]:
-                if found.note.files is not None:
-                    removed: dict[str, Kind] | None = self._removed(found.note.files, path, self._sizes.get(location))
-                elif found.package and found.package == row.package:
-                    removed = found.note.removed
-                else:
-                    continue
-                if removed is None:
-                    yield found, "may have removed its code for this GPU"
-                elif usable := [target for target, kind in removed.items() if _fits(kind, target, gpu)]:
-                    yield found, f"removed {' '.join(usable)}"
+                if found.note.files is None:
+                    if found.package and found.package == row.package:
+                        yield found, found.note.removed
+                elif removed := self._removed(found.note.files, path, self._sizes.get(location)):
+                    yield found, removed
 
     @staticmethod
     def _removed(files: dict[str, _File], path: str, size: int | None) -> dict[str, Kind]:

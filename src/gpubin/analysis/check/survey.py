@@ -97,9 +97,10 @@ class Survey:
             if twin := rows.get(self._twins.get(judge, judge).library):
                 rows[judge.library] = structs.replace(twin, file=location.file, member=location.member)
             elif row := judge.verdict(gpu, self._packages.owner(location) if self._explain else None):
-                if row.variants and self._markers.took_code_from(row, gpu):
-                    # Pruning leaves the code that every GPU needs looking like a variant for the GPUs that were kept.
-                    row = judge.verdict(gpu, row.package, strict=True) or row
+                # Pruning makes common code look like a variant, and a variant like a forgotten target.
+                is_inferred = not self._strict and (row.variants or row.verdict == "partial")
+                if is_inferred and (gap := self._markers.gap(row, gpu)):
+                    row = judge.verdict(gpu, row.package, gap) or row
                 rows[judge.library] = row
         for library in self._kept:
             if library.is_cache and not self._strict:
