@@ -1,4 +1,4 @@
-"""The few evidence that people want first about a package."""
+"""The few facts that people want first about a package."""
 
 from collections import Counter
 from collections.abc import Iterable

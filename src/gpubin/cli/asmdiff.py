@@ -6,7 +6,7 @@ from gpubin.analysis.kernel.asmdiff import AsmDiff, asm_diffs, refuse_snapshot
 from gpubin.cli import formats, terminal
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary, inventory_of
-from gpubin.inventory.names import demangle
+from gpubin.inventory.names import readable_name
 
 _STYLES = {"-": "red", "+": "green", "@": "cyan"}
 
@@ -52,5 +52,5 @@ def _heading(each: AsmDiff) -> str:
         outcome = f"{signs.count('-'):,} removed, {signs.count('+'):,} added"
     else:
         outcome = "the same instructions, apart from addresses and scheduling"
-    name = demangle(each.name).removeprefix("void ")
+    name = readable_name(each.name)
     return f"{name} on {each.target or 'an unknown target'} in {each.library}: {outcome}"

@@ -111,6 +111,21 @@ def open_inputs(args: argparse.Namespace, paths: Sequence[str] | None = None) ->
             terminal.note(note)
 
 
+def add_destination(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-o", "--output", metavar="OUT", help="the copy, or a folder to put it in")
+    where.add_argument("--in-place", action="store_true", help="replace the files where they are")
+
+
+def destination(args: argparse.Namespace) -> tuple[str | None, bool]:
+    """The output, and whether to write in place. A dry run has neither."""
+    if args.dry_run:
+        return None, False
+    if args.output is None and not args.in_place:
+        raise UsageError("say where to write with -o, or use --in-place or --dry-run")
+    return args.output, args.in_place
+
+
 def add_one_file(parser: argparse.ArgumentParser) -> None:
     add_paths(parser)
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write or replace")

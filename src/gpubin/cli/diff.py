@@ -10,7 +10,7 @@ from gpubin.analysis.diff.diff import RULES, Change, Diff, diff
 from gpubin.cli import asmdiff, common, formats, table, terminal
 from gpubin.errors import UsageError
 from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS, WATCHED_FIELDS
-from gpubin.inventory.names import demangle, template_name
+from gpubin.inventory.names import readable_name, template_name
 from gpubin.inventory.select import target_order
 from gpubin.io.units import counted, format_size, listed
 
@@ -195,7 +195,7 @@ def _kernel_line(row: Change, *, with_library: bool) -> dict[str, Any]:
             if (row.new or {}).get(field)
         ]
         what = ", ".join([row.change.removeprefix("kernel-"), *costs])
-    line = {"target": row.target, "change": what, "kernel": demangle(row.name or "").removeprefix("void ")}
+    line = {"target": row.target, "change": what, "kernel": readable_name(row.name or "")}
     return {"library": posixpath.basename(row.library or "")} | line if with_library else line
 
 

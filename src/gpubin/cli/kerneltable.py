@@ -10,7 +10,7 @@ from gpubin import registry
 from gpubin.cli import table, terminal
 from gpubin.cli.formats import Batch
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS
-from gpubin.inventory.names import demangle
+from gpubin.inventory.names import readable_name
 from gpubin.model import Detail, Kernel, Occupancy
 
 _FEW_ROWS = 20
@@ -57,7 +57,7 @@ def _fit(kernel: Kernel, target: str | None, detail: Detail) -> Occupancy | None
 
 
 def _row(kernel: Kernel, origin: table.Row, detail: Detail) -> dict[str, Any]:
-    name = demangle(kernel.name).removeprefix("void ")
+    name = readable_name(kernel.name)
     row = {**origin, **structs.asdict(kernel), "name": name if kernel.is_kernel else f"(function) {name}"}
     row |= {"agprs": kernel.accumulator_registers or None, "sgpr_spills": kernel.scalar_spills or None}
     if kernel.spill_store_bytes is not None:

@@ -8,7 +8,6 @@ import argparse
 from msgspec import structs
 
 from gpubin.cli import common, formats, terminal
-from gpubin.errors import UsageError
 from gpubin.io.units import counted, format_size
 from gpubin.rewrite.precompile import Precompiled, PrecompiledModule, describe, precompile
 
@@ -21,9 +20,7 @@ EXAMPLES = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a library, executable, object, package, archive or folder")
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("-o", "--output", metavar="OUT", help="the copy, or a folder to put it in")
-    where.add_argument("--in-place", action="store_true", help="replace the files where they are")
+    common.add_destination(parser)
     parser.add_argument("--for", dest="gpu", action="append", required=True, metavar="G,G", help="the GPUs")
     parser.add_argument("--driver", metavar="N", help="the oldest NVIDIA driver that must load the added code")
     parser.add_argument("--ptxas", metavar="PATH", help="default: the oldest one installed that will do")
@@ -34,13 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.output is None and not (args.dry_run or args.in_place):
-        raise UsageError("say where to write with -o, or use --in-place or --dry-run")
+    output, in_place = common.destination(args)
     result = precompile(
         args.path,
-        None if args.dry_run else args.output,
+        output,
         gpu=args.gpu,
-        in_place=args.in_place and not args.dry_run,
+        in_place=in_place,
         driver=args.driver,
         ptxas=args.ptxas,
         cache_dir=args.cache_dir,

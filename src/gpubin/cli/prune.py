@@ -8,7 +8,6 @@ import argparse
 from msgspec import structs
 
 from gpubin.cli import common, formats, table, terminal
-from gpubin.errors import UsageError
 from gpubin.io.units import format_size
 from gpubin.rewrite.prune import Pruned, PrunedLibrary, prune
 
@@ -23,9 +22,7 @@ _ROWS, _NOTES = 10, 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a library, object, package, image, archive or folder")
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("-o", "--output", metavar="OUT", help="the copy, or a folder to put it in")
-    where.add_argument("--in-place", action="store_true", help="replace the files where they are")
+    common.add_destination(parser)
     choice = parser.add_mutually_exclusive_group(required=True)
     choice.add_argument("--for", dest="gpu", action="append", metavar="G,G", help="keep what these GPUs would load")
     choice.add_argument("--keep", action="append", metavar="T,T", help="keep these targets")
@@ -41,16 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.output is None and not (args.dry_run or args.in_place):
-        raise UsageError("say where to write with -o, or use --in-place or --dry-run")
-    output = None if args.dry_run else args.output
+    output, in_place = common.destination(args)
     result = prune(
         args.path,
         output,
         gpu=args.gpu,
         keep=args.keep,
         keep_ptx=args.keep_ptx,
-        in_place=args.in_place and not args.dry_run,
+        in_place=in_place,
         strip=args.strip,
         compress=args.compress,
         driver=args.driver,

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from gpubin.analysis.kernel.show import Shown, ShownKernel, show
 from gpubin.cli import common, formats, table, terminal
-from gpubin.fields import KERNEL_FIELDS
+from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS
 from gpubin.inventory.binary import Binary
 from gpubin.io.units import counted, listed
 
@@ -18,7 +18,7 @@ EXAMPLES = [
     "gpubin show libdemo.so --name axpy --target sm_90a --asm",
 ]
 _MATCHES_SHOWN, _PARAMS_SHOWN = 20, 16
-_MIX_CLASSES = ("tensor", "tma", "fp64", "atomic", "local", "unknown")
+_MIX_CLASSES = tuple(name for name in MIX_COUNTS if name != "instructions")
 _DEBUG = {"none": "no debug data", "lineinfo": "line information", "full": "a full debug build"}
 
 

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from gpubin.analysis.size.size import GROUPINGS, Size, SizeRow, over_budget, size, summed
 from gpubin.cli import common, formats, table, terminal
-from gpubin.inventory.names import demangle
+from gpubin.inventory.names import readable_name
 from gpubin.io.units import format_size
 
 EXAMPLES = ["gpubin size torch.whl --by template", "gpubin size dist/*.whl --max-download 400MiB"]
@@ -58,7 +58,7 @@ def show(result: Size, by: str, top: int) -> None:
     lines = [
         structs.asdict(row)
         | {
-            "name": demangle(row.name).removeprefix("void ") if by in ("kernel", "duplicate") else row.name,
+            "name": readable_name(row.name) if by in ("kernel", "duplicate") else row.name,
             "disk": ("~" if row.estimated else "") + format_size(row.stored_bytes),
             "download": ("~" if row.download_estimated else "") + format_size(row.download_bytes),
             "share": f"{row.download_bytes / max(download, 1):.1%}",

@@ -137,7 +137,7 @@ def _closing(result: Check, stories: list[Story]) -> Iterator[str]:
         yield f"For {counted(count, 'library', 'libraries')} the verdict rests on code found by search."
     extras = [row for row in result.rows if FOR_NEWER_GPUS in row.reason]
     if extras:
-        names = listed(list(dict.fromkeys(os.path.basename(row.member or row.file) for row in extras)), 3)
+        names = listed((os.path.basename(row.member or row.file) for row in extras), 3)
         gpus = ", ".join(dict.fromkeys(row.gpu for row in extras))
         yield f"Will not load on {gpus}, and set aside as extras for newer GPUs: {names}. --strict counts them."
     skipped = list(result.not_judged)

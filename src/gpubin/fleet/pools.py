@@ -90,7 +90,7 @@ class Dask:
             import distributed
         except ImportError as error:
             raise MissingExtraError("distributed", "fleet", error) from error
-        # Its client logs tracebacks for conditions that we report ours
+        # Its client logs tracebacks for conditions that we report ourselves.
         logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         self._address, self._killed = address, distributed.KilledWorker
         try:

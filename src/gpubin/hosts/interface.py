@@ -40,7 +40,7 @@ def is_debug_section(name: str) -> bool:
 
 
 def debug_sections(_: Span, sections: list[Section]) -> Strippable:
-    return Strippable(tuple(each[1:] for each in sections if each.name.startswith(_DEBUG_SECTIONS)))
+    return Strippable(tuple(each[1:] for each in sections if is_debug_section(each.name)))
 
 
 class HostFormat(Struct, frozen=True, eq=False, kw_only=True):

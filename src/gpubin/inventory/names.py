@@ -78,6 +78,11 @@ def template_name(name: str) -> str:
     return words[-1] if words else name
 
 
+def readable_name(name: str) -> str:
+    """Demangled, and without the return type that every kernel shares."""
+    return demangle(name).removeprefix("void ")
+
+
 def is_boilerplate(name: str) -> bool:
     """Whether it tells people nothing: CUB adds one kernel to every file, and GCC's runtime has its own."""
     return "11EmptyKernel" in name or "EmptyKernel@" in name or name.startswith(_GCC_RUNTIME)

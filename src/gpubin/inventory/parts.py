@@ -106,6 +106,12 @@ class Part(Struct, eq=False):
         return self.archive is not None and not self.archive.is_library
 
     @property
+    def can_be_written(self) -> bool:
+        """Whether every archive around it can be packed again."""
+        outer = self.parent
+        return outer is None or (bool(outer.archive and outer.archive.repack) and outer.can_be_written)
+
+    @property
     def library(self) -> "Part":
         """The part that users think of as one library: the static archive for an object in one, else itself."""
         return self.parent.library if self.parent is not None and self.parent.is_library_archive else self

@@ -103,8 +103,7 @@ def applied(
     """
     touched = [p for p in old.parts() if p in plan.removed or any(each in plan.containers for each in p.containers)]
     evidence.learn(each for part in touched for each in part.objects)
-    if problems := old.problems():
-        raise refusal("it has problems", problems)
+    refuse_if_damaged(old)
     rebuilt = dict(_rebuilt(old, plan))
     gone = plan.dropped.union(*(file.dropped for file in rebuilt.values()))
     note, warnings = marker(gone) if marker else None, list(plan.warnings)
@@ -152,19 +151,21 @@ def applied(
         old.close()
 
 
+def refuse_if_damaged(inventory: Inventory) -> None:
+    if problems := inventory.problems():
+        if next(inventory.objects(), None) is None:
+            raise UnreadableInputError(problems[0].location, f"{problems[0].message}; nothing was written")
+        raise refusal("it has problems", problems)
+
+
 def _root(part: Part) -> Part:
     return part if part.parent is None else _root(part.parent)
-
-
-def _can_be_written(part: Part) -> bool:
-    outer = part.parent
-    return outer is None or (bool(outer.archive and outer.archive.repack) and _can_be_written(outer))
 
 
 def _rebuilt(inventory: Inventory, plan: Plan) -> Iterator[tuple[Part, rebuild.Rebuilt]]:
     for part in inventory.parts():
         planned = any(each in plan.containers for each in part.containers)
-        if part.span and part not in plan.removed and (planned or (plan.strip and part.host and _can_be_written(part))):
+        if part.span and part not in plan.removed and (planned or (plan.strip and part.host and part.can_be_written)):
             inventory.on_progress(f"rebuilding {part.location.path}")
             try:
                 file = rebuild.rebuild_file(part, part.span, plan)

@@ -11,6 +11,7 @@ from gpubin.analysis.check.libraries import Unit
 from gpubin.inventory.objects import CodeObject, entry_of, kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.io.limits import Limits
+from gpubin.io.units import listed
 from gpubin.model import Gpu
 from gpubin.vendors.interface import ContainerFormat, Image, Software, Vendor
 
@@ -67,9 +68,8 @@ def warnings(choices: Mapping[Part, Choices], changed: Collection[Container]) ->
         for container, need in chosen.raised.items():
             if container in changed:
                 libraries.setdefault(need, {})[part.library.location.path] = None
-    for need, (first, *others) in libraries.items():
-        names = f"{first} and {len(others):,} more" if others else first
-        yield f"compressing makes {names} need {need} or newer; give --driver to stay within an older one"
+    for need, paths in libraries.items():
+        yield f"compressing makes {listed(paths, 1)} need {need} or newer; give --driver to stay within an older one"
 
 
 def _is_loaded(image: CodeObject) -> bool:

@@ -9,7 +9,7 @@ from gpubin.analysis.check.check import literal_verdicts
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import resolve, vendor_of, with_software
 from gpubin.analysis.check.precompiling import Task
-from gpubin.errors import RefusedError, UnreadableInputError, UsageError
+from gpubin.errors import RefusedError, UsageError
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import entry_of
@@ -125,10 +125,7 @@ def _gpus(named: Patterns, driver: int | str | None) -> list[Gpu]:
 
 def _refuse_if_unfit(inventory: Inventory, gpus: Sequence[Gpu]) -> None:
     present = {each.vendor for each in inventory.objects()}
-    if problems := inventory.problems():
-        if not present:
-            raise UnreadableInputError(problems[0].location, f"{problems[0].message}; nothing was written")
-        raise refusal("it has problems", problems)
+    applying.refuse_if_damaged(inventory)
     for gpu in (gpu for gpu in gpus if gpu.vendor not in present):
         raise refusal(f"{inventory.inputs[0]!s} has no {vendor_of(gpu).platform} code to compile for {gpu.name}")
 

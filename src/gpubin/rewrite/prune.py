@@ -8,9 +8,10 @@ from msgspec import Struct
 from gpubin.analysis.check.check import literal_verdicts
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import parse_driver, resolve
-from gpubin.analysis.check.markers import MARKER, removed_targets
+from gpubin.analysis.check.markers import removed_targets
 from gpubin.analysis.check.verdicts import Verdict
-from gpubin.errors import UnreadableInputError, UsageError
+from gpubin.archives.records import NOTE_NAME
+from gpubin.errors import UsageError
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import CodeObject
@@ -84,14 +85,10 @@ def prune(
     job = applying.Job(os.fspath(source), options, output, in_place, applying.parse_label(local_version))
     with applying.opened(job, jobs, progress) as old:
         is_empty = next(old.objects(), None) is None
-        if problems := old.problems():
-            if is_empty:
-                raise UnreadableInputError(problems[0].location, f"{problems[0].message}; nothing was written")
-            raise refusal("it has problems", problems)
+        applying.refuse_if_damaged(old)
         evidence, wanted = Evidence(old), keeping.Wanted(gpus, target_matcher(keep), keep_ptx)
         before = literal_verdicts(old, gpus, evidence) if gpus else []
-        if problems := old.problems():
-            raise refusal("it has problems", problems)
+        applying.refuse_if_damaged(old)
         if is_empty and allow_empty:
             plan, job = Plan(), job._replace(local_version=None)
         else:
@@ -110,7 +107,7 @@ def prune(
                 "removed": removed_targets(gone),
                 "local_version": job.local_version,
             }
-            return Marker(MARKER, note, lost.served_in_part(old, staying, evidence))
+            return Marker(NOTE_NAME, note, lost.served_in_part(old, staying, evidence))
 
         with applying.applied(old, plan, job, marker, evidence, gpus, before) as result:
             return _result(old, result, evidence)

@@ -7,6 +7,7 @@ from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import vendor_of
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.parts import Container, Part
+from gpubin.io.units import counted
 from gpubin.rewrite import compressing, revising, sets
 from gpubin.rewrite import keep as keeping
 from gpubin.rewrite.plan import Plan
@@ -43,7 +44,7 @@ def plan_pruning(
             plan.dropped.update(image for image in job.container.objects if image not in job.kept)
             plan.altered.update(result.altered)
     plan.warnings += compressing.warnings(choices, plan.containers.keys())
-    plan.warnings += [f"device debug data stays in {n:,} image{'s' * (n > 1)} {why}" for why, n in unstripped.items()]
+    plan.warnings += [f"device debug data stays in {counted(n, 'image')} {why}" for why, n in unstripped.items()]
     plan.warnings += dict.fromkeys(_caveats(plan, wanted))
     return plan
 

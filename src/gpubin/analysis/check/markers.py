@@ -15,11 +15,11 @@ from gpubin.analysis.check.gpus import vendor_of
 from gpubin.analysis.check.packages import Packages, below, python_package, roots
 from gpubin.analysis.check.runtimes import file_name
 from gpubin.analysis.check.verdicts import Verdict
+from gpubin.archives.records import NOTE_NAME
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.model import Gpu, Kind, Location
 from gpubin.vendors.interface import Image
 
-MARKER = "gpubin-prune.json"
 Gap = Literal["lost", "variants"]
 """Why containers have nothing for a GPU: pruning took it, or they were always meant for other GPUs."""
 
@@ -112,7 +112,7 @@ class Markers:
     def _in(self, root: Location) -> Iterator[_Found]:
         names = self._packages.names(root)
         for name in names:
-            if name.endswith(".dist-info") and (note := self._note(below(root, f"{name}/{MARKER}"))):
+            if name.endswith(".dist-info") and (note := self._note(below(root, f"{name}/{NOTE_NAME}"))):
                 installer = self._packages.text(below(root, f"{name}/INSTALLER")).strip()
                 package = python_package(name)
                 reinstall = _REINSTALLERS.get(installer, _REINSTALLERS["pip"])
@@ -120,7 +120,7 @@ class Markers:
         for name in self._packages.names(below(root, "conda-meta/gpubin")) if "conda-meta" in names else ():
             if note := self._note(below(root, f"conda-meta/gpubin/{name}")):
                 yield _Found(note, None, _reinstall_with_conda(" ".join(name.rsplit("-", 2)[:2])))
-        if MARKER in names and (note := self._note(below(root, MARKER))):
+        if NOTE_NAME in names and (note := self._note(below(root, NOTE_NAME))):
             yield _Found(note, None, "put back the original file")
 
     def _note(self, file: Location) -> _Note | None:

@@ -72,10 +72,8 @@ def _obstacle(part: Part, container: Container) -> str | None:
         return "it lies among the file's other data, where it cannot grow"
     if part.host not in (None, elf.FORMAT):
         return "it is in a Windows file, and only ELF files can be made larger"
-    while part.parent is not None:
-        part = part.parent
-        if not (part.archive and part.archive.repack):
-            return "it is in a kind of archive that gpubin cannot write"
+    if not part.can_be_written:
+        return "it is in a kind of archive that gpubin cannot write"
     return None
 
 

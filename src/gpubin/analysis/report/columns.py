@@ -6,7 +6,7 @@ from msgspec import structs
 
 from gpubin import registry
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS, ROW_FIELDS
-from gpubin.inventory.names import demangle
+from gpubin.inventory.names import readable_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.select import target_order
 from gpubin.model import Kernel
@@ -33,7 +33,7 @@ def capped(name: str) -> str:
 def columns(listed: Listed, template_of: Callable[[str], str], sets: dict[str, str]) -> dict[str, object]:
     """One list for each field. Text is stored once, in sorted tables, so that the page sorts by index alone."""
     kernels = [kernel for *_, own in listed for kernel in own]
-    readable = {name: capped(demangle(name).removeprefix("void ")) for name in {each.name for each in kernels}}
+    readable = {name: capped(readable_name(name)) for name in {each.name for each in kernels}}
     symbols = sorted(readable, key=lambda name: (readable[name].casefold(), name))
     files = sorted({library for library, *_, own in listed if own})
     targets = sorted({target for _, target, _, own in listed if own}, key=lambda each: (target_order(each), each))

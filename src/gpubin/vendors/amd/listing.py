@@ -6,7 +6,7 @@ The instructions' syntax: https://llvm.org/docs/AMDGPUInstructionSyntax.html
 import re
 
 from gpubin.errors import UnsupportedError
-from gpubin.hosts.elf import SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, Elf
+from gpubin.hosts.elf import SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, Elf, string_at
 from gpubin.io.span import Span, text
 from gpubin.model import Instruction, Kernel
 from gpubin.vendors.amd import targets
@@ -60,7 +60,7 @@ def _place(span: Span, name: str) -> tuple[str, int, int]:
                 # Assembly with no .size directive reaches to the next function.
                 later = (each[4] for each in code if each[3] == index and each[4] > start)
                 end = start + size if size else min(later, default=section.sh_addr + section.sh_size)
-                return text(elf.section_names()[section.sh_name :].partition(b"\0")[0]), start, end
+                return text(string_at(elf.section_names(), section.sh_name)), start, end
     raise UnsupportedError(span.location(), f"no symbol says where the code of {name} is")
 
 

@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpubin.io.units import counted
 from gpubin.model import Kernel, Occupancy
 
 
@@ -117,17 +118,13 @@ def _hint(limits: _Limits, needs: _Needs, limited_by: tuple[str, ...], waves: in
     if bounds["registers"] <= waves:
         granules = limits.registers // limits.granule // (waves + 1)
         new = new._replace(registers=granules * limits.granule * limits.wave // needs.wave)
-        changes.append(_fewer(needs.registers - new.registers, "register"))
+        changes.append(counted(needs.registers - new.registers, "fewer register"))
     if bounds["scalar registers"] <= waves:
         new = new._replace(scalars=_SCALAR_STEPS[waves + 1])
-        changes.append(_fewer(needs.scalars - new.scalars, "scalar register"))
+        changes.append(counted(needs.scalars - new.scalars, "fewer scalar register"))
     if bounds["shared"] <= waves:
         blocks = waves * _SIMDS // -(-new.block // new.wave) + 1
         new = new._replace(shared=min(limits.shared // blocks, limits.shared_per_block))
-        changes.append(_fewer(needs.shared - new.shared, "shared byte"))
+        changes.append(counted(needs.shared - new.shared, "fewer shared byte"))
     after = min(_bounds(limits, new).values())
-    return f"{' and '.join(changes)}: {after} wave{'s' * (after != 1)}"
-
-
-def _fewer(count: int, noun: str) -> str:
-    return f"{count:,} fewer {noun}{'s' * (count != 1)}"
+    return f"{' and '.join(changes)}: {counted(after, 'wave')}"

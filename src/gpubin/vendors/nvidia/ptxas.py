@@ -54,7 +54,7 @@ def _identify(ask: Callable[[str], str]) -> Release | None:
         return None
     version = int(found[1]), int(found[2])
     known = frozenset(re.findall(r"'(sm_\d+[af]?)'", ask("--help")))
-    return Release(version, known, _level(version), " ".join(banner[found.end(1) - len(found[1]) :].split()))
+    return Release(version, known, _level(version), " ".join(banner[found.start(1) :].split()))
 
 
 def _objection(release: Release, order: Order) -> str | None:
