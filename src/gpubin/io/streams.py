@@ -201,7 +201,7 @@ def _decoded_chunks(stored: Reader, codec: str, most: int) -> Iterator[bytes]:
             if not data:
                 return
             decoder = new_decoder()
-        elif decoder.needs_input and not (data := stored.read(min(_INPUT_STEP, len(stored.peek(_INPUT_STEP)) or 1))):
+        elif decoder.needs_input and not (data := read_some(stored, _INPUT_STEP)):
             raise DamageError(
                 stored.location.moved(stored.position), f"{codec} data ends early, as in a cut-off download"
             )

@@ -39,8 +39,8 @@ class _Build(NamedTuple):
 
 
 class Alternatives:
-    def __init__(self, inventory: Inventory, libraries: list[Library]) -> None:
-        self._inventory = inventory
+    def __init__(self, inventory: Inventory, libraries: list[Library], packages: Packages) -> None:
+        self._inventory, self._packages = inventory, packages
         self._libraries = libraries
         self._choices: dict[str, _Choices] = {}
 
@@ -50,7 +50,9 @@ class Alternatives:
         if vendor.runtime_names is None:
             return {}
         if vendor.name not in self._choices:
-            self._choices[vendor.name] = _Choices(self._inventory, self._libraries, vendor, vendor.runtime_names)
+            self._choices[vendor.name] = _Choices(
+                self._inventory, self._packages, self._libraries, vendor, vendor.runtime_names
+            )
         found: dict[Library, str] = {}
         for members, ruled_out, needed in self._choices[vendor.name].sets:
             left = [each for each in members if each not in ruled_out and each in rows]
@@ -95,8 +97,10 @@ class _Set(NamedTuple):
 class _Choices:
     """One vendor's sets of alternatives, and what the environment decides about them on any GPU."""
 
-    def __init__(self, inventory: Inventory, libraries: list[Library], vendor: Vendor, names: RuntimeNames) -> None:
-        self._inventory, self._vendor, self._names = inventory, vendor, names
+    def __init__(
+        self, inventory: Inventory, packages: Packages, libraries: list[Library], vendor: Vendor, names: RuntimeNames
+    ) -> None:
+        self._inventory, self._packages, self._vendor, self._names = inventory, packages, vendor, names
         self._folders = sorted((os.path.join(each, "") for each in inventory.folders()), key=len)
         self._libraries = [
             library
@@ -157,10 +161,10 @@ class _Choices:
 
     @cached_property
     def _releases(self) -> dict[Shared, set[Version | None]]:
-        packages, found = Packages(self._inventory), dict[Shared, set[Version | None]]()
+        found = dict[Shared, set[Version | None]]()
         for library, location in self._installed:
             if re.fullmatch(self._names.library, library.stem):
-                found.setdefault(library, set()).add(runtimes.release_of(location, self._names, packages))
+                found.setdefault(library, set()).add(runtimes.release_of(location, self._names, self._packages))
         return found
 
     @cached_property

@@ -36,6 +36,7 @@ class Evidence:
         self._inventory = inventory
         self._learned: dict[CodeObject, Learned | None] = {}
         self._stand_ins: dict[Unit, CodeObject] = {}
+        self._kernel_names: dict[Unit, set[str]] = {}
         self._toolkits: dict[Unit, Version | None] = {}
 
     def note(self, found: CodeObject, contents: Contents) -> None:
@@ -139,11 +140,12 @@ class Evidence:
         )
 
     def all_kernels(self, units: list[Unit]) -> dict[Unit, set[str]]:
-        owners = {each: unit for unit in units for each in unit.objects}
-        names: dict[Unit, set[str]] = {unit: set() for unit in units}
+        names: dict[Unit, set[str]] = {unit: set() for unit in units if unit not in self._kernel_names}
+        owners = {each: unit for unit in names for each in unit.objects}
         for found, contents in self._inventory.contents(owners, Detail(resources=False)):
             names[owners[found]].update(kernel.name for kernel in contents.kernels)
-        return names
+        self._kernel_names |= names
+        return {unit: self._kernel_names[unit] for unit in units}
 
     def version(self, found: CodeObject) -> str | None:
         if found.version is None:

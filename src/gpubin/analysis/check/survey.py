@@ -51,7 +51,7 @@ class Survey:
             for vendor, judges in self._judges.items():
                 if own := [unit for unit in units if any(image.vendor == vendor for image in unit.objects)]:
                     judges.append(Judge(library, own, evidence, self._waivers, strict=strict, explain=explain))
-        self._alternatives = Alternatives(inventory, self._everything)
+        self._alternatives = Alternatives(inventory, self._everything, self._packages)
 
     def verdicts(self, gpus: Sequence[Gpu]) -> tuple[list[Verdict], list[Problem]]:
         judged = {gpu: self._judged(gpu) for gpu in gpus}

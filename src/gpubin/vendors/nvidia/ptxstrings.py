@@ -94,8 +94,10 @@ def _module_text(span: Span, meter: Meter) -> bytes | None:
 def _is_template(text: bytes) -> bool:
     """Whether it has blanks for printf or the like to fill. A register can be called `%d` too, but is declared."""
     blanks = set(_PLACEHOLDER.findall(text))
+    if not blanks:
+        return False
     declared = (name for found in _REGISTERS.findall(text) for name in _REGISTER.findall(found))
-    return bool(blanks) and not blanks.issubset(declared)
+    return not blanks.issubset(declared)
 
 
 def read(span: Span, meter: Meter) -> Bare | None:
