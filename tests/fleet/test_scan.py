@@ -210,6 +210,18 @@ def test_a_version_1_scan_opens_whole_and_can_be_added_to(tmp_path):
     assert shards.done(out, before["inputs"][0]["input"]) is not None
 
 
+@pytest.mark.parametrize("place", [slice(4, 200), slice(-200, -4)], ids=["rows", "footer"])
+def test_a_damaged_shard_does_not_block_the_upgrade(tmp_path, place):
+    out = shutil.copytree(STORED, tmp_path / "out")
+    [key] = shards.keys(out)
+    data = bytearray((out / f"kernels/{key}.parquet").read_bytes())
+    data[place] = bytes(196)
+    (out / f"kernels/{key}.parquet").write_bytes(data)
+    assert scan(SAMPLES / "minimal/bare.cubin", "-o", out)["scanned"] == 1
+    assert (out / f"kernels/{key}.parquet").read_bytes() == data
+    assert shards.done(out, key) is None
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_stored_files_can_be_queried_with_new_ones(tmp_path, version):
     stored = ROOT / f"tests/stored/scan-{version}"

@@ -119,13 +119,19 @@ def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -
         return None
     temporary = _temporary(folder)
     with old, pq.ParquetWriter(temporary, wanted, compression="zstd") as writer:
-        for batch in old.iter_batches(_ROWS_IN_A_GROUP):
+        batches = old.iter_batches(_ROWS_IN_A_GROUP)
+        while True:
+            try:
+                batch = next(batches)
+            except StopIteration:
+                break
+            except (OSError, pa.ArrowException):
+                return None
             writer.write_batch(schema.widened(table, batch))
         proof = old.metadata.metadata or {}
         if b"gpubin.shards" in proof:
-            listed = {
-                name: sizes.get(name) or size for name, size in msgspec.json.decode(proof[b"gpubin.shards"]).items()
-            }
+            # No file has a size of -1, so `done` refuses an input that has an unreadable shard.
+            listed = {name: sizes.get(name) or -1 for name in msgspec.json.decode(proof[b"gpubin.shards"])}
             writer.add_key_value_metadata(
                 {"gpubin.done": proof[b"gpubin.done"], "gpubin.shards": msgspec.json.encode(listed)}
             )
