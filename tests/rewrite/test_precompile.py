@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -10,8 +11,9 @@ import pytest
 
 import gpubin
 from tests.support import compile, corpus, driver, tools
-from tests.support.cli import run
-from tests.support.pruning import assert_record_holds
+from tests.support.builders import hosts, images
+from tests.support.cli import run, save
+from tests.support.pruning import assert_record_holds, record_hash
 
 MATH = 'extern "C" __global__ void step(float* x) { x[threadIdx.x] = x[1] * x[2] + sinf(x[3]); }'
 PTX = ".version %s\n.target sm_80\n.address_size 64\n%s\n.visible .entry k() { %s ret; }\n"
@@ -142,6 +144,20 @@ def test_a_library_inside_a_wheel_is_mended_and_its_record_holds(tmp_path):
     new = gpubin.precompile(corpus.fetch("nvidia_nvjpeg_cu11-11.9.0.86-py3-none-manylinux"), tmp_path, gpu="12.0").path
     assert_record_holds(new)
     assert verdict(new, "rtx5090").verdict == "native"
+
+
+@pytest.mark.parametrize("pack", [hosts.zipped, images.tar], ids=["wheel", "tarball"])
+@pytest.mark.parametrize("markers", [{}, {"k-1.dist-info/gpubin-prune.json": b'{"for": {}}'}], ids=["none", "one"])
+def test_no_marker_of_pruning_is_added_or_changed(tmp_path, pack, markers):
+    files = {"k/a.fatbin": packed(tmp_path, "a", PTX % ("8.0", "", "")).read_bytes(), **markers}
+    record = "".join(f"{name},{record_hash(data)},{len(data)}\n" for name, data in files.items())
+    old = save(tmp_path, pack(files | {"k-1.dist-info/RECORD": record.encode()}))
+    new = gpubin.precompile(old, tmp_path / "new", gpu="h100").path
+    shutil.unpack_archive(new, out := tmp_path / "out", "zip" if pack is hosts.zipped else "tar")
+    assert verdict(out, "h100").verdict == "native"
+    assert {str(path.relative_to(out)): path.read_bytes() for path in out.glob("*/gpubin-prune.json")} == markers
+    listed = [line.split(",")[:2] for line in (out / "k-1.dist-info/RECORD").read_text().splitlines()]
+    assert listed == [[name, record_hash((out / name).read_bytes())] for name in files]
 
 
 def test_a_dry_run_compiles_nothing(tmp_path):

@@ -64,8 +64,8 @@ Listing: TypeAlias = Callable[[Reading], Iterator[Member | Problem | Settled]]
 class Repacking(NamedTuple):
     replacements: Mapping[int, Sequence[Piece]]
     """New contents, by the member's position."""
-    note: bytes
-    """What was done, for a format that has a place to say so."""
+    note: bytes | None
+    """What was done, for a format that has a place to say so. None leaves any earlier note as it is."""
     kept_sources: KeptSources
     """Takes over any temporary source that the result refers to."""
     limits: Limits

@@ -59,7 +59,7 @@ class TreeEdits:
         for changes in tars:
             (self._tree.apply_layer if layered else self._tree.apply)(changes)
         self.contents = dict(repacking.replacements)
-        self._note = repacking.note
+        self._has_note, self._note = repacking.note is not None, repacking.note or b""
         self._noted: set[int] = set()
         self._facts: dict[int, Facts] = {}
         files = list(self._tree.files())
@@ -78,7 +78,10 @@ class TreeEdits:
 
     def _update_pip(self, position: int, name: str, base: str, old: bytes) -> None:
         fates, note_path = self.fates(base), name.removesuffix("RECORD") + NOTE_NAME
-        if records.pip_record(old, fates) is None:
+        if (new := records.pip_record(old, fates)) is None:
+            return
+        if not self._has_note:
+            self.contents[position] = [new]
             return
         if (earlier := self._tree.position_of(note_path)) is None:
             self._noted.add(position)

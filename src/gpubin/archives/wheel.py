@@ -78,9 +78,11 @@ def _as_wheel(
     folder, label = record.filename.removesuffix("RECORD"), repacking.local_version
     note, result = _named(record, folder + NOTE_NAME), Contents()
     # RECORD's signatures no longer hold, and an earlier note no longer tells the truth.
-    stale = (note.filename, f"{record.filename}.jws", f"{record.filename}.p7s")
+    stale = [f"{record.filename}.jws", f"{record.filename}.p7s"]
+    if repacking.note is not None:
+        stale.append(note.filename)
     for info, contents in members.items():
-        if info is record:
+        if info is record and repacking.note is not None:
             result[note] = [repacking.note]
         if label and info.filename == f"{folder}METADATA":
             contents = [

@@ -109,7 +109,7 @@ def applied(
     note, warnings = marker(gone) if marker else None, list(plan.warnings)
     with contextlib.ExitStack() as stack:
         with writing("a temporary file"):
-            text, kept_sources = note.text() if note else b"", stack.enter_context(contextlib.closing(KeptSources()))
+            text, kept_sources = note.text() if note else None, stack.enter_context(contextlib.closing(KeptSources()))
             pieces = {part: file.pieces for part, file in rebuilt.items()}
             contents = repacking.rebuild_archives(
                 old, pieces, text, kept_sources, removed=plan.removed, local_version=job.local_version

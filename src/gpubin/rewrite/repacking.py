@@ -17,7 +17,7 @@ Contents = Mapping[Part, Sequence[Piece]]
 def rebuild_archives(
     inventory: Inventory,
     files: Contents,
-    note: bytes,
+    note: bytes | None,
     kept_sources: KeptSources,
     *,
     removed: Set[Part] = frozenset(),
@@ -45,7 +45,7 @@ def rebuild_archives(
 def rebuild_folders(
     inventory: Inventory,
     contents: Contents,
-    note: bytes,
+    note: bytes | None,
     kept_sources: KeptSources,
     *,
     removed: Set[Part] = frozenset(),
@@ -88,7 +88,7 @@ def _repacking(
     part: Part,
     members: list[Part],
     contents: Contents,
-    note: bytes,
+    note: bytes | None,
     kept_sources: KeptSources,
     removed: Set[Part],
 ) -> Repacking | None:
