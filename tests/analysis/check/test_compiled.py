@@ -160,7 +160,7 @@ def test_the_driver_agrees(sample, tmp_path):
     path = SAMPLES / "cuda" / sample if sample in DRIVER_SAMPLES else compile.fatbin(tmp_path / "k.fatbin", sample)
     row = next(row for row in gpubin.check(path, "local").rows if row.gpu_target == device.capability)
     with gpubin.open(path) as binary:
-        names = {kernel.name for kernel in binary.kernels()}
+        names = {kernel.name for _, kernels in binary.kernels() for kernel in kernels}
     refusal = None
     try:
         with device.module(path.read_bytes()) as module:
