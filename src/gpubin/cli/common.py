@@ -111,6 +111,10 @@ def open_inputs(args: argparse.Namespace, paths: Sequence[str] | None = None) ->
             terminal.note(note)
 
 
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace a file that is not an earlier output")
+
+
 def add_destination(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("-o", "--output", metavar="OUT", help="the copy, or a folder to put it in")

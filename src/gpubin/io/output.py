@@ -3,10 +3,10 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
-from gpubin.errors import OutputError, cause
+from gpubin.errors import GpubinError, OutputError, cause
 from gpubin.io.source import Buffer
 
 StrPath = str | os.PathLike[str]
@@ -32,15 +32,34 @@ def writing(path: StrPath) -> Iterator[None]:
         raise OutputError(f"{os.fspath(path)}: cannot write: {cause(error)}") from None
 
 
+def _refuse_irregular(path: StrPath) -> None:
+    # Renaming over a device such as /dev/null would replace it.
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OutputError(f"{os.fspath(path)}: cannot write: it exists and is not a regular file")
+
+
+def refuse_replacing(path: StrPath, kind: str, is_earlier: Callable[[str], bool], *, force: bool) -> None:
+    """Let an output file take the place only of an empty file, or of one that `is_earlier` knows as a `kind`.
+
+    `is_earlier` is asked only about a regular file. If it cannot read the file, that is a no.
+    """
+    name = os.fspath(path)
+    _refuse_irregular(name)
+    if force or not os.path.lexists(name):
+        return
+    with contextlib.suppress(OSError, GpubinError):
+        if os.path.isfile(name) and (not os.lstat(name).st_size or is_earlier(name)):
+            return
+    raise OutputError(f"{name} exists and is not an earlier {kind}; choose another name, or give --force")
+
+
 @contextlib.contextmanager
 def atomic_file(path: StrPath, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only if the block ends without an error.
 
     `durable` also guards against a power cut, at the cost of waiting for the disk.
     """
-    if os.path.exists(path) and not os.path.isfile(path):
-        # Renaming over a device such as /dev/null would replace it.
-        raise OutputError(f"{os.fspath(path)}: cannot write: it exists and is not a regular file")
+    _refuse_irregular(path)
     temporary = temporary_name(path)
     try:
         with writing(path):
