@@ -228,6 +228,111 @@ def test_the_device_libraries(project, hip):
     assert reason() == f"{libraries}/oclc_finite_only_off.bc changed"
 
 
+ASSEMBLER_READS = {
+    "stringified": '#define S(x) #x\n#define D(a, b) S(.a##b)\nasm(D(inc, lude) " \\"FILE\\"");',
+    "joined": '#define A ".inc"\n#define B "lude"\nasm(A B " \\"FILE\\"");',
+    "incbin": '#define A ".inc"\nasm(A "bin \\"FILE\\"");',
+    "escaped": r'asm("\056include \"FILE\"");',
+    "raw": 'asm(R"x(.inc)x" R"(lude "FILE")");',
+    "assembler macro": r'asm(".macro get a, b\n\\a\\b \"FILE\"\n.endm\nget .inc, lude");',
+    "repetition": r'asm(".irp a, lude\n.inc\\a \"FILE\"\n.endr");',
+    "constexpr": """
+        struct Text {
+            char text[sizeof(R"(,include "FILE")")] = R"(,include "FILE")";
+            constexpr Text() { text[0] = '.'; }
+            constexpr const char* data() const { return text; }
+            constexpr unsigned long size() const { return sizeof(text) - 1; }
+        };
+        asm((Text()));""",
+}
+
+
+@pytest.mark.parametrize("how", ASSEMBLER_READS)
+def test_a_file_that_the_assembler_reads_under_another_spelling(project, how):
+    more = project.folder / "more.s"
+    text = f"__global__ void reader() {{\n{ASSEMBLER_READS[how].replace('FILE', str(more))}\n}}"
+    path = write(project.folder / "k.hip", source(before=text))
+    for word in ("EARLIEST", "YOUNGEST"):
+        # clang never finishes if a kernel's length is not a multiple of four.
+        write(more, f'.ascii "{word}"  \n')
+        assert word.encode() in code(project.one(path))
+
+
+def test_plain_assembly_and_a_directive_that_is_not_compiled_are_cached(project):
+    text = r"""
+    #ifdef ELSEWHERE
+    asm(".include \"more.s\"");
+    #endif
+    static_assert(LETTER == 'a' && sizeof(WORDS) == 5);
+    __attribute__((device)) void wait() { asm volatile("s_nop 0\n\t" R"(s_nop 1)" ::: "memory"); }
+    #if LETTER != 'a'
+    #error not the same macro
+    #endif"""
+    path = write(project.folder / "k.hip", source(before=text))
+    assert [project.one(path, "-DLETTER='a'", '-DWORDS="$ a."')["cached"] for _ in range(2)] == [False, True]
+
+
+def install_gcc(prefix, version, name, *, headers=True):
+    """As much of a GCC as clang looks for, with one header."""
+    triple = tools.output(tools.clang(), "-dumpmachine").strip()
+    write(prefix / f"lib/gcc/{triple}/{version}/crtbegin.o", "")
+    if headers:
+        write(prefix / f"include/c++/{version}/name.h", f"#define NAME {name}\n")
+
+
+@pytest.mark.parametrize("first", [None, "12"])
+@pytest.mark.parametrize(
+    ("flag", "old", "new"),
+    [("--sysroot", "usr", "usr"), ("--sysroot", "usr", ""), ("--gcc-toolchain", "", "")],
+)
+def test_a_newer_gcc_that_clang_would_pick(project, flag, old, new, first):
+    root = project.folder / "root"
+    write(project.folder / "last/name.h", "#define NAME old\n")
+    if first:
+        install_gcc(root / old, first, "old")
+    path = write(project.folder / "k.hip", source("NAME", "#include <name.h>"))
+    flags = [f"{flag}={root}", "-idirafter", project.folder / "last"]
+    assert kernel_names(project.one(path, flags=flags)) == ["old"]
+    assert project.one(path, flags=flags)["cached"]
+    install_gcc(root / new, "13", "newer")
+    assert kernel_names(project.one(path, flags=flags)) == ["newer"]
+
+
+def test_the_headers_of_a_gcc_that_had_none(project):
+    root = project.folder / "root"
+    install_gcc(root / "usr", "13", "newer", headers=False)
+    write(root / "usr/include/name.h", "#define NAME old\n")
+    path = write(project.folder / "k.hip", source("NAME", "#include <name.h>"))
+    assert kernel_names(project.one(path, flags=[f"--sysroot={root}"])) == ["old"]
+    write(root / "usr/include/c++/13/name.h", "#define NAME newer\n")
+    assert kernel_names(project.one(path, flags=[f"--sysroot={root}"])) == ["newer"]
+
+
+@pytest.mark.parametrize("new", ["opt/rocm-7.0.0", "opt/rocm"])
+def test_a_newer_rocm_that_clang_would_pick(project, monkeypatch, new):
+    monkeypatch.delenv("ROCM_PATH", raising=False)
+    root = project.folder / "root"
+    path = write(project.folder / "k.hip", source("NAME", "#include <name.h>"))
+    # With -nogpuinc, clang would not add ROCm's headers. An empty wrapper spares the need for real ones.
+    write(project.folder / "own/__clang_hip_runtime_wrapper.h", "")
+    options = {"flags": [f"--sysroot={root}", "--offload-inc", "-I", project.folder / "own"]}
+    for folder, major, name in (("opt/rocm-6.0.0", 6, "old"), (new, 7, "newer")):
+        write(root / folder / "bin/.hipVersion", f"HIP_VERSION_MAJOR={major}\nHIP_VERSION_MINOR=0\n")
+        write(root / folder / "include/name.h", f"#define NAME {name}\n")
+        assert kernel_names(project.one(path, **options)) == [name]
+        assert project.one(path, **options)["cached"]
+
+
+def test_a_gcc_that_appears_on_nvccs_own_path(project):
+    ahead = project.folder / "ahead"
+    compiler = script(project.folder / "nvcc", f'PATH="{ahead}:$PATH" exec "{tools.nvcc()}" "$@"')
+    path = write(project.folder / "k.cu", source("NAME"))
+    assert kernel_names(project.one(path, arch="sm_90", compiler=compiler)) == ["NAME"]
+    assert project.one(path, arch="sm_90", compiler=compiler)["cached"]
+    script(ahead / "gcc", f'exec "{tools.need("gcc")}" -DNAME=newer "$@"')
+    assert kernel_names(project.one(path, arch="sm_90", compiler=compiler)) == ["newer"]
+
+
 def test_other_working_folders(project, hip, monkeypatch):
     project.one(hip)
     path = write(project.folder / "j.hip", source("NAME", "#include <name.h>"))

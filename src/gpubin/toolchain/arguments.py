@@ -6,7 +6,7 @@ No compiler reports the options files that it expanded on the way, so those are 
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin.toolchain import transcript
@@ -26,9 +26,11 @@ class Named(NamedTuple):
     files: list[str]
     places: list[str]
     """Where else an options file may be looked for, and the relative names by which nested ones were found."""
+    words: list[str]
+    """Every argument, including those in options files."""
 
 
-def named_files(command: Sequence[str], told: Transcript, hidden: Iterable[Sequence[str]]) -> Named:
+def named_files(command: Sequence[str], told: Transcript, hidden: Sequence[Sequence[str]]) -> Named:
     """`hidden` holds the arguments that reach the compiler by other ways: through variables and wrappers."""
     for step in told.steps:
         _check_step(step, through_shell=bool(told.settings))
@@ -54,7 +56,8 @@ def named_files(command: Sequence[str], told: Transcript, hidden: Iterable[Seque
                 pending += [(inner, os.path.dirname(path) or os.curdir) for inner in _options_files(line, nested=True)]
         places += [name] if name in found and not os.path.isabs(name) else []
     files = dict.fromkeys(path for line in lines for path in _paths(line) if os.path.isfile(path))
-    return Named([*options, *(path for path in files if path not in options)], places)
+    words = [word for line in (*lines, *hidden) for word in line]
+    return Named([*options, *(path for path in files if path not in options)], places, words)
 
 
 def check_self_contained(path: str) -> None:

@@ -136,7 +136,13 @@ def command(recipe: Recipe, source: str, target: str, output: str, depends: str)
     else:
         # In a device-only compile, clang 22's driver drops -MD.
         inner = ("-dependency-file", depends, "-MT", "x", "-sys-header-deps")
-        report = ["-v", *(word for each in inner for word in ("-Xclang", each)), "-x", "hip"]
+        report = [
+            "-v",
+            "--print-rocm-search-dirs",
+            *(word for each in inner for word in ("-Xclang", each)),
+            "-x",
+            "hip",
+        ]
         report += ["-save-temps=obj"] if recipe.save_temps else []
     return [recipe.compilers[vendor], *arguments(recipe, target), *report, source, "-o", output]
 

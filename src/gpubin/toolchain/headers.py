@@ -14,8 +14,6 @@ from gpubin.toolchain.transcript import Transcript
 _COMMENT_OR_STRING = re.compile(r"""(?s)//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')""")
 _INCLUDE = re.compile(r'#[ \t]*(?:include_next|include|import|embed)\b[ \t]*(?:"([^"\n]+)"|(<))?')
 _UNSTEADY = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__\b|__has_embed\s*\(")
-# The assembler reports no file that it reads. A member called `include` is not such a directive.
-_ASSEMBLER_READ = re.compile(r"(?i)\.(?:incbin\b|(?:(?<![\w)\]]\.)|(?<=\\[nt]\.))include\b(?!\s*[=(.,;]))")
 _CONDITION = re.compile(r"(?m)^[ \t]*#[ \t]*(?:if|elif|define[ \t]+(\w+)(?:\(([^)]*)\))?)(.*)")
 _CALL = re.compile(r'\b(\w+)\s*\(\s*(?=(?:"([^"]+)"|<([^>]+)>|(\w+)))')
 
@@ -52,7 +50,7 @@ def directives_in(text: str) -> Directives:
         for name, quoted, angled, word in _CALL.findall(body):
             forwarded = word and word in re.findall(r"\w+", parameters.replace("...", "__VA_ARGS__"))
             calls.add(Call(name, quoted or angled or None, macro if forwarded else None))
-    unsteady = _UNSTEADY.search(text) or _ASSEMBLER_READ.search(re.sub(r'(?<!\\)"\s*"', "", text))
+    unsteady = _UNSTEADY.search(text)
     quoted_names = {name for name, _ in includes if name}
     return Directives(quoted_names, ("", "") in includes, calls, unsteady[0].rstrip("( ") if unsteady else None)
 

@@ -1,5 +1,6 @@
 """What a compile depended on, as facts that can be checked again without starting a compiler."""
 
+import contextlib
 import functools
 import glob
 import hashlib
@@ -10,7 +11,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from gpubin.toolchain import arguments, compilers, headers, transcript
+from gpubin.toolchain import arguments, assembler, compilers, headers, installations, transcript
 from gpubin.toolchain.compilers import script_text
 from gpubin.toolchain.headers import UncacheableError
 from gpubin.toolchain.plan import is_ptx
@@ -24,7 +25,7 @@ _HASHED_PROGRAM_BYTES = 2 << 20
 # File times come from a clock that can be one tick, at most this long, behind.
 _TICK_NS = 10_000_000
 # Raise this whenever a new kind of input is tracked, so that entries recorded without it are not served.
-_RULES = "2"
+_RULES = "3"
 _REDIRECTION = re.compile(r">+\s*(?:\"[^\"]*\"|'[^']*'|\S+)")
 _SHELL_OWN = {"PATH", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "_"}
 _DEBUG_INFO = ("-debug-info-kind", "-fcoverage-mapping", "-generate-line-info", "--generate-line-info")
@@ -51,8 +52,25 @@ def _program(path: str) -> str:
         return ""
     if status.st_size <= _HASHED_PROGRAM_BYTES:
         return _file(path)
+    return _identity(status)
+
+
+def _identity(status: os.stat_result) -> str:
     # No tool can put back the time of the last change, as `cp -p` does the time of the last write.
     return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _matches(pattern: str) -> list[str]:
+    return sorted(filter(os.path.exists, glob.glob(pattern)))
+
+
+def _installed(pattern: str) -> str:
+    found = []
+    for path in _matches(pattern):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            found.append(f"{path} {_identity(status) if stat.S_ISREG(status.st_mode) else ''}")
+    return digest("\n".join(found)) if found else ""
 
 
 _OBSERVE: dict[str, Callable[[str], str]] = {
@@ -62,6 +80,7 @@ _OBSERVE: dict[str, Callable[[str], str]] = {
     "variable": lambda name: digest(os.environ[name]) if name in os.environ else "",
     "folder": lambda _: os.getcwd(),
     "configs": lambda folder: " ".join(sorted(glob.glob("*.cfg", root_dir=folder))),
+    "installed": _installed,
     "file": _file,
     "place": lambda path: "taken" if os.path.isfile(path) else "",
 }
@@ -72,6 +91,7 @@ _CHANGED = {
     "variable": "the environment changed: {}",
     "folder": "the working folder changed",
     "configs": "the compiler changed: configuration files in {}",
+    "installed": "what is installed changed: {}",
     "file": "{} changed",
     "place": "{} is new",
 }
@@ -118,7 +138,7 @@ class Recorder:
         if "--build-id=uuid" in words:
             raise UncacheableError("a uuid build id is new every time")
         programs, commands, variables = _toolchain(command[0], told)
-        found = arguments.named_files(command, told, _hidden_arguments(programs, variables, told))
+        found = arguments.named_files(command, told, list(_hidden_arguments(programs, variables, told)))
         named = [path for path in found.files if not path.startswith(scratch) and path not in programs]
         for path in sorted(set(named) - {source, *read}):
             arguments.check_self_contained(path)
@@ -126,6 +146,8 @@ class Recorder:
         directives = {path: self._directives(path) for path in read}
         directives[""] = headers.directives_in(_as_directives(words))
         places = {*headers.places(read, directives, told), *found.places} - set(files)
+        if not told.settings:
+            assembler.check_reads_nothing(told.steps, scratch)
 
         debug = any(word.startswith(_DEBUG_INFO) or word in ("-g", "-G") for word in words)
         relative = not all(
@@ -140,10 +162,12 @@ class Recorder:
             "configs": sorted({os.path.dirname(os.path.realpath(path)) for path in programs if "clang" in path}),
             "file": files,
             "place": sorted(places),
+            "installed": installations.patterns(told, found.words),
         }
         facts = {kind: {name: self._observe(kind, name) for name in each} for kind, each in names.items()}
         # After hashing, so that no edit can fall between the check and the hash.
-        for path in (*programs, *files, *(path for path, taken in facts["place"].items() if taken)):
+        installed = [path for pattern in names["installed"] for path in _matches(pattern)]
+        for path in (*programs, *files, *installed, *(path for path, taken in facts["place"].items() if taken)):
             self._check_settled(path)
         if unread := [path for path, value in facts["file"].items() if not value]:
             raise UncacheableError(f"{unread[0]} cannot be read")
@@ -201,7 +225,7 @@ def _toolchain(compiler: str, told: Transcript) -> tuple[list[str], list[str], l
         name = re.sub(r"\$(\w+)", lambda match: told.settings.get(match[1], match[0]), step[0])
         if path := shutil.which(name, path=told.settings.get("PATH")):
             programs.append(path)
-            commands += [name] if os.sep not in name and path == shutil.which(name) else []
+            commands += [name] if os.sep not in name and shutil.which(name) in (path, None) else []
     if here := told.settings.get("_HERE_"):
         programs += filter(os.path.isfile, (os.path.join(here, name) for name in ("nvcc", "nvcc.profile")))
 
