@@ -67,6 +67,7 @@ def _members(span: Span, reading: Reading) -> Iterator[Member]:
         message = "a thin archive holds only the names of its members; give gpubin those files"
         raise UnsupportedError(structs.replace(span.location(), offset=None), message)
     for record in records(span, reading.limits.meter(span)):
+        reading.budget.members.spend(reading.location, bare=1)
         if not record.is_table:
             yield Member(record.name, record.data.size, record.data.start - span.start, record.data.relocated)
 

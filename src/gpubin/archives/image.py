@@ -1,5 +1,6 @@
 """A tarball or folder that may hold a container image: its layers, and the files that they leave."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,6 @@ from gpubin.archives.tarentries import BLOCK, TarEntry, installed_name
 from gpubin.archives.unpacking import Unpacking, files_after
 from gpubin.errors import LimitError, ReadError
 from gpubin.io import streams
-from gpubin.io.limits import Budget
 from gpubin.io.readahead import decoded_ahead
 from gpubin.io.source import CHUNK
 from gpubin.io.streams import Reader, StreamReader
@@ -79,7 +79,7 @@ class PossibleImage:
         reader = streams.decoded(stored, self._reading.budget.spend)
         if reader.span is not None:
             # A first pass over the headers finds the manifest, so that other platforms' layers need not be read.
-            budget = Budget(self._reading.limits, reader.span.size)
+            budget = copy.deepcopy(self._reading.budget)
             self._look_ahead(tarentries.entries(streams.SpanReader(reader.span), budget))
         yield from self._listed(tarentries.entries(reader, self._reading.budget), reader)
 

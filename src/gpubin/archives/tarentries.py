@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Literal, NamedTuple, cast
 
 from gpubin.errors import DamageError, LimitError
-from gpubin.io.limits import Budget
+from gpubin.io.limits import Budget, MemberMeter
 from gpubin.io.source import CHUNK
 from gpubin.io.streams import Reader, SpanReader, StreamReader, read_some
 from gpubin.model import Location
@@ -14,6 +14,8 @@ from gpubin.model import Location
 BLOCK = 512
 _LARGEST_HEADER = 1 << 20
 _LONGEST_NAME = 4096
+# A member's header, and a pax header with one block of records.
+_ORDINARY_BLOCKS = 3
 
 
 class TarEntry(NamedTuple):
@@ -61,6 +63,8 @@ class _ForwardFile:
 def entries(reader: Reader, budget: Budget, *, may_lack_end: bool = False) -> Iterator[TarEntry]:
     """`may_lack_end` allows a tar that stops after a member, where something else proves that it is whole."""
     file, archive, last = _ForwardFile(reader), None, "its first header"
+    # The input's own meter trusts its whole size at once, and so is late to stop a long run of empty members.
+    so_far = MemberMeter(budget.limits)
     while True:
         file.allowance, file.last_read, start = _LARGEST_HEADER, b"", archive.offset if archive else 0
         try:
@@ -81,6 +85,10 @@ def entries(reader: Reader, budget: Budget, *, may_lack_end: bool = False) -> It
         if info.size < 0 or max(len(info.name), len(info.linkname)) > _LONGEST_NAME:
             raise DamageError(reader.location.moved(start), "tar member has an impossible size or name")
         last = installed_name(info.name)
+        so_far.size, has_contents = reader.stored_position, _is_file(info) and info.size > 0
+        extra = _extra_members(last, _LARGEST_HEADER - file.allowance, len(archive.pax_headers))
+        for meter in (so_far, budget.members):
+            meter.spend(reader.location, files=has_contents, bare=extra + (not has_contents))
         yield _entry(info, last, reader, budget)._replace(
             stored_start=stored_start, place=(start, info.offset_data, archive.offset)
         )
@@ -88,6 +96,11 @@ def entries(reader: Reader, budget: Budget, *, may_lack_end: bool = False) -> It
             reader.skip(end - reader.position)
             if reader.position < end:
                 raise _cut(reader, last)
+
+
+def _extra_members(name: str, header_bytes: int, global_records: int) -> int:
+    """How many more members take as long as this one's many headers and folders, and the records that apply to all."""
+    return max(header_bytes // BLOCK - _ORDINARY_BLOCKS, 0) + name.count("/") // 32 + global_records // 64
 
 
 def _is_file(info: tarfile.TarInfo) -> bool:

@@ -15,14 +15,14 @@ from gpubin.model import Problem
 LOCAL_MAGIC, END_MAGIC = b"PK\x03\x04", b"PK\x05\x06"
 
 
-def _members(span: Span, _: Reading) -> Iterator[Member | Problem]:
+def _members(span: Span, reading: Reading) -> Iterator[Member | Problem]:
     from gpubin.archives import zipreader
 
     try:
-        infos = zipreader.directory(span)
+        infos = zipreader.directory(span, reading.budget.members)
     except DamageError as error:
         yield error.problem
-        infos = zipreader.salvage(span)
+        infos = zipreader.salvage(span, reading.budget.members)
     infos = [info for info in infos if info.file_size or not info.filename.endswith("/")]
     overlapping = zipreader.overlapping(infos)
     for info in infos:

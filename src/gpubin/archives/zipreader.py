@@ -4,6 +4,7 @@
 """
 
 import io
+import re
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from zlib_ng import zlib_ng
 from gpubin.archives.zip import LOCAL_MAGIC
 from gpubin.errors import DamageError, ReadError, UnsupportedError, cause
 from gpubin.io.codecs import Inflater
+from gpubin.io.limits import MemberMeter
 from gpubin.io.source import CHUNK, Source
 from gpubin.io.span import Span
 from gpubin.model import Location
@@ -21,13 +23,19 @@ from gpubin.model import Location
 LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 _ENCRYPTED, _SIZES_FOLLOW = 0x1, 0x8
 _LARGEST_IN_MEMORY = 4 << 20
+# A directory entry, with the member's size, and the lengths of its name, extra field and comment.
+_ENTRY = re.compile(rb"PK\x01\x02(?=.{20}(.{10}))", re.DOTALL)
+_LENGTHS = struct.Struct("<IHHH")
+# The local header, the data descriptor, the directory entry, and an empty deflate stream.
+_HEADER_BYTES = 30 + 16 + 46 + 2
 
 
 class _SeekableSpan(io.RawIOBase):
     """A span as the seekable file that `zipfile` wants."""
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: Span, meter: MemberMeter | None) -> None:
         self._span = span
+        self._meter, self._location = meter, span.location()
         self._position = 0
 
     def seekable(self) -> bool:
@@ -47,24 +55,36 @@ class _SeekableSpan(io.RawIOBase):
         return len(data)
 
     def read(self, size: int = -1) -> bytes:
-        return super().read(min(size, self._span.size)) or b""
+        data = super().read(min(size, self._span.size)) or b""
+        if self._meter and _ENTRY.match(data):
+            # Charged here, because `zipfile` parses the whole directory before it says how long it is.
+            for entry in _ENTRY.finditer(data):
+                member_size, *lengths = _LENGTHS.unpack(entry[1])
+                _charge(self._meter, self._location, member_size, 2 * sum(lengths))
+        return data
 
 
-def directory(span: Span) -> list[zipfile.ZipInfo]:
+def _charge(meter: MemberMeter, location: Location, size: int, text_bytes: int) -> None:
+    """A zip does not compress its headers, so those of an empty member would otherwise pay for it."""
+    meter.spend(location, bare=1, padding=0 if size else _HEADER_BYTES + text_bytes)
+
+
+def directory(span: Span, meter: MemberMeter | None = None) -> list[zipfile.ZipInfo]:
     try:
-        with zipfile.ZipFile(_SeekableSpan(span)) as archive:
+        with zipfile.ZipFile(_SeekableSpan(span, meter)) as archive:
             return archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, OverflowError, struct.error) as error:
         raise span.damage(f"zip directory is missing or corrupt, as in a cut-off download ({error})") from None
 
 
-def salvage(span: Span) -> list[zipfile.ZipInfo]:
+def salvage(span: Span, meter: MemberMeter) -> list[zipfile.ZipInfo]:
     """The members that can be found from the front of a zip with no usable directory."""
     found, offset = [], 0
     while len(header := span.peek(LOCAL_HEADER.size, offset)) == LOCAL_HEADER.size:
         magic, _, flags, method, _, _, crc, stored, size, name_size, extra_size = LOCAL_HEADER.unpack(header)
         if magic != LOCAL_MAGIC or flags & _SIZES_FOLLOW or 0xFFFFFFFF in (stored, size):
             break
+        _charge(meter, span.location(), size, name_size + extra_size)
         info = zipfile.ZipInfo(span.peek(name_size, offset + LOCAL_HEADER.size).decode("utf-8", "backslashreplace"))
         info.flag_bits, info.compress_type, info.CRC = flags, method, crc
         info.compress_size, info.file_size, info.header_offset = stored, size, offset

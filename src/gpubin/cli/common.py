@@ -73,6 +73,7 @@ def add_limits(group: argparse._ArgumentGroup) -> None:
         ("--max-ratio", whole_number, "N", "an input may always decode to N times its size (default: 200)"),
         ("--max-depth", whole_number, "N", "nesting of archives (default: 8)"),
         ("--max-reread", whole_number, "N", "times that tables may cover the same bytes (default: 16)"),
+        ("--max-members", whole_number, "N", "empty or tiny members of one input (default: 25000)"),
     ):
         group.add_argument(flag, type=parse, metavar=metavar, help=meaning)
 

@@ -13,6 +13,8 @@ _FREE_TABLE_BYTES = 1 << 20
 _FREE_MISSES = 30_000
 _RECORD_BYTES = 512
 _MEMBER_BYTES = 8 << 10
+# The bytes of input that pay for one member. The densest real archives, of JavaScript packages under xz, have 81.
+_BARE_MEMBER_PRICE, _FILE_PRICE = 24, 8
 # Each level of nesting takes a few of Python's stack frames.
 _GREATEST_DEPTH = 100
 
@@ -29,6 +31,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     """Archives inside archives."""
     max_reread: int = 16
     """How many times over the tables of one object may cover its bytes."""
+    max_members: int = 25_000
+    """The archive members that one input may have, beyond those that its size pays for."""
 
     def __post_init__(self) -> None:
         for name, value in structs.asdict(self).items():
@@ -89,16 +93,38 @@ class Meter:
             )
 
 
+class MemberMeter:
+    """Counts members against the bytes that they came from. Each takes time and memory, however little it holds."""
+
+    def __init__(self, limits: Limits, size: float = 0) -> None:
+        self._free = limits.max_members
+        self._spent = 0
+        self.size = size
+
+    def spend(self, location: Location, *, files: int = 0, bare: int = 0, padding: int = 0) -> None:
+        """`bare` members have no contents. `padding` is bytes of the input that say nothing, and so pay for nothing."""
+        spent = self._spent + files * _FILE_PRICE + bare * _BARE_MEMBER_PRICE + padding
+        if spent > self._free * _BARE_MEMBER_PRICE + self.size:
+            raise LimitError(
+                location,
+                f"too many empty or tiny members for its size, over the limit of {self._free:,} "
+                "(--max-members raises it)",
+            )
+        self._spent = spent
+
+
 class Budget:
     """What one input may still decode. Declared sizes are charged before any work is done."""
 
     def __init__(self, limits: Limits, input_size: int) -> None:
-        self._ratio = limits.max_ratio
+        self.limits = limits
+        self.members = MemberMeter(limits, input_size)
         self._total = self._left = max(limits.max_input_bytes, limits.max_ratio * input_size)
 
     def allow_for(self, input_size: int) -> None:
         """For an input whose size is known only as it arrives."""
-        more = max(self._ratio * input_size - self._total, 0)
+        self.members.size = input_size
+        more = max(self.limits.max_ratio * input_size - self._total, 0)
         self._total, self._left = self._total + more, self._left + more
 
     def spend(self, location: Location, decoded: int) -> None:
@@ -120,7 +146,7 @@ class Budget:
         crowded = sum(decoded for _, decoded in units) > self._left
         verdicts = []
         for stored, decoded in units:
-            fits = decoded <= self._left and not (crowded and decoded > stored * self._ratio)
+            fits = decoded <= self._left and not (crowded and decoded > stored * self.limits.max_ratio)
             self._left -= decoded if fits else 0
             verdicts.append(fits)
         return verdicts
