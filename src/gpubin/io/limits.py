@@ -14,7 +14,7 @@ _FREE_MISSES = 30_000
 _RECORD_BYTES = 512
 _MEMBER_BYTES = 8 << 10
 # The bytes of input that pay for one member. The densest real archives, of JavaScript packages under xz, have 81.
-_BARE_MEMBER_PRICE, _FILE_PRICE = 24, 8
+_BARE_MEMBER_PRICE, _FILE_PRICE = 24, 4
 # Each level of nesting takes a few of Python's stack frames.
 _GREATEST_DEPTH = 100
 
