@@ -133,7 +133,7 @@ def test_a_name_can_have_several_owners(folder, rivals):
     ],
 )
 def test_there_is_no_fallback_and_a_refusal_keeps_the_old_manifest(tmp_path, folder, rivals, name, flags, hint):
-    old = save(folder(name), b"old", "d4r-kernels.txt")
+    old = save(folder(name), b"old 01", "d4r-kernels.txt")
     result = run(
         "manifest",
         folder(),
@@ -142,7 +142,7 @@ def test_there_is_no_fallback_and_a_refusal_keeps_the_old_manifest(tmp_path, fol
     assert result.code == 1
     assert f"no DLL defines {name}" in result.err
     assert hint in result.err
-    assert old.read_bytes() == b"old"
+    assert old.read_bytes() == b"old 01"
     assert len(list(folder().iterdir())) == 2
 
 

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compress", action="store_true", help="compress the bundle, as a name that ends in .ccob does")
     add("--timings", action="store_true", help="show how long each phase took")
     add("-j", "--jobs", type=common.whole_number, metavar="N", help="compiles at once (default: one for each core)")
+    common.add_force(parser)
     common.add_format(parser)
 
     add = parser.add_argument_group("compiling").add_argument
@@ -63,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
         asan=args.asan,
         build_id=args.build_id,
         save_temps=args.save_temps,
+        force=args.force,
         cache=not args.no_cache,
         cache_dir=args.cache_dir,
         jobs=args.jobs,

@@ -133,14 +133,15 @@ def destination(args: argparse.Namespace) -> tuple[str | None, bool]:
 
 def add_one_file(parser: argparse.ArgumentParser) -> None:
     add_paths(parser)
-    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write or replace")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
+    add_force(parser)
     add_reading(parser)
 
 
-def write_one_file(args: argparse.Namespace, write: Callable[[Binary, str], Sequence[Problem]]) -> int:
+def write_one_file(args: argparse.Namespace, write: Callable[..., Sequence[Problem]]) -> int:
     """Run a command that turns its inputs into one file."""
     with open_inputs(args) as binary:
-        problems = write(binary, args.output)
+        problems = write(binary, args.output, force=args.force)
         if next(binary.objects(), None) is None:
             explain_empty(binary, "GPU code")
     terminal.say(f"Wrote {args.output} ({format_size(os.path.getsize(args.output))})")

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="*", metavar="PATH", help="what to judge, instead of the key `paths`")
     parser.add_argument("--config", metavar="FILE", help="default: the nearest gpubin.toml or pyproject.toml")
     parser.add_argument("--update", action="store_true", help="write the baseline from this build")
+    common.add_force(parser)
     parser.add_argument("--all", action="store_true", help="explain every test in full, also those that pass")
     parser.add_argument(
         "--format", choices=("table", "github", "markdown", "json"), default="table", help="default: table"
@@ -42,7 +43,12 @@ def run(args: argparse.Namespace) -> int:
     try:
         paths = [common.standard_input() if path == STANDARD_INPUT else path for path in dict.fromkeys(args.paths)]
         result = gate(
-            paths, config=args.config, update=args.update, progress=terminal.progress.show, **common.reading(args)
+            paths,
+            config=args.config,
+            update=args.update,
+            force=args.force,
+            progress=terminal.progress.show,
+            **common.reading(args),
         )
     except GpubinError as error:
         if args.format == "github":

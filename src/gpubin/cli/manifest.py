@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strict", action="store_true", help="fail if a replacement lacks its kernel or has other parameters"
     )
+    common.add_force(parser)
     common.add_format(parser)
     common.add_limits(parser.add_argument_group("reading"))
 
@@ -36,7 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     owners = [*map(parse_owner, args.owner), *((RR_NAMES, library) for library in args.rr_dll)]
     result = manifest(
-        args.folder, args.libraries, owners=owners, check=args.check, strict=args.strict, limits=common.limits_of(args)
+        args.folder,
+        args.libraries,
+        owners=owners,
+        check=args.check,
+        strict=args.strict,
+        force=args.force,
+        limits=common.limits_of(args),
     )
     batches, kernels = [formats.Batch(result.rows)], counted(len({row.name for row in result.rows}), "kernel")
     if args.format != "table":

@@ -6,7 +6,7 @@ import os
 
 from gpubin.cli import common, launching, terminal
 from gpubin.errors import UsageError
-from gpubin.io.output import atomic_file, same_file
+from gpubin.io.output import atomic_file, refuse_inputs, refuse_replacing, start_of
 
 __doc__ = f"{__doc__}\n{launching.NOTES}"
 EXAMPLES = [
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     launching.add_launch(parser)
     parser.add_argument("-o", "--output", metavar="DIR", help="write each output to DIR/NAME.npy")
     parser.add_argument("--save", metavar="FILE", help="write results that `gpubin compare` takes as a side")
+    common.add_force(parser)
     parser.add_argument(
         "--dry-run", action="store_true", help="only check the arguments against the kernel; this needs no device"
     )
@@ -46,16 +47,17 @@ def run(args: argparse.Namespace) -> int:
     targets = {os.path.join(args.output, f"{out.name}.npy"): out.array for out in outputs if args.output is not None}
     paths = [*targets, *([] if args.save is None else [args.save])]
     for path in paths:
-        if any(same_file(path, file) for file in [launching.file_of(args.code), *files]):
-            raise UsageError(f"{path} is an input, and inputs are never changed")
+        refuse_inputs(path, [launching.file_of(args.code), *files])
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         raise UsageError(f"{args.save} would be written twice")
+    for path in targets:
+        refuse_replacing(path, ".npy array", lambda old: start_of(old).startswith(b"\x93NUMPY"), force=args.force)
     if args.dry_run and isinstance(kernel, launch.Launch):
         origin = launch.dry_run(kernel, arguments)
         terminal.say(f"The arguments fit {origin.kernel}. Nothing was launched or written.")
         launching.warn(origin)
         return common.DONE
-    origin = launch.run(kernel, arguments, save=args.save)
+    origin = launch.run(kernel, arguments, save=args.save, force=args.force)
 
     import numpy as np
 

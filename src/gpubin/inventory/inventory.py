@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from gpubin.errors import UsageError, as_error
 from gpubin.inventory import decoding, paths
 from gpubin.inventory.decoding import DecodeTask, Payload
-from gpubin.inventory.inputs import Found, Given, Process, title
+from gpubin.inventory.inputs import Found, Given, Piped, Process, title
 from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels
 from gpubin.inventory.parts import Container, Part
 from gpubin.inventory.walk import Walk
 from gpubin.io.codecs import Stream
 from gpubin.io.cores import job_count
-from gpubin.io.output import StrPath, same_file
+from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
 from gpubin.io.source import KeptSources
 from gpubin.io.threads import ordered_map
 from gpubin.io.units import apportion, listed
@@ -90,13 +90,20 @@ class Inventory:
         """The inputs that are folders, spelled as locations spell them."""
         return [paths.shown(given) for given in self.inputs if isinstance(given, str) and os.path.isdir(given)]
 
-    def refuse_overwriting(self, output: StrPath) -> None:
-        """Raise if writing `output` would replace an input, or a file with GPU code in an input folder."""
-        if os.path.exists(output):
-            files = [given for given in self.inputs if isinstance(given, str)]
-            files += {part.location.file for part in self.parts() if part.containers}
-            if any(same_file(output, file) for file in files):
-                raise UsageError(f"{os.fspath(output)} is an input, and inputs are never changed")
+    def check_output(self, output: StrPath, kind: str, is_earlier: Callable[[str], bool], *, force: bool) -> None:
+        """As `refuse_replacing`. Not even `force` replaces an input, or a file with GPU code in an input folder."""
+        refuse_inputs(output, self._named_files())
+        refuse_replacing(output, kind, is_earlier, force=force)
+        # Last, because this takes the whole walk.
+        refuse_inputs(output, (part.location.file for part in self.parts() if part.containers))
+
+    def _named_files(self) -> Iterator[str | int]:
+        for given in self.inputs:
+            if isinstance(given, str):
+                yield given
+            elif isinstance(given, Piped):
+                with contextlib.suppress(OSError, AttributeError):
+                    yield given.file.fileno()
 
     def parts(self) -> Iterator[Part]:
         for index in itertools.count():

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
-from gpubin.errors import GpubinError, OutputError, cause
+from gpubin.errors import GpubinError, OutputError, UsageError, cause
 from gpubin.io.source import Buffer
 
 StrPath = str | os.PathLike[str]
@@ -36,6 +36,12 @@ def _refuse_irregular(path: StrPath) -> None:
     # Renaming over a device such as /dev/null would replace it.
     if os.path.exists(path) and not os.path.isfile(path):
         raise OutputError(f"{os.fspath(path)}: cannot write: it exists and is not a regular file")
+
+
+def refuse_inputs(path: StrPath, inputs: Iterable[StrPath | int]) -> None:
+    """`inputs` are paths or descriptors. They are not gone through unless something is at `path`."""
+    if os.path.exists(path) and any(same_file(path, each) for each in inputs):
+        raise UsageError(f"{os.fspath(path)} is an input, and inputs are never changed")
 
 
 def refuse_replacing(path: StrPath, kind: str, is_earlier: Callable[[str], bool], *, force: bool) -> None:
@@ -81,7 +87,12 @@ def write_file(path: StrPath, data: Buffer, *, durable: bool = True) -> None:
         file.write(data)
 
 
-def same_file(one: StrPath, other: StrPath) -> bool:
+def start_of(path: StrPath, size: int = 4096) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(size)
+
+
+def same_file(one: StrPath, other: StrPath | int) -> bool:
     try:
         return os.path.samefile(one, other)
     except OSError:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import structs
 
 from gpubin.errors import UsageError
-from gpubin.io.output import StrPath, same_file
+from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
 from gpubin.io.units import counted
 from gpubin.launch import guards, saved
 from gpubin.launch.arguments import Argument, as_list, fingerprint, memories
@@ -19,18 +19,19 @@ def check_writable(kernel: str, arguments: Sequence[Argument]) -> None:
             raise UsageError(f"{kernel}: argument {index} is an output, but the array is read-only")
 
 
-def run(kernel: Runnable, args: Iterable[object], *, save: StrPath | None = None) -> Origin:
+def run(kernel: Runnable, args: Iterable[object], *, save: StrPath | None = None, force: bool = False) -> Origin:
     """Launch a kernel, and store its results in the `Out` and `InOut` arrays. An `Out` starts as zeros.
 
     With `save`, the kernel is also run as `compare` runs it, and those results are written to that file.
     """
+    if save is not None:
+        refuse_inputs(save, [kernel.code] if isinstance(kernel, Launch) and not isinstance(kernel.code, bytes) else [])
+        refuse_replacing(save, "file of results", saved.is_saved, force=force)
     given = as_list(args)
     prepared = prepare(kernel, given, guarded=False)
     arrays = memories(prepared.arguments)
     check_writable(prepared.origin.kernel, prepared.arguments)
     if save is not None:
-        if isinstance(kernel, Launch) and not isinstance(kernel.code, bytes) and same_file(kernel.code, save):
-            raise UsageError(f"{save} is an input, and inputs are never changed")
         saved.write(save, guards.observe(prepare(kernel, given, guarded=True)), fingerprint(prepared.arguments))
     buffers, strays = guards.attempt(prepared, 0, zero=True)
     warnings = list(prepared.origin.warnings)

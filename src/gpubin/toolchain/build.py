@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ from msgspec import Struct
 from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cause
 from gpubin.inventory.select import Patterns
 from gpubin.io.cores import job_count
-from gpubin.io.output import StrPath, path_list, temporary_name, writing
+from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, temporary_name, writing
 from gpubin.toolchain import compilers, images, plan, transcript
 from gpubin.toolchain.compilers import Recipe
 from gpubin.toolchain.headers import UncacheableError
@@ -50,6 +51,7 @@ class Build(Struct, frozen=True):
 class _Result(NamedTuple):
     code: bytes
     messages: str
+    inputs: Iterable[str]
     reason: str | None = None
     seconds: float | None = None
     note: str | None = None
@@ -71,6 +73,7 @@ def build(
     asan: bool = False,
     build_id: str = "sha1",
     save_temps: bool = False,
+    force: bool = False,
     cache: bool = True,
     cache_dir: StrPath | None = None,
     jobs: int | None = None,
@@ -93,6 +96,10 @@ def build(
     elif compress:
         raise UsageError("only a bundle is compressed; name one with --bundle")
     plan.check_outputs([*(job.path for job in todo), *([] if packed is None else [packed])], sources)
+    for job in todo:
+        refuse_replacing(job.path, "code object", partial(images.is_code_for, job.target), force=force)
+    if packed is not None:
+        refuse_replacing(packed, "bundle", images.is_bundle, force=force)
     vendors = dict.fromkeys(map(vendor_of, wanted))
     if asan and "amd" not in vendors:
         raise UsageError("--asan is for gfx targets; nvcc has no address sanitizer")
@@ -115,7 +122,7 @@ def build(
         elif isinstance(found := store.find(_settings(recipe, job), observer), str):
             missed[job] = found
         else:
-            results[job] = _Result(found.code, found.record.messages)
+            results[job] = _Result(found.code, found.record.messages, found.record.facts.get("file", ()))
     finished("look up")
 
     if missed:
@@ -131,6 +138,10 @@ def build(
         finished("bundle")
     elif packed is not None:
         notes.append(f"{packed} was not written, since every target was skipped")
+    # Only now is it known which headers were read.
+    inputs = {path for result in results.values() for path in result.inputs}
+    for path in files if force else ():
+        refuse_inputs(path, inputs)
     _publish(files, sources)
     finished("write")
 
@@ -240,15 +251,17 @@ def _compile(
             error.add_note(told.messages)
         raise
 
+    read = transcript.dependencies(depends)
     if store is not None:
         try:
-            facts = recorder.facts(command, source, transcript.dependencies(depends), told, scratch)
+            facts = recorder.facts(command, source, read, told, scratch)
+            read = list(facts["file"])
             store.put(Record(_settings(recipe, job), facts, told.messages), code)
         except UncacheableError as why:
             reason, note = str(why), f"{job.source} is not cached: {why}"
         except OutputError as error:
             note = f"warning: the cache in {store.folder} was not updated: {str(error).rpartition(': ')[2]}"
-    return _Result(code, told.messages, reason, seconds, note, files)
+    return _Result(code, told.messages, read, reason, seconds, note, files)
 
 
 def _publish(files: Mapping[str, bytes], sources: Sequence[str]) -> None:

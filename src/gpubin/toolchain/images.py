@@ -4,24 +4,27 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from gpubin import registry
 from gpubin.errors import ReadError, RefusedError, UsageError
 from gpubin.hosts.elf import Elf
 from gpubin.inventory.binary import open as open_binary
 from gpubin.io.limits import Limits
+from gpubin.io.output import start_of
 from gpubin.io.pieces import Piece, joined
 from gpubin.io.span import Span
-from gpubin.model import Location
+from gpubin.model import Kind, Location
 from gpubin.toolchain.plan import CompileJob, vendor_of
 from gpubin.vendors.amd import bundle, ccob, targets
 from gpubin.vendors.nvidia import fatbin
 
 _HOST = "host-x86_64-unknown-linux-gnu-"
 _ABI_VERSION_AT, _AMD_V4 = 8, 2
+_KINDS: dict[str, Kind] = {"gf": "amdgpu", "sm": "cubin", "co": "ptx"}
 
 
 def confirmed(job: CompileJob, output: bytes) -> tuple[bytes, str | None]:
     """The code for the job's target, out of a bundle if the compiler made one, and a warning if it cannot be told."""
-    kind = {"gf": "amdgpu", "sm": "cubin", "co": "ptx"}[job.target[:2]]
+    kind = _KINDS[job.target[:2]]
     try:
         with open_binary(output, search=False, jobs=1) as outer:
             found = [(each.kind, each.target) for each in outer.objects()]
@@ -43,6 +46,19 @@ def confirmed(job: CompileJob, output: bytes) -> tuple[bytes, str | None]:
         raise RefusedError(f"{job}: the compiler made no GPU code")
     made = ", ".join(f"{name} for {target or 'an unknown target'}" for name, target in found)
     raise RefusedError(f"{job}: the compiler made {made}, not {kind} for {job.target}")
+
+
+def is_code_for(target: str, path: str) -> bool:
+    """Whether a file is one code object of the kind that this target gets."""
+    as_file, start = (
+        registry.index().kinds[_KINDS[target[:2]]].as_file,
+        Span.of(start_of(path, 1 << 20), Location(path)),
+    )
+    return as_file is not None and as_file(start, start.peek(64), Limits().meter(start)) is not None
+
+
+def is_bundle(path: str) -> bool:
+    return start_of(path).startswith((bundle.MAGIC, ccob.MAGIC, fatbin.MAGIC))
 
 
 def _is_known(target: str) -> bool:

@@ -11,7 +11,7 @@ from gpubin.errors import ReadError, RefusedError, UsageError
 from gpubin.inventory import binary, paths
 from gpubin.inventory.paths import cannot_open
 from gpubin.io.limits import Limits
-from gpubin.io.output import StrPath, path_list, same_file, write_file
+from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file, write_file
 from gpubin.model import Param
 from gpubin.toolchain import manifest_file
 from gpubin.toolchain.manifest_modules import Definition, definitions
@@ -42,6 +42,7 @@ def manifest(
     owners: Iterable[tuple[str, StrPath]] = (),
     check: bool = False,
     strict: bool = False,
+    force: bool = False,
     limits: Limits | None = None,
 ) -> Manifest:
     """Write the folder's `d4r-kernels.txt`, or with `check` compare with it. `owners` are (glob, library) pairs."""
@@ -49,9 +50,12 @@ def manifest(
     general = path_list(libraries)
     rules = [(glob, os.fspath(library)) for glob, library in owners]
     every_library = list(dict.fromkeys([*general, *(library for _, library in rules)]))
+    path = os.path.join(folder, manifest_file.NAME)
+    if not check:
+        refuse_inputs(path, every_library)
+        refuse_replacing(path, "manifest", manifest_file.is_earlier, force=force)
     digests = [(os.path.basename(each), _sha256(each)) for each in every_library]
     files = _replacements(folder, check)
-    path = os.path.join(folder, manifest_file.NAME)
     stored = manifest_file.read(path) if check else None
     if not (files or check):
         raise _refusal([f"{folder} holds no .hsaco files"], check)

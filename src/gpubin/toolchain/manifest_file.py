@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpubin.errors import InputError, cause
+from gpubin.io.output import start_of
 from gpubin.vendors.nvidia.ptxtext import as_utf8
 
 NAME = "d4r-kernels.txt"
@@ -38,6 +39,11 @@ def render(
     lines += [f"# replacement {name}.hsaco sha256 {replacements[name]}" for name in sorted(replacements)]
     lines += [f"{name} {digest}" for name in sorted(hashes) for digest in sorted(hashes[name])]
     return "\n".join([*lines, ""]).encode()
+
+
+def is_earlier(path: str) -> bool:
+    """One of gpubin's, even if damaged, or one that d4r's own tool wrote."""
+    return _VERSION.search(start_of(path).decode(errors="replace")) is not None or bool(read(path).hashes)
 
 
 def read(path: str) -> ManifestFile:

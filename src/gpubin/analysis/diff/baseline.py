@@ -4,6 +4,7 @@ These records are the file format, and every later release must read what an ear
 kernel fields that it holds, so a new field needs no new version. Version 1 did not, and always held `_V1_FIELDS`.
 """
 
+import contextlib
 import gzip
 import os
 import re
@@ -18,7 +19,7 @@ from gpubin.errors import InputError
 from gpubin.fields import KERNEL_FIELDS
 from gpubin.inventory.paths import cannot_open, shown
 from gpubin.io.limits import Limits
-from gpubin.io.output import StrPath
+from gpubin.io.output import StrPath, start_of
 from gpubin.model import Loads, Problem
 
 FORMAT, VERSION = "gpubin-snapshot", 2
@@ -30,6 +31,8 @@ DEBUG_LEVELS = ("none", "lineinfo", "full")
 _LARGEST_PLAIN = 1 << 20
 _GZIP = b"\x1f\x8b"
 _OPENING = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"')
+
+_LABELLED = re.compile(rb'(?s)[\s\x80-\xff]*(?:\{|<{7}).*"format"\s*:\s*"%b"' % FORMAT.encode())
 
 
 Record: TypeAlias = tuple[Any, ...]
@@ -142,14 +145,16 @@ def _checked(baseline: Baseline[Record]) -> Baseline[Record]:
     return baseline
 
 
-def looks_mangled(path: StrPath) -> bool:
-    """Whether a file that `load` does not recognise is empty, or was a snapshot before a merge or an editor."""
-    try:
-        with open(path, "rb") as file:
-            head = file.read(4096).replace(b"\0", b"")
-    except OSError:
-        return False
-    return not head.strip() or f'"{FORMAT}"'.encode() in head
+def is_earlier(path: str) -> bool:
+    """Whether a file is a snapshot of any version, or was one before a merge, an editor or a full disk."""
+    head = start_of(path)
+    if not head.strip() and os.path.getsize(path) == len(head):
+        return True
+    if head.startswith(_GZIP):
+        with contextlib.suppress(zlib.error):
+            head = zlib.decompressobj(31).decompress(head, len(head))
+    # The zeros are those of UTF-16.
+    return _LABELLED.match(head.replace(b"\0", b"")) is not None or load(path, Limits()) is not None
 
 
 def load(path: StrPath, limits: Limits) -> Baseline[Record] | None:

@@ -27,10 +27,10 @@ from gpubin.io.output import StrPath, write_file
 from gpubin.model import Detail, Kernel, Location, Problem
 
 
-def snapshot(source: Inputs | Binary, path: StrPath) -> tuple[Problem, ...]:
+def snapshot(source: Inputs | Binary, path: StrPath, *, force: bool = False) -> tuple[Problem, ...]:
     """Write a baseline for `diff`. Returns the problems met, which the snapshot also keeps."""
     with opened(source) as inventory:
-        inventory.refuse_overwriting(path)
+        inventory.check_output(path, "snapshot", baseline.is_earlier, force=force)
         for given in inventory.inputs:
             # It holds no GPU code, so the result would be an empty baseline.
             if isinstance(given, str) and baseline.load(given, inventory.limits):

@@ -20,7 +20,7 @@ from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.paths import shown
 from gpubin.io.limits import Limits
-from gpubin.io.output import StrPath, write_file
+from gpubin.io.output import StrPath, refuse_replacing, write_file
 from gpubin.io.units import counted, listed
 from gpubin.model import Problem
 
@@ -52,6 +52,7 @@ def gate(
     *,
     config: StrPath | None = None,
     update: bool = False,
+    force: bool = False,
     platform: str | None = None,
     search: bool = True,
     deep_search: bool = False,
@@ -65,7 +66,9 @@ def gate(
     if update and settings.baseline is None:
         raise UsageError(f'{shown(loaded.path)}: there is no baseline to update; set baseline = "gpu-baseline.json"')
     found = candidates([paths] if isinstance(paths, str | os.PathLike) else list(paths or ()), loaded)
-    stored = _Stored(loaded, found, limits or Limits(), update=update) if settings.baseline else None
+    if update:
+        refuse_replacing(loaded.beside(settings.baseline or ""), "snapshot", baseline.is_earlier, force=force)
+    stored = _Stored(loaded, found, limits or Limits()) if settings.baseline else None
     rows, problems, warnings, idle = list[GateRow](), list[Problem](), list(loaded.warnings), list(settings.ignore)
     captured: dict[str, Snapshot] = {}
     for candidate in found:
@@ -74,6 +77,9 @@ def gate(
         ) as binary:
             inventory = inventory_of(binary)
             inventory.on_progress = progress or inventory.on_progress
+            # A pattern in `paths` may match the baseline itself, which is then no input to protect.
+            if stored and update and force and not stored.parts:
+                inventory.check_output(stored.path, "snapshot", baseline.is_earlier, force=True)
             new = capture(inventory) if stored and (update or stored.parts) else None
             old = stored.part_for(candidate, new) if stored and new else None
             trial = Trial(candidate.title, binary, settings, (old, new) if old and new else None)
@@ -121,7 +127,7 @@ def _after_update(row: GateRow, updated: str | None) -> GateRow:
 class _Stored:
     """The baseline's file, and which part of it each candidate is compared with."""
 
-    def __init__(self, config: Config, found: Sequence[Candidate], limits: Limits, *, update: bool) -> None:
+    def __init__(self, config: Config, found: Sequence[Candidate], limits: Limits) -> None:
         self.path = config.beside(config.settings.baseline or "")
         self._name = shown(self.path)
         self._fault = f"{self._name} does not exist; write it with {_UPDATE}, and commit it"
@@ -131,9 +137,6 @@ class _Stored:
                 self.parts = baselines.split(whole)
             elif os.path.lexists(self.path):
                 self._fault = f"{self._name} is not a snapshot, or is damaged; write it again with {_UPDATE}"
-                if update and not baseline.looks_mangled(self.path):
-                    place = config.place("baseline")
-                    raise UsageError(f"{place}: {self._name} is not a snapshot; delete it if it is to be replaced")
         except InputError as error:
             self._fault = str(error).replace("`gpubin snapshot`", _UPDATE)
         self._pairs = baselines.counterparts(list(self.parts), [each.name for each in found])

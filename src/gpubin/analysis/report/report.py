@@ -22,7 +22,7 @@ from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import template_name
 from gpubin.inventory.objects import CodeObject
-from gpubin.io.output import StrPath, write_file
+from gpubin.io.output import StrPath, start_of, write_file
 from gpubin.model import Contents, Detail, Location, Problem
 from gpubin.version import __version__
 
@@ -56,12 +56,17 @@ class _Node(Struct):
 _Pending = dict[CodeObject, tuple[str, _Node, Cost]]
 
 
-def report(source: Inputs | Binary, path: StrPath) -> tuple[Problem, ...]:
+def report(source: Inputs | Binary, path: StrPath, *, force: bool = False) -> tuple[Problem, ...]:
     """Write one self-contained HTML page. Returns the problems met, which the page also lists."""
     with opened(source) as inventory:
-        inventory.refuse_overwriting(path)
+        inventory.check_output(path, "report", _is_report, force=force)
         write_file(path, page.render(_gather(inventory)))
         return tuple(inventory.problems())
+
+
+def _is_report(path: str) -> bool:
+    head = start_of(path)
+    return head.startswith(b"<!doctype html>") and b"<title>gpubin report</title>" in head
 
 
 def _gather(inventory: Inventory) -> dict[str, object]:
