@@ -79,11 +79,11 @@ def test_from_a_pipe(data, refused):
         assert (len(list(binary.objects())), len(binary.problems)) == ((0, 1) if refused else (1, 0))
 
 
-def test_the_look_ahead_of_a_nested_tar_stops_too(tmp_path, monkeypatch):
-    path, parsed, real = save(tmp_path, zipped({"a.tar": repeated(COUNT)})), [], tarfile.TarFile.next
+def test_a_nested_tar_is_refused_early_in_both_passes(tmp_path, monkeypatch):
+    path, parsed, real = save(tmp_path, zipped({"a.tar": tar(many())})), [], tarfile.TarFile.next
     monkeypatch.setattr(tarfile.TarFile, "next", lambda archive: parsed.append(1) or real(archive))
     report("list", path, LOW)
-    assert len(parsed) < COUNT
+    assert len(parsed) < COUNT / 4
 
 
 def test_the_default_limit(tmp_path):
@@ -91,10 +91,25 @@ def test_the_default_limit(tmp_path):
     assert (status, found, is_refusal(problem)) == (3, [], True)
 
 
-@pytest.mark.parametrize("pack", [lambda members: tarball(members, "xz"), zipped], ids=["tar", "zip"])
+def image_folder(folder, members):
+    for name, data in images.oci([members]).items():
+        save(folder, data, name)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda folder, members: save(folder, tarball(members, "xz")),
+        lambda folder, members: save(folder, zipped(members)),
+        lambda folder, members: save(folder, zipped({"a.tar": tar(members)})),
+        image_folder,
+    ],
+    ids=["tar", "zip", "a tar in a zip", "an image in a folder"],
+)
 def test_small_files_pay_for_themselves_and_for_empty_ones(tmp_path, pack):
     text, members = noise(40 * COUNT), {}
     for n in range(0, COUNT, 2):
         members |= {f"p{n}/a.py": text[40 * n : 40 * n + 80], f"p{n}/__init__.py": b""}
-    path = save(tmp_path, pack(members | {"z.so": LIBRARY}))
-    assert pick(rows("list", path, LOW), "member") == ["z.so"]
+    path = pack(tmp_path, members | {"z.so": LIBRARY})
+    assert pick(rows("list", path, LOW), "target") == ["sm_90"]

@@ -130,6 +130,11 @@ def test_force_replaces_no_input(words, kept):
     assert "is an input" in result.err
 
 
+def test_scan_keeps_a_folder_that_is_named_like_its_own(folder):
+    mine = save(folder, b"words", "tables/.unfinished/mine")
+    assert (command("scan a.so -o tables").code, mine.read_bytes()) == (2, b"words")
+
+
 def test_force_does_not_replace_the_file_behind_a_stream():
     with open("a.so", "rb") as file, pytest.raises(UsageError, match="is an input"):
         gpubin.snapshot(file, "a.so", force=True)

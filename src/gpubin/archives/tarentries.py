@@ -65,6 +65,8 @@ def entries(reader: Reader, budget: Budget, *, may_lack_end: bool = False) -> It
     file, archive, last = _ForwardFile(reader), None, "its first header"
     # The input's own meter trusts its whole size at once, and so is late to stop a long run of empty members.
     so_far = MemberMeter(budget.limits)
+    # A tar that is larger than the input was compressed by what holds it.
+    shrinkage = min(budget.members.size / reader.span.size, 1) if reader.span and reader.span.size else 1
     while True:
         file.allowance, file.last_read, start = _LARGEST_HEADER, b"", archive.offset if archive else 0
         try:
@@ -85,7 +87,7 @@ def entries(reader: Reader, budget: Budget, *, may_lack_end: bool = False) -> It
         if info.size < 0 or max(len(info.name), len(info.linkname)) > _LONGEST_NAME:
             raise DamageError(reader.location.moved(start), "tar member has an impossible size or name")
         last = installed_name(info.name)
-        so_far.size, has_contents = reader.stored_position, _is_file(info) and info.size > 0
+        so_far.size, has_contents = reader.stored_position * shrinkage, _is_file(info) and info.size > 0
         extra = _extra_members(last, _LARGEST_HEADER - file.allowance, len(archive.pax_headers))
         for meter in (so_far, budget.members):
             meter.spend(reader.location, files=has_contents, bare=extra + (not has_contents))

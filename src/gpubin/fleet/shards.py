@@ -78,9 +78,9 @@ def claimed(folder: str, *, with_verdicts: bool) -> Iterator[None]:
 def _check_label(folder: str) -> None:
     path = os.path.join(folder, LABEL_NAME)
     if not os.path.exists(path):
-        for table in schema.TABLES:
-            if os.path.lexists(os.path.join(folder, table)):
-                raise OutputError(f"{folder} already has a {table!r} that no scan made; choose another folder")
+        for name in (*schema.TABLES, _UNFINISHED):
+            if os.path.lexists(os.path.join(folder, name)):
+                raise OutputError(f"{folder} already has a {name!r} that no scan made; choose another folder")
         write_file(path, _label_text())
     try:
         with open(path, "rb") as file:
