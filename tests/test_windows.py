@@ -3,9 +3,9 @@
 import json
 
 from tests.support import windows
-from tests.support.builders import cuda, heavy, hosts
+from tests.support.builders import heavy, hosts
 from tests.support.cli import pick, rows, save
-from tests.support.pruning import record_hash
+from tests.support.pruning import FAT, record_hash
 
 # One interpreter runs every command, and only three start workers, since a process takes seconds to start under Wine.
 SCRIPT = r"""
@@ -40,7 +40,7 @@ COMMANDS = {
 
 
 def test_reading_and_pruning(tmp_path):
-    dll = hosts.pe({".nv_fatb": cuda.fatbin(cuda.entry(sm=80), cuda.entry(sm=90))})
+    dll = hosts.pe({".nv_fatb": FAT})
     save(tmp_path, dll, "small/lib/small.dll")
     save(tmp_path, hosts.wheel({"demo/small.dll": dll}), "small.whl")
     save(tmp_path, hosts.wheel({"demo/big.so": heavy.library() + bytes(5 << 20)}), "demo-1.0-py3-none-any.whl")

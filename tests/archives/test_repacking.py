@@ -16,13 +16,14 @@ from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
 from gpubin.io.pieces import joined
 from gpubin.io.source import KeptSources
+from gpubin.packages.marker import Run
 from gpubin.rewrite import repacking
 from tests.support import tools
 from tests.support.builders import cuda, hosts, images
 from tests.support.builders.images import TAG, Hardlink, Layout, tar
 from tests.support.checking import tree
 from tests.support.cli import pick, rows, save
-from tests.support.pruning import assert_record_holds, prune, record_hash
+from tests.support.pruning import assert_record_holds, prune, record_hash, without_history
 
 # Noise does not compress, so that pruning saves more than the note about it costs.
 NOISY = cuda.cubin(70, [cuda.Function(code=random.Random(0).randbytes(16384))])
@@ -48,7 +49,7 @@ def run(tool, *words, cwd=None):
 
 def pruned(path):
     output = path.parent / "out" / path.name
-    prune(path, output, "--keep", "sm_90")
+    prune(path, output, "--keep", "sm_90", "--tag", TAG)
     return output
 
 
@@ -63,11 +64,20 @@ def repacked(path, name, **options):
     with contextlib.closing(Inventory([str(path)], Options(), 1)) as old, contextlib.closing(KeptSources()) as kept:
         root, *parts = old.parts()
         gone = {part for part in parts if part.location.member == name}
-        return joined(repacking.rebuild_archives(old, {}, b"{}", kept, removed=gone, **options)[root])
+        recording = repacking.Recording(Run(command="prune", gpubin_version="0", gpus={}, **options), {}, str)
+        return joined(repacking.rebuild_archives(old, {}, recording, kept, gone)[root])
+
+
+@pytest.fixture(scope="module")
+def thin(tmp_path_factory):
+    """What `FAT` becomes on its own."""
+    data = pruned(save(tmp_path_factory.mktemp("thin"), FAT)).read_bytes()
+    assert without_history(data) == THIN
+    return data
 
 
 @pytest.mark.parametrize("form", [*FORMS, "docker-archive:skopeo"])
-def test_an_image_unpacks_to_the_pruned_tree(form, tmp_path):
+def test_an_image_unpacks_to_the_pruned_tree(form, thin, tmp_path):
     image, source = FORMS.get(form, images.oci)(LAYERS), tmp_path / "image"
     if form not in FORMS:
         run("skopeo", "--insecure-policy", "copy", f"oci:{tree(tmp_path / 'in', image)}", f"docker-archive:{source}")
@@ -81,11 +91,11 @@ def test_an_image_unpacks_to_the_pruned_tree(form, tmp_path):
     files = unpacked(f"{form.partition(':')[0]}:{output}", tmp_path)
     note = files.pop("site/k-1.dist-info/gpubin-prune.json")
     assert files.pop("site/k-1.dist-info/RECORD").decode().splitlines() == [
-        f"k/a.bin,{record_hash(THIN)},{len(THIN)}",
+        f"k/a.bin,{record_hash(thin)},{len(thin)}",
         "k-1.dist-info/RECORD,,",
         f"k-1.dist-info/gpubin-prune.json,{record_hash(note)},{len(note)}",
     ]
-    assert files == {"site/k/a.bin": THIN, "etc/text": b"untouched"}
+    assert files == {"site/k/a.bin": thin, "etc/text": b"untouched"}
 
 
 def test_only_a_changed_layer_loses_its_table_for_lazy_pulling(tmp_path):
@@ -105,7 +115,7 @@ def test_hidden_code_goes_and_other_layers_and_platforms_stay(tmp_path):
     other = layout.image([{"arm.bin": FAT}], architecture="riscv64")
     files = layout.files(**{TAG: layout.index({"linux/riscv64": other, "linux/amd64": layout.image(layers)})})
     output = tmp_path / "out"
-    prune(tree(tmp_path / "image", files), output, "--keep", "sm_90", "--platform", "amd64")
+    prune(tree(tmp_path / "image", files), output, "--keep", "sm_90", "--platform", "amd64", "--tag", TAG)
     assert [(output / path).exists() for path in layout.layers] == [True, False, True]
     assert pick(rows("list", output, "--platform", "riscv64"), "target") == ["sm_70", "sm_80", "sm_90"]
     blobs = [path.read_bytes() for path in output.glob("blobs/*/*")]
@@ -114,7 +124,7 @@ def test_hidden_code_goes_and_other_layers_and_platforms_stay(tmp_path):
 
 
 @pytest.mark.parametrize(("ending", "dialect"), [("", "gnu"), (".gz", "pax"), (".xz", "gnu"), (".bz2", "pax")])
-def test_tar_lists_the_same_metadata(ending, dialect, tmp_path):
+def test_tar_lists_the_same_metadata(ending, dialect, thin, tmp_path):
     library = save(tmp_path / "files", FAT, "long" * 40)
     library.chmod(0o4750)
     os.link(library, library.with_name("hard"))
@@ -122,32 +132,35 @@ def test_tar_lists_the_same_metadata(ending, dialect, tmp_path):
     source = tmp_path / f"k.tar{ending}"
     run("tar", "-caf", source, f"--format={dialect}", "--owner=me:7", "--group=us:8", "files", cwd=tmp_path)
     output = pruned(source)
-    before, after = (run("tar", "--full-time", "-tvf", path).split() for path in (source, output))
-    assert after == [str(len(THIN)) if word == str(len(FAT)) else word for word in before]
+    listing = ("tar", "--full-time", "--exclude=gpubin-prune.json", "-tvf")
+    before, after = (run(*listing, path).split() for path in (source, output))
+    assert run("tar", "-tvf", output, "files/gpubin-prune.json").startswith("-rw-r----- me/us")
+    assert after == [str(len(thin)) if word == str(len(FAT)) else word for word in before]
     run("tar", "-xf", output, cwd=output.parent)
-    assert (output.parent / "files/hard").read_bytes() == THIN and output.read_bytes()[:2] == source.read_bytes()[:2]
+    assert (output.parent / "files/hard").read_bytes() == thin and output.read_bytes()[:2] == source.read_bytes()[:2]
 
 
-def test_one_compressed_file(tmp_path):
-    assert lzma.decompress(pruned(save(tmp_path, lzma.compress(FAT), "k.fatbin.xz")).read_bytes()) == THIN
+def test_one_compressed_file(thin, tmp_path):
+    assert lzma.decompress(pruned(save(tmp_path, lzma.compress(FAT), "k.fatbin.xz")).read_bytes()) == thin
 
 
 def test_a_deb(tmp_path):
     control = b"Package: k\nVersion: 1\nArchitecture: all\nInstalled-Size: 100\nMaintainer: nobody\nDescription: k\n"
-    fat = cuda.fatbin(*[cuda.entry(sm=80)] * 20, cuda.entry(sm=90))
-    sums = f"{hashlib.md5(fat).hexdigest()}  usr/a.bin\n".encode()
-    folder = tree(tmp_path / "files", {"DEBIAN/control": control, "DEBIAN/md5sums": sums, "usr/a.bin": fat})
+    sums = f"{hashlib.md5(FAT).hexdigest()}  usr/a.bin\n".encode()
+    folder = tree(tmp_path / "files", {"DEBIAN/control": control, "DEBIAN/md5sums": sums, "usr/a.bin": FAT})
     (folder / "DEBIAN").chmod(0o755)
     run("dpkg-deb", "--build", folder, tmp_path / "k.deb")
     output = pruned(tmp_path / "k.deb")
     run("dpkg-deb", "--raw-extract", output, tmp_path / "new")
     assert run("md5sum", "-c", "DEBIAN/md5sums", cwd=tmp_path / "new") == "usr/a.bin: OK\n"
-    saved = (len(fat) + 1023) // 1024 - (len(THIN) + 1023) // 1024
+    saved = (len(FAT) + 1023) // 1024 - ((tmp_path / "new/usr/a.bin").stat().st_size + 1023) // 1024
+    receipt = (tmp_path / "new/DEBIAN/gpubin-prune").read_bytes()
+    assert json.loads(receipt)["files"]["usr/a.bin"]["old_sha256"] == images.sha256(FAT)
     assert saved and int(run("dpkg-deb", "--field", output, "Installed-Size")) == 100 - saved
 
 
 @pytest.mark.parametrize("ending", [".conda", ".tar.bz2"])
-def test_micromamba_installs_a_package(ending, tmp_path):
+def test_micromamba_installs_a_package(ending, thin, tmp_path):
     files = {"site/k/a.bin": FAT, "site/k-1.dist-info/RECORD": RECORD}
     paths = [
         {"_path": name, "path_type": "hardlink", "sha256": images.sha256(data), "size_in_bytes": len(data)}
@@ -166,7 +179,7 @@ def test_micromamba_installs_a_package(ending, tmp_path):
     checks = ("--safety-checks", "enabled", "--extra-safety-checks")
     command = (tools.need("micromamba"), "create", "-yq", "--offline", "--no-rc", "-r", tmp_path / "root", "-p", env)
     run("env", f"HOME={tmp_path}", f"CONDA_PKGS_DIRS={tmp_path}/pkgs", *command, *checks, "-f", explicit)
-    assert (env / "site/k/a.bin").read_bytes() == THIN
+    assert (env / "site/k/a.bin").read_bytes() == thin
     listed = json.loads(next(tmp_path.glob("pkgs/**/info/paths.json")).read_text())["paths"]
     assert len(listed) == 4
     for entry in listed:

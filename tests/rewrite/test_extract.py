@@ -147,3 +147,13 @@ def test_ctrl_c_leaves_no_partial_file(jobs, tmp_path, out):
     assert "Traceback" not in done.stderr
     assert all(name.endswith(".cubin") and data == code for name, data in tree(out).items())
     assert 0 < len(tree(out)) < 100
+
+
+def test_force_never_replaces_an_input(tmp_path):
+    library = save(tmp_path, cuda.library(80), "a.so")
+    (row,) = rows("extract", library, "-o", tmp_path / "out")
+    with open(row["path"], "wb") as file:
+        file.write(cuda.cubin(90))
+    result = run("extract", library, row["path"], "-o", tmp_path / "out", "--force")
+    assert result.code == 2 and "is an input" in result.err
+    assert Path(row["path"]).read_bytes() == cuda.cubin(90)

@@ -16,7 +16,7 @@ from gpubin.rewrite import files
 from tests.support import tools
 from tests.support.builders import cuda, hosts
 from tests.support.cli import report, run, save
-from tests.support.pruning import prune, record_hash
+from tests.support.pruning import prune, record_hash, without_history
 
 SITE = "lib/python3.11/site-packages"
 INFO = f"{SITE}/demo-1.0.dist-info"
@@ -71,7 +71,7 @@ def in_place(path, *flags):
 
 
 def assert_pruned_and_recorded(root):
-    assert {path.read_bytes() for path in root.rglob("*.fatbin")} == {NEW}
+    assert {without_history(path.read_bytes()) for path in root.rglob("*.fatbin")} == {NEW}
     assert (root / SITE / "demo/a.fatbin").samefile(root / SITE / "demo/twin.fatbin")
     rows = [line.split(",") for line in (root / INFO / "RECORD").read_text().splitlines()]
     assert len(rows) == 6 and "demo-1.0.dist-info/gpubin-prune.json" in [row[0] for row in rows]
@@ -80,7 +80,8 @@ def assert_pruned_and_recorded(root):
         assert name.endswith("RECORD") or (digest, int(size)) == (record_hash(data), len(data))
     (meta,) = root.glob("conda-meta/*.json")
     (entry,) = json.loads(meta.read_text())["paths_data"]["paths"]
-    assert (entry["sha256"], entry["size_in_bytes"]) == (hashlib.sha256(NEW).hexdigest(), len(NEW))
+    data = (root / "lib/conda.fatbin").read_bytes()
+    assert (entry["sha256"], entry["size_in_bytes"]) == (hashlib.sha256(data).hexdigest(), len(data))
     assert not list(root.rglob(".gpubin-*"))
 
 
@@ -118,7 +119,9 @@ def test_conda_records_the_new_hash_for_links_too(destination, tmp_path):
     else:
         in_place(root)
     meta = json.loads((tmp_path / (destination or "env") / "conda-meta/dev-1-0.json").read_text())
-    new = {"sha256_in_prefix": hashlib.sha256(NEW).hexdigest(), "size_in_bytes": len(NEW)}
+    data = (tmp_path / (destination or "env") / "lib/link").read_bytes()
+    new = {"sha256_in_prefix": hashlib.sha256(data).hexdigest(), "size_in_bytes": len(data)}
+    assert without_history(data) == NEW
     assert meta == {"files": names, "paths_data": {"paths": [entry | new for entry in paths]}}
 
 
@@ -133,7 +136,7 @@ def test_a_copy_stands_on_its_own(tmp_path, name):
     before = tree(root)
     prune(root, copy, "--for", "h100")
     assert_pruned_and_recorded(copy)
-    assert tree(root) == before and (copy / "absolute").read_bytes() == NEW
+    assert tree(root) == before and without_history((copy / "absolute").read_bytes()) == NEW
     assert tools.output(copy / "bin/tool") == f"{copy}/bin/python\n"
     assert (copy / "sparse").stat().st_size == 8 << 20 and (copy / "sparse").stat().st_blocks < 100
     assert "already exists" in prune(root, copy, "--for", "h100")["err"]
@@ -142,7 +145,7 @@ def test_a_copy_stands_on_its_own(tmp_path, name):
 def test_a_kill_at_any_point_loses_nothing(tmp_path):
     # The first half of the steps stage the files, and the second renames them.
     outcomes = set()
-    for step in [random.Random().randrange(first, first + 4) for first in range(0, 32, 4)]:
+    for step in [random.Random(first).randrange(first, first + 4) for first in range(0, 32, 4)]:
         root = environment(tmp_path / str(step))
         before = tree(root)
         command = [sys.executable, "-c", KILLED, str(step), "prune", root, "--for", "h100", "--in-place"]
@@ -152,7 +155,7 @@ def test_a_kill_at_any_point_loses_nothing(tmp_path):
         assert_pruned_and_recorded(root)
         after = tree(root)
         assert all(killed[name] in (before[name], after[name]) for name in before), step
-        outcomes.add(frozenset(killed[name] for name in before if name.endswith(".fatbin")))
+        outcomes.add(frozenset(without_history(killed[name]) for name in before if name.endswith(".fatbin")))
     assert {frozenset([OLD]), frozenset([NEW])} <= outcomes
 
 
@@ -200,23 +203,35 @@ def test_check_reads_the_marker_in_a_wheel(tmp_path):
     assert row["reason"].startswith("pruned for h100, which removed sm_80")
 
 
-def test_set_id_bits_never_pass_to_another_owner(tmp_path, monkeypatch):
-    old = save(tmp_path, b"program")
-    real = os.lstat
-    old.chmod(0o4755)
-    theirs = os.stat_result((*real(old)[:4], 54321, *real(old)[5:]), {"st_atime_ns": 0, "st_mtime_ns": 0})
-    monkeypatch.setattr(os, "lstat", lambda path, **more: theirs if path == str(old) else real(path, **more))
+@pytest.mark.parametrize("may_give_away", [False, True])
+def test_set_id_bits_never_pass_to_another_owner(tmp_path, monkeypatch, may_give_away):
+    old, real, owners = save(tmp_path, b"program"), os.lstat, {}
+    old.chmod(0o6755)
+
+    def lchown(path, *owner):
+        if not may_give_away:
+            raise PermissionError
+        owners[path] = owner
+
+    def lstat(path, **more):
+        status = real(path, **more)
+        return os.stat_result(
+            (*status[:4], *owners.get(path, status[4:6]), *status[6:]), {"st_atime_ns": 0, "st_mtime_ns": 0}
+        )
+
+    owners[str(old)] = 54321, 54321
+    monkeypatch.setattr(os, "lchown", lchown)
+    monkeypatch.setattr(os, "lstat", lstat)
     files.copy(str(old), str(tmp_path / "new"))
-    new = (tmp_path / "new").stat()
-    assert (new.st_uid, new.st_mode & 0o7777) == ((54321, 0o4755) if os.getuid() == 0 else (os.getuid(), 0o755))
+    assert (tmp_path / "new").stat().st_mode & 0o7777 == (0o6755 if may_give_away else 0o755)
 
 
 def test_a_wheel_never_grows_and_an_empty_one_can_pass(tmp_path, monkeypatch):
     # This marker outweighs what pruning saves.
-    monkeypatch.setattr("gpubin.rewrite.records.Marker.text", lambda _: random.randbytes(20_000))
+    monkeypatch.setattr("gpubin.packages.marker.extended", lambda *_: random.randbytes(20_000))
     for members, flags in (({"a.fatbin": OLD}, ()), ({"a.py": b""}, ("--allow-empty",))):
         old = save(tmp_path, wheel(members), "demo.whl")
-        prune(old, tmp_path / "new.whl", "--for", "h100", *flags)
+        prune(old, tmp_path / "new.whl", "--for", "h100", "--force", *flags)
         assert (tmp_path / "new.whl").read_bytes() == old.read_bytes()
 
 

@@ -6,13 +6,14 @@ import gpubin
 from tests.support.builders import amd, cuda, hosts
 from tests.support.builders.raw import noise
 from tests.support.cli import save
+from tests.support.pruning import without_history
 
 SPIRV = ("hip-spirv64-amd-amdhsa--amdgcnspirv", amd.SPIRV)
 
 
 def pruned(folder, data, **options):
     gpubin.prune(save(folder, data), folder / "new", **options)
-    return (folder / "new").read_bytes()
+    return without_history((folder / "new").read_bytes(), 4096)
 
 
 def entry(target):

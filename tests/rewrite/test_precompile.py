@@ -1,19 +1,20 @@
 """What `precompile` adds is compared with what nvcc builds, as cuobjdump shows both."""
 
 import ctypes
+import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
 import gpubin
 from tests.support import compile, corpus, driver, tools
-from tests.support.builders import hosts, images
+from tests.support.builders import hosts
 from tests.support.cli import run, save
-from tests.support.pruning import assert_record_holds, record_hash
+from tests.support.pruning import FAT, assert_record_holds, installed
 
 MATH = 'extern "C" __global__ void step(float* x) { x[threadIdx.x] = x[1] * x[2] + sinf(x[3]); }'
 PTX = ".version %s\n.target sm_80\n.address_size 64\n%s\n.visible .entry k() { %s ret; }\n"
@@ -22,7 +23,9 @@ PTX = ".version %s\n.target sm_80\n.address_size 64\n%s\n.visible .entry k() { %
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUBIN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("PATH", f"{tools.nvcc().parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv(
+        "PATH", os.pathsep.join([str(tools.nvcc().parent), os.environ["PATH"], str(tools.old_ptxas().parent)])
+    )
 
 
 def instructions(path, target):
@@ -86,7 +89,7 @@ def test_the_offered_command_mends_a_library_from_its_newest_ptx_and_only_once(t
     once = new.read_bytes()
     assert run("precompile", new, "--for", "h100", "--in-place").code == 0
     assert new.read_bytes() == once
-    assert [row.cached for row in gpubin.precompile(old, tmp_path / "again.so", gpu="h100").rows] == [True]
+    assert [row.cached for row in gpubin.precompile(old, tmp_path / "again.so", gpu="9.0").rows] == [True]
     assert (tmp_path / "again.so").read_bytes() == once
     gpubin.prune(new, tmp_path / "pruned.so", gpu="h100")
     assert instructions(tmp_path / "pruned.so", "sm_90") == instructions(new, "sm_90")
@@ -102,10 +105,9 @@ def test_ptx_that_is_too_new_for_the_driver_becomes_code_that_loads(tmp_path):
     assert verdict(new, "h100", driver=535).verdict == "native"
 
 
-def test_added_code_wins_over_a_cubin_that_the_driver_cannot_load(tmp_path, monkeypatch):
+def test_added_code_wins_over_a_cubin_that_the_driver_cannot_load(tmp_path):
     old, first, second = packed(tmp_path, "old", PTX % ("8.7", "", "")), tmp_path / "1.fatbin", tmp_path / "2.fatbin"
-    assert "needs driver 580" in gpubin.precompile(old, first, gpu="h100", ptxas=tools.need("ptxas")).warnings[0]
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{tools.old_ptxas().parent}")
+    gpubin.precompile(old, first, gpu="h100", driver=580, ptxas=tools.need("ptxas"))
     assert len(gpubin.precompile(first, second, gpu="h100", driver=535).rows) == 1
     assert verdict(second, "h100", driver=535).verdict == "native"
     assert not gpubin.precompile(second, gpu="h100", driver=535).rows
@@ -146,18 +148,41 @@ def test_a_library_inside_a_wheel_is_mended_and_its_record_holds(tmp_path):
     assert verdict(new, "rtx5090").verdict == "native"
 
 
-@pytest.mark.parametrize("pack", [hosts.zipped, images.tar], ids=["wheel", "tarball"])
-@pytest.mark.parametrize("markers", [{}, {"k-1.dist-info/gpubin-prune.json": b'{"for": {}}'}], ids=["none", "one"])
-def test_no_marker_of_pruning_is_added_or_changed(tmp_path, pack, markers):
-    files = {"k/a.fatbin": packed(tmp_path, "a", PTX % ("8.0", "", "")).read_bytes(), **markers}
-    record = "".join(f"{name},{record_hash(data)},{len(data)}\n" for name, data in files.items())
-    old = save(tmp_path, pack(files | {"k-1.dist-info/RECORD": record.encode()}))
-    new = gpubin.precompile(old, tmp_path / "new", gpu="h100").path
-    shutil.unpack_archive(new, out := tmp_path / "out", "zip" if pack is hosts.zipped else "tar")
-    assert verdict(out, "h100").verdict == "native"
-    assert {str(path.relative_to(out)): path.read_bytes() for path in out.glob("*/gpubin-prune.json")} == markers
-    listed = [line.split(",")[:2] for line in (out / "k-1.dist-info/RECORD").read_text().splitlines()]
-    assert listed == [[name, record_hash((out / name).read_bytes())] for name in files]
+def test_the_driver_that_a_gpu_needs_rises_only_if_it_may(tmp_path):
+    """PTX 8.7 came with CUDA 12.8 and driver 570. Code from CUDA 13 needs 580, and code from CUDA 12 needs 525."""
+    old, new = packed(tmp_path, "old", PTX % ("8.7", "", "")), tmp_path / "new.fatbin"
+    command = ("precompile", old, "--for", "rtx5090", "-o", new)
+    refused = run(*command, "--ptxas", tools.need("ptxas"))
+    assert refused.code == 1 and not new.exists()
+    assert "pip install 'nvidia-cuda-nvcc-cu12==12.9.*'" in refused.err and "--driver 580" in refused.err
+    assert run(*command).code == 0
+    assert verdict(new, "rtx5090", driver=570).verdict == "native"
+    assert run(*command, "--ptxas", tools.need("ptxas"), "--driver", "580").code == 0
+    assert verdict(new, "rtx5090").min_driver == 580
+
+
+@pytest.mark.parametrize(("driver", "kept"), [(None, 2), (535, 2), (580, 1)])
+def test_pruning_keeps_what_an_older_driver_falls_back_on(tmp_path, driver, kept):
+    old = packed(tmp_path, "old", PTX % ("7.8", "", ""))
+    gpubin.precompile(old, gpu="h100", in_place=True, driver=580, ptxas=tools.need("ptxas"))
+    gpubin.prune(old, gpu="h100", in_place=True, driver=driver)
+    assert len(tools.output(tools.cuobjdump(), "-lelf", "-lptx", old).splitlines()) == kept
+
+
+def test_a_wheel_gets_a_label_and_keeps_the_receipt_of_its_pruning(tmp_path):
+    ptx = packed(tmp_path, "a", PTX % ("8.0", "", "")).read_bytes()
+    old = save(tmp_path, hosts.zipped(installed({"k/a.fatbin": ptx, "k/b.fatbin": FAT})), "k-1-py3-none-any.whl")
+    gpubin.prune(old, gpu="h100", in_place=True)
+    new = gpubin.precompile(old, gpu="h100", in_place=True, local_version="h100").path
+    assert os.path.basename(new) == "k-1+h100-py3-none-any.whl" and not old.exists()
+    assert_record_holds(new)
+    with zipfile.ZipFile(new) as wheel:
+        receipt = json.loads(wheel.read("k-1+h100.dist-info/gpubin-prune.json"))
+    assert [step["command"] for step in (*receipt["earlier"], receipt)] == ["prune", "precompile"]
+    assert {name: file["removed"] for name, file in receipt["files"].items()} == {
+        "k/a.fatbin": {},
+        "k/b.fatbin": {"sm_80": "cubin"},
+    }
 
 
 def test_a_dry_run_compiles_nothing(tmp_path):

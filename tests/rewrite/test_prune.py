@@ -17,8 +17,9 @@ from gpubin.vendors.nvidia import fatbin
 from gpubin.vendors.nvidia.vendor import NVIDIA
 from tests.support import ROOT, tools
 from tests.support.builders import amd, cuda, hosts
+from tests.support.builders.raw import noise
 from tests.support.cli import SAMPLES, pick, rows, run, save
-from tests.support.pruning import prune
+from tests.support.pruning import prune, without_history
 
 DEMO = ROOT / "examples/libdemo.so"
 
@@ -56,14 +57,14 @@ def targets_in(path):
 )
 def test_what_stays(tmp_path, has, flags, kept):
     prune(save(tmp_path, container(has)), tmp_path / "new", *flags.split())
-    assert (tmp_path / "new").read_bytes() == container(kept)
+    assert without_history((tmp_path / "new").read_bytes()) == container(kept)
 
 
 def test_a_container_with_nothing_usable_keeps_its_smallest_image(tmp_path):
     large = cuda.entry(cuda.cubin(75, [cuda.Function(code=bytes(5000))]), 75)
     old = save(tmp_path, container("sm_80 sm_90") + cuda.fatbin(large, entry("sm_80")))
     prune(old, tmp_path / "new", "--keep", "sm_90")
-    assert (tmp_path / "new").read_bytes() == container("sm_90") + container("sm_80")
+    assert without_history((tmp_path / "new").read_bytes()) == container("sm_90") + container("sm_80")
 
 
 def test_code_found_by_search_is_left_alone(tmp_path):
@@ -97,7 +98,9 @@ def test_cuobjdump_reads_rewritten_groups_and_entries(tmp_path, name):
 @pytest.mark.parametrize("codec", ["zlib", "zstd"])
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_ccob_keeps_its_version_and_codec(tmp_path, version, codec):
-    old, new = save(tmp_path, amd.ccob(container("gfx900 gfx942 gfx1100"), version, codec)), tmp_path / "new"
+    # Noise, since images that are nearly the same take less room together than a history does.
+    other = amd.entry_id("gfx900"), amd.code_object("gfx900") + noise(1024)
+    old, new = save(tmp_path, amd.ccob(amd.bundle(other, "gfx942", "gfx1100"), version, codec)), tmp_path / "new"
     prune(old, new, "--for", "mi300x")
     assert new.read_bytes()[:8] == old.read_bytes()[:8]
     (row,) = rows("extract", new, "-o", tmp_path / "out")
@@ -114,7 +117,8 @@ def test_a_dll_keeps_its_addresses_and_gets_a_true_checksum(tmp_path, bits, over
     kept = container("sm_80")
     with pefile.PE(tmp_path / "new.dll", fast_load=True) as image:
         assert image.generate_checksum() == image.OPTIONAL_HEADER.CheckSum
-        assert image.sections[0].get_data().startswith(kept.ljust(len(first), b"\0") + kept.ljust(len(second), b"\0"))
+        data = image.sections[0].get_data()
+        assert without_history(data[: len(first)]) == without_history(data[len(first) :]) == kept
 
 
 def test_dry_run_writes_nothing_and_predicts_the_result(tmp_path):
@@ -170,7 +174,7 @@ def test_the_input_is_never_the_output(tmp_path):
 def test_an_input_that_is_a_link_is_followed(tmp_path):
     (tmp_path / "lib.so").symlink_to(save(tmp_path, container("sm_80 sm_90"), "lib.so.1"))
     prune(tmp_path / "lib.so", f"{tmp_path}/dist/", "--for", "a100")
-    assert (tmp_path / "dist/lib.so").read_bytes() == container("sm_80")
+    assert without_history((tmp_path / "dist/lib.so").read_bytes()) == container("sm_80")
 
 
 @pytest.mark.parametrize(
@@ -180,7 +184,7 @@ def test_a_failed_verification_keeps_the_earlier_output(tmp_path, monkeypatch, w
     faulty = structs.replace(NVIDIA, containers=(structs.replace(fatbin.FORMAT, rewrite=lambda *_: [wrong]),))
     monkeypatch.setattr(registry, "VENDORS", [faulty])
     old, new = save(tmp_path, container("sm_80 sm_90")), save(tmp_path, b"earlier", "new")
-    result = run("prune", old, "--for", "a100", "-o", new)
+    result = run("prune", old, "--for", "a100", "-o", new, "--force")
     assert result.code == 1 and "fault in gpubin" in result.err
     assert new.read_bytes() == b"earlier" and sorted(os.listdir(tmp_path)) == ["input.bin", "new"]
 

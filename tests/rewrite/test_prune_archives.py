@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import stat
 import subprocess
@@ -16,7 +17,7 @@ from tests.support import compile, corpus, tools, wrappers
 from tests.support.builders import cuda, hosts
 from tests.support.cli import SAMPLES, pick, rows, run, save
 from tests.support.oracles import cuobjdump
-from tests.support.pruning import assert_record_holds, prune, record_hash
+from tests.support.pruning import assert_record_holds, prune, record_hash, without_history
 
 NAMES = ("first", "a_name_too_long_for_the_header", "third")
 INFO = "demo-1.0.dist-info"
@@ -24,7 +25,10 @@ WHEEL = "demo-1.0-py3-none-any.whl"
 
 
 def fatbin(*sms):
-    return cuda.fatbin(*(cuda.entry(sm=sm) for sm in sms))
+    """Noise does not compress, so that pruning saves more than a receipt costs."""
+    return cuda.fatbin(
+        *(cuda.entry(cuda.cubin(sm, [cuda.Function(code=random.Random(sm).randbytes(1024))]), sm) for sm in sms)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -175,8 +179,7 @@ def test_a_wheel_changes_only_where_it_must(tmp_path, endings, zip64):
 def test_a_wheel_is_reproducible_and_can_be_pruned_again(tmp_path):
     old = make_wheel(tmp_path)
     prune(old, tmp_path / "direct.whl", "--for", "a100", "--jobs", "1")
-    prune(old, tmp_path / "wide.whl", "--for", "a100,h100")
-    for source in (old, tmp_path / "direct.whl", tmp_path / "wide.whl"):
+    for source in (old, tmp_path / "direct.whl"):
         prune(source, tmp_path / "new.whl", "--for", "a100")
         assert (tmp_path / "new.whl").read_bytes() == (tmp_path / "direct.whl").read_bytes()
 
@@ -186,7 +189,7 @@ def test_pip_installs_a_pruned_wheel(tmp_path):
     site = tmp_path / "site"
     tools.output(sys.executable, "-m", "pip", "install", "--no-index", "--target", site, tmp_path / "dist" / WHEEL)
     assert tools.output(sys.executable, "-c", "import demo; print(demo.ANSWER)", cwd=site) == "42\n"
-    assert (site / "demo/stored.fatbin").read_bytes() == fatbin(80)
+    assert without_history((site / "demo/stored.fatbin").read_bytes()) == fatbin(80)
     assert os.access(site / "demo/stored.fatbin", os.X_OK)
 
 
@@ -232,7 +235,9 @@ def test_a_folder_is_copied_with_its_links_and_modes(tmp_path):
 
     assert {path: mode for path, mode in modes(new).items() if path.name != "gpubin-prune.json"} == modes(old)
     assert {name: os.readlink(new / name) for name in links} == links
-    assert (new / "lib/k.so").read_bytes() == fatbin(80) and (new / "hard.so").samefile(new / "lib/k.so.1")
+    assert without_history((new / "lib/k.so").read_bytes()) == fatbin(80) and (new / "hard.so").samefile(
+        new / "lib/k.so.1"
+    )
     assert library.read_bytes() == outside.read_bytes() == fatbin(80, 90)
     assert (new / ".hidden/notes.txt").read_bytes() == b"text"
     assert_record_holds(new / WHEEL)

@@ -7,12 +7,13 @@ import gpubin
 from tests.support.builders import amd, cuda, hosts
 from tests.support.builders.raw import patch
 from tests.support.cli import save
+from tests.support.pruning import without_history
 
 
 @pytest.mark.parametrize("alignment", [1, 8, 256, 4096])
 def test_a_bundle_keeps_its_alignment(tmp_path, alignment):
     gpubin.prune(save(tmp_path, amd.bundle("gfx900", "gfx1100", align=alignment)), tmp_path / "new", keep="gfx1100")
-    assert (tmp_path / "new").read_bytes() == amd.bundle("gfx1100", align=alignment)
+    assert without_history((tmp_path / "new").read_bytes(), alignment) == amd.bundle("gfx1100", align=alignment)
 
 
 @pytest.mark.parametrize("style", ["gnu", "bsd", "windows"])
@@ -22,12 +23,16 @@ def test_archive_members_stay_at_even_offsets(tmp_path, style, old_is_odd, new_i
     def image(target, odd):
         return amd.entry_id(target), amd.code_object(target) + b"\0" * odd
 
-    def archive(*images):
-        return hosts.ar({"first.txt": b"odd", "code.hipfb": amd.bundle(*images), "last.txt": b"odd"}, style)
+    def archive(bundle):
+        return hosts.ar({"first.txt": b"odd", "code.hipfb": bundle, "last.txt": b"odd"}, style)
 
     kept = image("gfx900", new_is_odd)
-    gpubin.prune(save(tmp_path, archive(kept, image("gfx942", old_is_odd))), tmp_path / "new", keep="gfx900")
-    assert (tmp_path / "new").read_bytes() == archive(kept)
+    old = amd.bundle(kept, image("gfx942", old_is_odd))
+    gpubin.prune(save(tmp_path, archive(old)), tmp_path / "new", keep="gfx900")
+    gpubin.prune(save(tmp_path, old), tmp_path / "alone", keep="gfx900")
+    alone = (tmp_path / "alone").read_bytes()
+    assert without_history(alone) == amd.bundle(kept) and len(alone) % 2 == len(amd.bundle(kept)) % 2
+    assert (tmp_path / "new").read_bytes() == archive(alone)
 
 
 @pytest.mark.parametrize("signed", [False, True], ids=["unsigned", "signed"])

@@ -17,20 +17,24 @@ from gpubin.io.limits import Limits
 from gpubin.io.pieces import joined
 from gpubin.rewrite.keep import Wanted
 from gpubin.rewrite.pruneplan import plan_pruning
+from gpubin.vendors.history import Step
 from gpubin.vendors.nvidia import fatbin
 from gpubin.vendors.revision import Addition, Revision
 from tests.support import tools
 from tests.support.builders import amd, cuda, hosts
 from tests.support.cli import save
+from tests.support.pruning import without_history
 
 
 def planned(path, gpu=None, keep=None, *, strip=False, compress=False, driver=None):
     """The plan, and the bytes of its new containers."""
-    with contextlib.closing(Inventory([str(path)], Options(True, False, Limits(), follow_links=False), None)) as old:
+    with contextlib.closing(Inventory([str(path)], Options(True, False, Limits()), None)) as old:
         evidence = Evidence(old)
         evidence.learn(old.objects())
-        wanted = Wanted(resolve(gpu) if gpu else [], target_matcher(keep), False)
-        plan = plan_pruning(old, wanted, evidence, strip=strip, compress=compress, driver=driver)
+        wanted = Wanted(resolve(gpu) if gpu else [], target_matcher(keep), False, driver)
+        plan = plan_pruning(
+            old, wanted, evidence, Step("prune", "0", ()), lambda _: False, strip=strip, compress=compress
+        )
         return plan, b"".join(map(joined, plan.containers.values()))
 
 
@@ -54,20 +58,21 @@ def compiled(folder, *flags):
 
 
 @pytest.mark.parametrize(
-    ("release", "sm", "driver", "codec", "warns"),
+    ("release", "sm", "driver", "codec"),
     [
-        (128, 80, None, "zstd", True),
-        (128, 80, 535, "lz4", False),
-        (128, 87, None, "lz4", False),
-        (118, 80, 580, "lz4", False),
-        (130, 80, None, "zstd", False),
+        (128, 80, None, "lz4"),
+        (128, 80, 550, "zstd"),
+        (128, 100, None, "zstd"),
+        (128, 80, 535, "lz4"),
+        (128, 87, None, "lz4"),
+        (118, 80, 580, "lz4"),
+        (130, 80, None, "zstd"),
     ],
 )
-def test_the_codec_is_one_that_the_runtime_and_the_driver_read(tmp_path, release, sm, driver, codec, warns):
+def test_the_codec_is_one_that_the_runtime_and_the_driver_read(tmp_path, release, sm, driver, codec):
     old = save(tmp_path, cuda.fatbin(cuda.entry(from_toolkit(release, sm), sm)))
-    plan, new = planned(old, f"sm_{sm}", compress=True, driver=driver)
+    _, new = planned(old, f"sm_{sm}", compress=True, driver=driver)
     assert images(save(tmp_path, new, "new")) == [(f"sm_{sm}", codec, images(old)[0][2])]
-    assert ["driver 550" in each for each in plan.warnings] == [True] * warns
     assert not planned(tmp_path / "new", f"sm_{sm}", compress=True, driver=driver)[0].containers
 
 
@@ -84,7 +89,7 @@ def test_a_plain_bundle_stays_plain_and_a_weak_ccob_shrinks(tmp_path):
     assert not planned(save(tmp_path, plain), "mi300x", compress=True)[0].containers
     old = save(tmp_path, amd.ccob(plain, 2, "zlib", stored=zlib.compress(plain, 0)))
     new = planned(old, "mi300x", compress=True)[1]
-    assert len(new) < len(plain) and new[:8] == b"CCOB\2\0\0\0" and zlib.decompress(new[24:]) == plain
+    assert len(new) < len(plain) and new[:8] == b"CCOB\2\0\0\0" and without_history(zlib.decompress(new[24:])) == plain
 
 
 @pytest.mark.parametrize("compress", [False, True])

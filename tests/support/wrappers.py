@@ -33,6 +33,16 @@ int main(int count, char** words) {
 _LOADER_TABLES = (".interp", ".note", ".hash", ".gnu.hash", ".dynsym", ".dynstr", ".gnu.version", ".relr.dyn")
 
 
+HISTORY = b"\0gpubin-history "
+
+
+def entry_without_history(data):
+    """The history ends the header of a fatbinary's first entry."""
+    size = int.from_bytes(data[4:8], "little")
+    start = data.find(HISTORY, 64, size)
+    return data if start < 0 else data[:4] + struct.pack("<I", start) + data[8:start] + data[size:]
+
+
 class LoadError(Exception):
     pass
 
@@ -114,7 +124,12 @@ def _images(read, start):
         position, end = start + 16, start + 16 + _word(read, start + 8)
         while position < end:
             kind, header, payload, number = struct.unpack("<H2xIQ12xI", read(position, 32))
-            found.append((f"{'compute' if kind == 1 else 'sm'}_{number}", read(position, header + payload)))
+            found.append(
+                (
+                    f"{'compute' if kind == 1 else 'sm'}_{number}",
+                    entry_without_history(read(position, header + payload)),
+                )
+            )
             position += header + payload
         assert position == end
     else:

@@ -90,7 +90,15 @@ class FileTree:
             return self.position_of(node if node.startswith("/") else f"{folder}/{node}", links=links - 1)
         return node if isinstance(node, int) else None
 
-    def files(self) -> Iterator[tuple[int, str]]:
+    def target_of(self, path: str) -> str | None:
+        folder, _, name = path.rpartition("/")
+        node = (self._folder(folder, create=False) or {}).get(name)
+        return node if isinstance(node, str) else None
+
+    def names(self, folder: str) -> list[str]:
+        return sorted(self._folder(folder, create=False) or ())
+
+    def files(self, *, every_name: bool = False) -> Iterator[tuple[int, str]]:
         """Each file's position and name, in the order in which a folder is read. Hard links go by their first name."""
         seen: set[int] = set()
         pending: list[tuple[str, Node]] = [("", self._root)]
@@ -98,6 +106,6 @@ class FileTree:
             path, node = pending.pop()
             if isinstance(node, dict):
                 pending += [(f"{path}/{name}" if path else name, node[name]) for name in sorted(node, reverse=True)]
-            elif isinstance(node, int) and node not in seen:
+            elif isinstance(node, int) and (every_name or node not in seen):
                 seen.add(node)
                 yield node, path

@@ -25,7 +25,7 @@ from gpubin.model import Problem
 _BLOB = r"blobs/sha\d+/[0-9a-f]{64,128}|sha256:[0-9a-f]{64}"
 _MAY_BE_LAYER = re.compile(rf"(?:^|/)(?:{_BLOB}|(?:layer[^/]*|[0-9a-f]{{64}})\.(?:tar(?:\.\w+)?|tgz))$")
 _MAY_BE_DOCUMENT = re.compile(
-    rf"(?:^|/)(?:{_BLOB}|oci-layout|(?:index|manifest|config|[0-9a-f]{{64}})\.json)$|^[^/]+\.json$"
+    rf"(?:^|/)(?:{_BLOB}|oci-layout|repositories|(?:index|manifest|config|[0-9a-f]{{64}})\.json)$|^[^/]+\.json$"
 )
 _PACKAGING = re.compile(
     rf"{_BLOB}|oci-layout|repositories|(?:index|manifest)\.json"

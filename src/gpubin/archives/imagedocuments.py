@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpubin.archives.imagemanifest import Choice, digest_in
@@ -19,6 +20,7 @@ _STALE = (
     "io.github.containers.zstd-chunked",
     "containerd.io/uncompressed",
 )
+_NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 _ATTESTED = "vnd.docker.reference.digest"
 
 
@@ -54,8 +56,10 @@ def _described(descriptor: dict[str, Any], blob: Blob | None) -> dict[str, Any]:
 
 
 class Documents:
-    def __init__(self, documents: Mapping[str, bytes], image: Choice) -> None:
-        self._documents, self._folder = documents, image.folder
+    def __init__(self, documents: Mapping[str, bytes], image: Choice, retag: Callable[[str], str]) -> None:
+        self._documents, self._folder, self._configs = documents, image.folder, image.configs
+        self._retag = retag
+        self._platform = image.platform
         self._layers = [layer.path for layer in image.layers]
         self.new: dict[str, Blob] = {}
         """By old path. Each comes after those that it refers to."""
@@ -77,7 +81,11 @@ class Documents:
         return [installed_name(self._folder + path) for path in saved.get("Layers") or ()]
 
     def layers_of_other_images(self) -> set[str]:
-        return {path for paths in map(self._saved_layers, self._saved) if paths != self._layers for path in paths}
+        return {path for saved in self._saved if not self._is_chosen(saved) for path in self._saved_layers(saved)}
+
+    def _is_chosen(self, saved: dict[str, Any]) -> bool:
+        is_own = installed_name(self._folder + saved["Config"]) in self._configs
+        return is_own and self._saved_layers(saved) == self._layers
 
     def in_use(self) -> set[str]:
         """Every file that the index or `manifest.json` leads to, as they now are."""
@@ -96,9 +104,12 @@ class Documents:
 
     def update(self, layers: Mapping[str, Blob]) -> None:
         self.new |= layers
+        if not self.new.keys() & self._layers:
+            return
         self._update_manifest(f"{self._folder}index.json")
         if self._saved:
             self._put(f"{self._folder}manifest.json", list(map(self._updated_saved, self._saved)))
+            self._update_repositories()
         if index := self.new.pop(f"{self._folder}index.json", None):
             self.new[index.path] = index
 
@@ -118,15 +129,46 @@ class Documents:
         if path in self._seen or not isinstance(document := self._loaded(path), dict):
             return
         self._seen.add(path)
-        if document.get("config") and [self._path(each) for each in document.get("layers") or ()] == self._layers:
+        is_own = document.get("config") and self._path(document["config"]) in self._configs
+        if is_own and [self._path(each) for each in document.get("layers") or ()] == self._layers:
             self._update_config(self._path(document["config"]))
             document["config"] = self._current(document["config"])
             document["layers"] = list(map(self._current, document["layers"]))
         if children := document.get("manifests"):
-            for child in children:
+            for child in filter(self._may_be_chosen, children):
                 self._update_manifest(self._path(child))
-            document["manifests"] = [self._current(child) for child in children if not self._attests_old(child)]
+            document["manifests"] = [self._listed(child) for child in children if not self._attests_old(child)]
         self._put(path, document)
+
+    def _may_be_chosen(self, descriptor: dict[str, Any]) -> bool:
+        """An index can list one manifest for two platforms."""
+        stated = descriptor.get("platform") or {}
+        name = "/".join(filter(None, map(stated.get, ("os", "architecture", "variant"))))
+        return not name or name == self._platform
+
+    def _listed(self, descriptor: dict[str, Any]) -> dict[str, Any]:
+        if self._path(descriptor) not in self.new or not self._may_be_chosen(descriptor):
+            return descriptor
+        new = self._current(descriptor)
+        names = {key: name for key, name in (new.get("annotations") or {}).items() if key in _NAMES}
+        for key, name in names.items():
+            # The OCI annotation usually holds a tag alone.
+            is_tag = not re.search(r"[:/]", name)
+            new["annotations"][key] = self._retag(f":{name}").rpartition(":")[2] if is_tag else self._retag(name)
+        return new
+
+    def _update_repositories(self) -> None:
+        """The oldest list of tags, which goes by the top layer."""
+        path = f"{self._folder}repositories"
+        if not isinstance(old := self._loaded(path), dict) or not all(isinstance(tags, dict) for tags in old.values()):
+            return
+        own = {tag for saved in self._saved if self._is_chosen(saved) for tag in saved.get("RepoTags") or ()}
+        moved = {posixpath.basename(name): posixpath.basename(blob.path) for name, blob in self.new.items()}
+        new: dict[str, dict[str, Any]] = {}
+        for reference, layer in ((f"{name}:{tag}", layer) for name in old for tag, layer in old[name].items()):
+            name, _, tag = (self._retag(reference) if reference in own else reference).rpartition(":")
+            new.setdefault(name, {})[tag] = moved.get(str(layer), layer) if reference in own else layer
+        self._put(path, new)
 
     def _attests_old(self, descriptor: dict[str, Any]) -> bool:
         subject = (descriptor.get("annotations") or {}).get(_ATTESTED)
@@ -136,7 +178,7 @@ class Documents:
         return _described(descriptor, self.new.get(self._path(descriptor)))
 
     def _updated_saved(self, saved: dict[str, Any]) -> dict[str, Any]:
-        if self._saved_layers(saved) != self._layers:
+        if not self._is_chosen(saved):
             return saved
 
         def current(name: str) -> str:
@@ -148,6 +190,8 @@ class Documents:
             "Config": current(saved["Config"]),
             "Layers": list(map(current, saved["Layers"])),
         }
+        if tags := list(dict.fromkeys(filter(None, map(self._retag, saved.get("RepoTags") or [""])))):
+            new["RepoTags"] = tags
         if saved.get("LayerSources"):
             new["LayerSources"] = {}
             for key, source in saved["LayerSources"].items():

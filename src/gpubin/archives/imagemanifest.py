@@ -78,6 +78,7 @@ class Image(NamedTuple):
     title: str
     layers: list[LayerName] | None
     """None if the archive lists the image and does not hold it."""
+    config: str = ""
 
 
 class Choice(NamedTuple):
@@ -86,6 +87,9 @@ class Choice(NamedTuple):
     layers: list[LayerName]
     problems: list[Problem]
     remark: str | None = None
+    configs: frozenset[str] = frozenset()
+    """The paths of its configuration. Another platform's image may have the very same layers."""
+    platform: str = ""
 
 
 def digest_in(path: str) -> str | None:
@@ -98,7 +102,7 @@ class _Documents:
         self._documents = documents
         self._folder = folder
         self._reading = reading
-        self._visited: set[str] = set()
+        self._visited: set[tuple[str, str]] = set()
         self.problems: list[Problem] = []
 
     def report(self, name: str, kind: ProblemKind, message: str) -> None:
@@ -128,10 +132,11 @@ class _Documents:
     def from_index(
         self, path: str, listed: _Descriptor | None = None, title: str = "", depth: int = 0
     ) -> Iterator[Image]:
-        if path in self._visited or depth > _DEEPEST_INDEX:
+        stated = listed and listed.platform
+        if (path, str(stated)) in self._visited or depth > _DEEPEST_INDEX:
             return
-        self._visited.add(path)
-        manifest, stated = self._parsed(path, _Manifest), listed and listed.platform
+        self._visited.add((path, str(stated)))
+        manifest = self._parsed(path, _Manifest)
         if manifest is None:
             yield Image(str(stated or ""), title or path, None)
         elif manifest.config is not None:
@@ -140,7 +145,7 @@ class _Documents:
                 LayerName(self._path(layer.digest), layer.digest, is_tar="tar" in (layer.media_type or "tar"))
                 for layer in manifest.layers or ()
             ]
-            yield Image(str(stated), title, layers)
+            yield Image(str(stated), title, layers, self._path(manifest.config.digest))
         for child in (manifest and manifest.manifests) or ():
             names = child.annotations or {}
             name = names.get("io.containerd.image.name") or names.get("org.opencontainers.image.ref.name") or title
@@ -154,7 +159,9 @@ class _Documents:
             paths = [installed_name(self._folder + layer) for layer in saved.layers or ()]
             plain = dict(enumerate(config.rootfs.diff_ids or ()))
             layers = [LayerName(layer, digest_in(layer), plain.get(place)) for place, layer in enumerate(paths)]
-            yield Image(str(config), " ".join(saved.repo_tags or ()), layers)
+            yield Image(
+                str(config), " ".join(saved.repo_tags or ()), layers, installed_name(self._folder + saved.config)
+            )
 
 
 def _folder_of_image(documents: Mapping[str, bytes]) -> str | None:
@@ -211,4 +218,6 @@ def choose(documents: Mapping[str, bytes], reading: Reading) -> Choice | None:
         # `docker save` leaves out the platforms that were never pulled. Any other absence is a loss.
         if image.layers is None and image.platform in ("", first.platform) and not image.title.endswith("index.json"):
             found.report(f"the manifest of {image.title}", "missing", "is in the index, and cannot be read")
-    return Choice(folder, first.layers or [], found.problems, remark)
+    same = [image for image in held if (image.platform, image.layers) == (first.platform, first.layers)]
+    configs = frozenset(image.config for image in same)
+    return Choice(folder, first.layers or [], found.problems, remark, configs, first.platform)

@@ -1,7 +1,7 @@
 """What an archive format provides."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -12,6 +12,9 @@ from gpubin.io.source import KeptSources, Source
 from gpubin.io.span import Span
 from gpubin.io.streams import Reader, chunks_of
 from gpubin.model import Location, Problem
+
+if TYPE_CHECKING:
+    from gpubin.archives.membertree import MemberTree
 
 
 class Member(NamedTuple):
@@ -37,6 +40,8 @@ class Settled(NamedTuple):
     packed_sizes: Sequence[int]
     """By position: about what each member takes in the archive."""
     remark: str | None = None
+    linked_to: frozenset[int] = frozenset()
+    """The files that a symbolic link leads to."""
 
 
 class Reading(NamedTuple):
@@ -64,16 +69,17 @@ Listing: TypeAlias = Callable[[Reading], Iterator[Member | Problem | Settled]]
 class Repacking(NamedTuple):
     replacements: Mapping[int, Sequence[Piece]]
     """New contents, by the member's position."""
-    note: bytes | None
-    """What was done, for a format that has a place to say so. None leaves any earlier note as it is."""
+    is_record: Callable[[str], object]
+    update_records: Callable[["MemberTree"], None]
+    """It can read the members for which `is_record` holds."""
+    retag: Callable[[str], str]
+    """The new name of an image, given its old one, which may be empty."""
     kept_sources: KeptSources
     """Takes over any temporary source that the result refers to."""
     limits: Limits
     jobs: int
     removed: frozenset[int] = frozenset()
     """The positions of the members that go."""
-    local_version: str | None = None
-    """A label for the package's version, where its format has a place for one."""
     platform: str | None = None
     """As it was when the members were read."""
 

@@ -1,27 +1,16 @@
 """Repacking `.conda` and Debian packages, whose files and records lie in separate tarballs."""
 
 import re
-from collections.abc import Sequence
 
-from gpubin.archives import ar, records, wheel, zip
+from gpubin.archives import ar, wheel
+from gpubin.archives import zip as zip_archive
 from gpubin.archives.filetree import Change
-from gpubin.archives.interface import Member, Reading, Repacking
-from gpubin.archives.tarwriter import EntryEdit, edited_tar
+from gpubin.archives.interface import Member, Repacking
+from gpubin.archives.tarwriter import edited_tar
 from gpubin.archives.treeedits import Survey, TreeEdits
 from gpubin.archives.unpacking import Unpacking
-from gpubin.io.pieces import Piece, length
+from gpubin.io.pieces import Piece
 from gpubin.io.span import Span
-
-_INSTALLED_SIZE = re.compile(rb"(?im)^(Installed-Size:[ \t]*)(\d+)")
-
-
-def _surveyed(tarballs: list[Member], reading: Reading, also: Sequence[str] = ()) -> tuple[Survey, list[list[Change]]]:
-    unpacking, survey, tars = Unpacking(reading), Survey(reading.location), []
-    for tarball in tarballs:
-        before = len(unpacking.changes)
-        survey.read(unpacking.files_of(tarball), also)
-        tars.append(unpacking.changes[before:])
-    return survey, tars
 
 
 def _stored(tarball: Member, span: Span, repacking: Repacking) -> Span:
@@ -31,42 +20,31 @@ def _stored(tarball: Member, span: Span, repacking: Repacking) -> Span:
     return stored
 
 
-def repack_conda(span: Span, repacking: Repacking, names: re.Pattern[str]) -> list[Piece]:
-    reading = repacking.reading(span.location(), span.size)
-    members = [each for each in zip.ARCHIVE.members(span, reading) if isinstance(each, Member)]
-    tarballs = [each for each in members if names.fullmatch(each.name)]
-    survey, tars = _surveyed(tarballs, reading)
-    tree, new = TreeEdits(tars, survey, repacking), {}
-    for number, tarball in enumerate(tarballs):
-        if edits := list(tree.of(tars[number])):
+def _with_new_tarballs(span: Span, tarballs: list[tuple[Member, str]], repacking: Repacking) -> Repacking:
+    """What to do to the outer archive. Each tarball comes with the folder that its entries are taken to be in."""
+    unpacking = Unpacking(repacking.reading(span.location(), span.size))
+    survey, tars = Survey(span.location(), repacking.is_record), list[list[Change]]()
+    for tarball, folder in tarballs:
+        before = len(unpacking.changes)
+        survey.read(unpacking.files_of(tarball), folder)
+        tars.append([change._replace(name=folder + change.name) for change in unpacking.changes[before:]])
+    tree, new = TreeEdits(tars, survey, repacking, is_package=True), {}
+    for (tarball, _), changes in zip(tarballs, tars, strict=True):
+        if edits := list(tree.of(changes)):
             new[tarball.position] = edited_tar(_stored(tarball, span, repacking), edits, repacking)
-    return wheel.repack(span, repacking._replace(replacements=new, removed=frozenset()))
+    return repacking._replace(replacements=new, removed=frozenset(), update_records=lambda _: None)
+
+
+def repack_conda(span: Span, repacking: Repacking, names: re.Pattern[str]) -> list[Piece]:
+    listed = zip_archive.ARCHIVE.members(span, repacking.reading(span.location(), span.size))
+    tarballs = [(member, "") for member in listed if isinstance(member, Member) and names.fullmatch(member.name)]
+    return wheel.repack(span, _with_new_tarballs(span, tarballs, repacking))
 
 
 def repack_deb(span: Span, repacking: Repacking) -> list[Piece]:
-    reading = repacking.reading(span.location(), span.size)
-    members = [each for each in ar.ARCHIVE.members(span, reading) if isinstance(each, Member)]
-    data = next(each for each in members if each.name.startswith("data.tar"))
-    survey, (changes,) = _surveyed([data], reading)
-    tree = TreeEdits([changes], survey, repacking)
-    new = {data.position: edited_tar(_stored(data, span, repacking), tree.of(changes), repacking)}
-
-    old_sizes = [survey.sizes[position] for position in {*tree.contents, *repacking.removed}]
-    saved = _kibibytes(old_sizes) - _kibibytes([*map(length, tree.contents.values()), *tree.added_sizes()])
-    for control in [each for each in members if each.name.startswith("control.tar")]:
-        texts, (entries,) = _surveyed([control], reading, ("control", "md5sums"))
-        edits = []
-        for entry in entries:
-            old = texts.text(entry.value) if isinstance(entry.value, int) else None
-            if old and entry.name == "control":
-                text = _INSTALLED_SIZE.sub(lambda match: b"%s%d" % (match[1], max(int(match[2]) - saved, 1)), old)
-                edits.append(EntryEdit(entry, [text]))
-            elif old and entry.name == "md5sums" and (sums := records.md5sums(old, tree.fates(""))) is not None:
-                edits.append(EntryEdit(entry, [sums]))
-        new[control.position] = edited_tar(_stored(control, span, repacking), edits, repacking)
-    return ar.repack(span, repacking._replace(replacements=new, removed=frozenset()))
-
-
-def _kibibytes(sizes: list[int]) -> int:
-    """As dpkg-gencontrol counts: each file is rounded up."""
-    return sum(-(-size // 1024) for size in sizes)
+    listed = ar.ARCHIVE.members(span, repacking.reading(span.location(), span.size))
+    members = [member for member in listed if isinstance(member, Member)]
+    # The data comes first, so that its files keep the positions that they were read with.
+    tarballs = [(next(member for member in members if member.name.startswith("data.tar")), "")]
+    tarballs += [(member, "DEBIAN/") for member in members if member.name.startswith("control.tar")]
+    return ar.repack(span, _with_new_tarballs(span, tarballs, repacking))

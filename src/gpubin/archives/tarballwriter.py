@@ -36,7 +36,10 @@ class _Outcome(NamedTuple):
 
 def repack(span: Span, repacking: Repacking) -> list[Piece]:
     _refuse_stray_blob(span.location().path)
-    listing, survey = PossibleImage(repacking.reading(span.location(), span.size)), Survey(span.location())
+    listing, survey = (
+        PossibleImage(repacking.reading(span.location(), span.size)),
+        Survey(span.location(), repacking.is_record),
+    )
     survey.read(listing.tarball(SpanReader(span)))
     layout, reader = listing.layout(), tarwriter.opened(span)
     entries = {entry.name: entry for entry in layout.top}
@@ -76,7 +79,7 @@ def repack_folder(paths: list[str], folder: str, repacking: Repacking) -> Folder
         source.release_descriptor()
         spans[name] = Span(source, location.inside(name))
     listing = PossibleImage(repacking.reading(location, sum(span.size for span in spans.values())))
-    survey = Survey(location)
+    survey = Survey(location, repacking.is_record)
     survey.read(
         listing.folder([TarEntry(name, "file", span.size, data=SpanReader(span)) for name, span in spans.items()])
     )
@@ -99,7 +102,7 @@ def _refuse_stray_blob(path: str) -> None:
 def _outcome(layout: Layout, survey: Survey, stored: Callable[[str], Span], repacking: Repacking) -> _Outcome:
     paths = [layer.path for layer in layout.image.layers] if layout.image else []
     real = {path: path if path in layout.layers else layout.links.get(path, path) for path in paths}
-    documents = Documents(layout.documents, layout.image) if layout.image and paths else None
+    documents = Documents(layout.documents, layout.image, repacking.retag) if layout.image and paths else None
     shared = {layout.links.get(path, path) for path in documents.layers_of_other_images()} if documents else set()
     tree = TreeEdits([layout.layers.get(real[path], []) for path in paths], survey, repacking, layered=True)
 

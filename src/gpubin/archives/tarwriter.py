@@ -26,7 +26,7 @@ class EntryEdit(NamedTuple):
     target: str | None = None
     """A link's new target."""
     beside: tuple[tuple[str, Sequence[Piece]], ...] = ()
-    """New files with the entry's owner, mode and time, by their paths from its folder."""
+    """New files with the entry's owner and time, by their paths from its folder."""
 
 
 def edited_tar(stored: Span, edits: Iterable[EntryEdit], repacking: Repacking) -> list[Piece]:
@@ -102,5 +102,8 @@ def _written_anew(header: bytes, size: int, *, beside: str | None = None, target
         info.type = tarfile.REGTYPE
     if beside is not None:
         path = posixpath.normpath(posixpath.join(posixpath.dirname(info.name), beside))
+        # It is only data, whatever the file beside it may do.
+        info.mode &= 0o666
+        info.pax_headers = {key: value for key, value in info.pax_headers.items() if ".xattr." not in key}
         info.name = f"./{path}" if info.name.startswith("./") else path
     return info.tobuf(tarfile.PAX_FORMAT if is_pax else tarfile.GNU_FORMAT, "utf-8", "surrogateescape")

@@ -57,7 +57,14 @@ class Unpacking:
     def settled_as(self, visible: list[tuple[int, str]], changes: list[Change], remark: str | None = None) -> Settled:
         """The files of `changes` that are not visible are hidden."""
         files = {change.value for change in changes if isinstance(change.value, int)}
-        return Settled(visible, sorted(files - {position for position, _ in visible}), self._packed_sizes, remark)
+        hidden = sorted(files - {position for position, _ in visible})
+        return Settled(visible, hidden, self._packed_sizes, remark, _linked_to(changes))
+
+
+def _linked_to(changes: list[Change]) -> frozenset[int]:
+    links, tree = [change.name for change in changes if change.kind == "symlink"], FileTree()
+    tree.apply(changes if links else ())
+    return frozenset(position for link in links if (position := tree.position_of(link, links=8)) is not None)
 
 
 def files_after(changes: list[Change]) -> list[tuple[int, str]]:

@@ -5,7 +5,9 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from msgspec import structs
 
 from gpubin.cli import terminal
 from gpubin.cli.formats import FORMATS
@@ -15,8 +17,13 @@ from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.inputs import STANDARD_INPUT
 from gpubin.inventory.select import targets_of
 from gpubin.io.limits import Limits
+from gpubin.io.span import escaped
 from gpubin.io.units import format_size, parse_size
 from gpubin.model import Problem
+
+if TYPE_CHECKING:
+    from gpubin.rewrite.precompile import Precompiled
+    from gpubin.rewrite.prune import Pruned
 
 DONE, NO, BAD_USAGE, INCOMPLETE = 0, 1, 2, 3
 _PROBLEMS_SHOWN = 40
@@ -120,15 +127,38 @@ def add_destination(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("-o", "--output", metavar="OUT", help="the copy, or a folder to put it in")
     where.add_argument("--in-place", action="store_true", help="replace the files where they are")
+    add_force(parser)
+    parser.add_argument("--local-version", metavar="LABEL", help="add +LABEL to a changed wheel's version")
+    parser.add_argument(
+        "--tag", metavar="NAME", help="a changed image's tag (default: the old one, with the GPUs added)"
+    )
 
 
-def destination(args: argparse.Namespace) -> tuple[str | None, bool]:
-    """The output, and whether to write in place. A dry run has neither."""
-    if args.dry_run:
-        return None, False
-    if args.output is None and not args.in_place:
+def destination(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_destination`, as keyword arguments. A dry run has no output, and is not in place."""
+    if args.output is None and not (args.in_place or args.dry_run):
         raise UsageError("say where to write with -o, or use --in-place or --dry-run")
-    return args.output, args.in_place
+    where = {} if args.dry_run else {"output": args.output, "in_place": args.in_place}
+    return where | {"force": args.force, "local_version": args.local_version, "tag": args.tag}
+
+
+def summary_of(result: "Pruned | Precompiled") -> dict[str, Any]:
+    totals = {key: value for key, value in structs.asdict(result).items() if key != "rows"}
+    return totals | {"path": result.path and escaped(result.path)}
+
+
+def show_outcome(result: "Pruned | Precompiled") -> None:
+    """The last lines of a rewrite."""
+    verified = "; ".join([*result.verified, "nothing was run on a GPU"]) if result.verified else ""
+    for label, text in (
+        ("Verified", verified),
+        ("Wrote", escaped(result.path or "") or "nothing (dry run)"),
+        ("Tagged", " ".join(result.tags)),
+    ):
+        terminal.say_wrapped(text, f"{label:<12}")
+    if result.reinstall:
+        # It keeps to one line, however long, so that it can be pasted.
+        terminal.say(f"{'To undo':<12}{result.reinstall}")
 
 
 def add_one_file(parser: argparse.ArgumentParser) -> None:

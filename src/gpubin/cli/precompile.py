@@ -5,8 +5,6 @@ No driver has been shown a precompiled file. A vendor's licence may restrict mod
 
 import argparse
 
-from msgspec import structs
-
 from gpubin.cli import common, formats, terminal
 from gpubin.io.units import counted, format_size
 from gpubin.rewrite.precompile import Precompiled, PrecompiledModule, describe, precompile
@@ -22,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a library, executable, object, package, archive or folder")
     common.add_destination(parser)
     parser.add_argument("--for", dest="gpu", action="append", required=True, metavar="G,G", help="the GPUs")
-    parser.add_argument("--driver", metavar="N", help="the oldest NVIDIA driver that must load the added code")
+    parser.add_argument("--driver", metavar="N", help="the oldest NVIDIA driver to serve (default: all that work now)")
     parser.add_argument("--ptxas", metavar="PATH", help="default: the oldest one installed that will do")
     parser.add_argument("--cache-dir", metavar="DIR", help="the build cache (default: as for build)")
     parser.add_argument("--dry-run", action="store_true", help="say how much there is to compile, and write nothing")
@@ -31,24 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output, in_place = common.destination(args)
     result = precompile(
         args.path,
-        output,
         gpu=args.gpu,
-        in_place=in_place,
         driver=args.driver,
         ptxas=args.ptxas,
         cache_dir=args.cache_dir,
         progress=terminal.progress.show,
+        **common.destination(args),
         **common.reading(args),
     )
     if args.format == "table":
         _show(result, args.in_place)
     else:
-        totals = {key: value for key, value in structs.asdict(result).items() if key != "rows"}
         names = formats.field_names(PrecompiledModule)
-        formats.write_rows(args.format, [formats.Batch(result.rows)], names, summary=totals)
+        formats.write_rows(args.format, [formats.Batch(result.rows)], names, summary=common.summary_of(result))
     for line in describe(result.left):
         terminal.note(f"still not native: {line}")
     for warning in result.warnings:
@@ -70,7 +65,7 @@ def _show(result: Precompiled, in_place: bool) -> None:
         terminal.say("There is nothing to add: the machine code is already there.")
     elif result.old_bytes is not None and result.new_bytes is not None:
         lines.append(("On disk", f"{format_size(result.old_bytes)} -> {format_size(result.new_bytes)}"))
-    if result.rows or not in_place:
-        lines.append(("Wrote", result.path or "nothing (dry run)"))
     for label, text in lines:
         terminal.say_wrapped(text, f"{label:<12}")
+    if result.rows or not in_place:
+        common.show_outcome(result)

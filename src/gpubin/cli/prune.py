@@ -29,37 +29,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep-ptx", action="store_true", help="also keep all PTX and SPIR-V, for later GPUs")
     parser.add_argument("--strip", action="store_true", help="also drop debug data and symbols")
     parser.add_argument("--compress", action="store_true", help="also compress the GPU code that stays")
-    parser.add_argument("--driver", metavar="N", help="the oldest NVIDIA driver that must read what is compressed")
+    parser.add_argument("--driver", metavar="N", help="the oldest NVIDIA driver to serve (default: all that work now)")
     parser.add_argument("--allow-empty", action="store_true", help="pass on an input with no GPU code unchanged")
-    parser.add_argument("--local-version", metavar="LABEL", help="add +LABEL to a pruned wheel's version")
     parser.add_argument("--dry-run", action="store_true", help="say what would be saved and lost, and write nothing")
     common.add_format(parser)
     common.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    output, in_place = common.destination(args)
     result = prune(
         args.path,
-        output,
         gpu=args.gpu,
         keep=args.keep,
         keep_ptx=args.keep_ptx,
-        in_place=in_place,
         strip=args.strip,
         compress=args.compress,
         driver=args.driver,
         allow_empty=args.allow_empty,
-        local_version=args.local_version,
         progress=terminal.progress.show,
+        **common.destination(args),
         **common.reading(args),
     )
     if args.format == "table":
         _show(result, args.path)
     else:
-        totals = {key: value for key, value in structs.asdict(result).items() if key != "rows"}
         formats.write_rows(
-            args.format, [formats.Batch(result.rows)], formats.field_names(PrunedLibrary), summary=totals
+            args.format,
+            [formats.Batch(result.rows)],
+            formats.field_names(PrunedLibrary),
+            summary=common.summary_of(result),
         )
     padded = sorted((row for row in result.rows if row.in_place), key=lambda row: -row.new_bytes)
     for row in padded[:_NOTES]:
@@ -106,6 +104,6 @@ def _show(result: Pruned, path: str) -> None:
         ("Download", download),
         ("GPUs lost", ", ".join(name.replace(" ", terminal.GLUE) for name in result.lost_gpus) or "none"),
         ("Left alone", ", ".join(alone)),
-        ("Wrote", result.path or "nothing (dry run)"),
     ):
         terminal.say_wrapped(text, f"{label:<12}")
+    common.show_outcome(result)

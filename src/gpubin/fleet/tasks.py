@@ -48,7 +48,8 @@ def _on_disk(root: str, seen: set[tuple[int, int]]) -> Iterator[Task]:
         else [paths.File(root, 0, (0, 0), (0, 0))]
     ):
         file = found if isinstance(found, paths.File) else paths.File(found.location.file, 0, (0, 0), (0, 0))
-        yield _task(file, os.path.realpath(file.path), file.path[len(root) :] or None)
+        if not file.is_leftover:
+            yield _task(file, os.path.realpath(file.path), file.path[len(root) :] or None)
 
 
 def _spooled(stream: BinaryIO, folder: str) -> Task:

@@ -35,7 +35,9 @@ R = TypeVar("R")
 
 
 class Inventory:
-    def __init__(self, inputs: Sequence[Given], options: Options, jobs: int | None) -> None:
+    def __init__(
+        self, inputs: Sequence[Given], options: Options, jobs: int | None, admits: paths.Admits | None = None
+    ) -> None:
         for given in inputs:
             if isinstance(given, str):
                 paths.check_input(given)
@@ -52,7 +54,7 @@ class Inventory:
         self.on_progress: Callable[[str], object] = lambda _: None
         self._kept_sources = KeptSources()
         self._workers = Workers(self.jobs)
-        self._walk = Walk(options, self._workers, self._kept_sources, self._show_part).parts(inputs)
+        self._walk = Walk(options, self._workers, self._kept_sources, self._show_part).parts(inputs, admits)
         self._walk_lock = threading.RLock()
         self._parts: list[Part] = []
         self._moved: MovedCode | None = None
@@ -84,6 +86,10 @@ class Inventory:
         found = [f"{part.location.path}: {note}" for part in self._parts for note in part.notes]
         if odd := [part.location.path for part in self._parts if part.is_odd_test_data]:
             found.append(f"not read in full, and taken for test data: {listed(odd, 1)}")
+        if leftovers := [part.location.path for part in self._parts if part.is_leftover]:
+            step = "delete that" if all(path.endswith(".tmp") for path in leftovers) else "run it again to finish"
+            advice = f"if it is not still running, {step}"
+            found.append(f"a run of gpubin was cut short, and left {listed(leftovers, 1)}; {advice}")
         return found
 
     def folders(self) -> list[str]:

@@ -19,7 +19,6 @@ class Options(Struct, frozen=True):
     search: bool = True
     deep_search: bool = False
     limits: Limits = Limits()
-    follow_links: bool = True
     report_packed: bool = True
     """Whether an archive that is not read is a problem even if the user did not name it."""
     platform: str | None = None

@@ -18,15 +18,13 @@ from gpubin.io.holding import hold
 from gpubin.io.limits import Budget
 from gpubin.io.span import Span
 from gpubin.model import Problem
+from gpubin.packages.environment import RECORDS
 
 _HEAD = 512
 # A folder can hold more small files than a process may have open.
 _WORTH_A_DESCRIPTOR = 16 << 20
 # Files that say which package installed what, or where moved code is. A member cannot be read again later.
-_RECORDS = re.compile(
-    r"(?:\.dist-info/(?:RECORD|INSTALLER)|conda-meta/(?:gpubin/)?[^/]+\.json|gpubin-prune\.json"
-    r"|var/lib/dpkg/(?:status|info/[^/]+\.list)|\.kpm)$"
-)
+_RECORDS = re.compile(rf"{RECORDS.pattern}|\.kpm$")
 _LARGEST_RECORD = 32 << 20
 _COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst")
 

@@ -10,6 +10,7 @@ from gpubin.hosts.interface import HostFormat, Strippable
 from gpubin.io.span import Span
 from gpubin.model import FoundBy, Location, Problem
 from gpubin.vendors.entry import Entry
+from gpubin.vendors.history import History
 from gpubin.vendors.interface import ContainerFormat, Reference
 
 if TYPE_CHECKING:
@@ -27,6 +28,10 @@ class Container(Struct, eq=False):
     relocatable: bool = False
     """Input for a device link, which no runtime loads."""
     objects: "list[CodeObject]" = []
+
+    @property
+    def history(self) -> History | None:
+        return self.entries[0].history if self.entries else None
 
     @property
     def is_outsourced(self) -> bool:
@@ -66,6 +71,10 @@ class Part(Struct, eq=False):
     notes: tuple[str, ...] = ()
     is_odd_test_data: bool = False
     """It could not be read in full, and lies among a package's tests."""
+    is_leftover: bool = False
+    """A temporary file of gpubin's own, which is not read."""
+    is_linked_to: bool = False
+    """A symbolic link in its archive leads to it."""
     is_borrowed: bool = False
     """Its bytes were kept for another part."""
     packed_text: bytes | None = None

@@ -2,13 +2,19 @@
 
 import codecs
 import os
+import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from gpubin.errors import InputError, cause
 from gpubin.io.span import text
 from gpubin.model import Location, Problem
+
+LEFTOVER = re.compile(r"\.gpubin-[0-9a-f]{16}\.(new|journal|tmp)")
+"""The name of what a run of gpubin writes before it renames, and leaves if it is killed."""
+Admits = Callable[[str, bool], bool]
+"""Whether to go into a folder or through a link, given its path and whether it is a link."""
 
 
 class File(NamedTuple):
@@ -22,6 +28,7 @@ class File(NamedTuple):
     marker: str | None = None
     """For a folder that is read as one archive: the file in it that says so."""
     contents: tuple[str, ...] = ()
+    is_leftover: bool = False
 
 
 def shown(path: str) -> str:
@@ -53,7 +60,7 @@ def unreadable(path: str, error: OSError) -> Problem:
 
 
 def files(
-    path: str, seen: set[tuple[int, int]], *, follow_links: bool = True, markers: Collection[str] = ()
+    path: str, seen: set[tuple[int, int]], *, admits: Admits | None = None, markers: Collection[str] = ()
 ) -> Iterator[File | Problem]:
     """The regular files at or under `path`, in name order, less those in `seen`.
 
@@ -72,12 +79,15 @@ def files(
                 yield unreadable(current, error)
             continue
         identity = (status.st_dev, status.st_ino)
+        if current != path and LEFTOVER.fullmatch(os.path.basename(current)):
+            yield File(current, 0, (0, 0), (0, 0), is_leftover=True)
+            continue
         if status.st_ino and identity in seen:
             continue
         seen.add(identity)
         if stat.S_ISREG(status.st_mode):
             yield File(current, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), identity)
-        elif stat.S_ISDIR(status.st_mode):
+        elif stat.S_ISDIR(status.st_mode) and (current == path or admits is None or admits(current, False)):
             try:
                 with os.scandir(current) as listing:
                     children = sorted((child.path, child.is_symlink()) for child in listing)
@@ -88,14 +98,18 @@ def files(
                 yield from _as_one(current, identity, marker)
                 continue
             pending += [child for child, is_link in reversed(children) if not is_link]
-            links += [child for child, is_link in children if is_link and follow_links]
+            links += [child for child, is_link in children if is_link and (admits is None or admits(child, True))]
+
+
+def plain_files(folder: str) -> Iterator[File | Problem]:
+    """A link in it could lead anywhere, and no part of an input chooses a path on disk."""
+    return files(folder, set(), admits=lambda _, is_link: not is_link)
 
 
 def _as_one(folder: str, identity: tuple[int, int], marker: str) -> Iterator[File | Problem]:
-    # A link in it could lead anywhere, and no part of an input chooses a path on disk.
-    found = list(files(folder, set(), follow_links=False))
-    yield from (each for each in found if isinstance(each, Problem))
-    inside = [each for each in found if isinstance(each, File)]
+    found = list(plain_files(folder))
+    yield from (each for each in found if isinstance(each, Problem) or each.is_leftover)
+    inside = [each for each in found if isinstance(each, File) and not each.is_leftover]
     times = max((file.times for file in inside), key=lambda times: times[1], default=(0, 0))
     yield File(
         folder, sum(file.size for file in inside), times, identity, None, marker, tuple(file.path for file in inside)

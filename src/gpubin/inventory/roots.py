@@ -25,7 +25,7 @@ def folder_markers() -> dict[str, Archive]:
     return {archive.folder_marker: archive for archive in registry.ARCHIVES if archive.folder_marker}
 
 
-def roots(given: Sequence[Given], options: Options) -> Iterator[Opening]:
+def roots(given: Sequence[Given], options: Options, admits: paths.Admits | None) -> Iterator[Opening]:
     seen: set[tuple[int, int]] = set()
     markers = folder_markers()
     for one in given:
@@ -42,7 +42,7 @@ def roots(given: Sequence[Given], options: Options) -> Iterator[Opening]:
             for file in paths.files(one.path, seen, markers=markers):
                 yield structs.replace(_on_disk(file, "", markers), inner_path=one.inner_path)
         else:
-            files = paths.files(one, seen, follow_links=options.follow_links, markers=markers)
+            files = paths.files(one, seen, admits=admits, markers=markers)
             yield from (_on_disk(file, one, markers) for file in files)
 
 
@@ -69,6 +69,8 @@ def _on_disk(file: paths.File | Problem, given: str, markers: dict[str, Archive]
         return Opening(Part(file.location, 0, problems=[file]), None)
     location = Location(paths.shown(file.name or file.path))
     part, named = Part(location, file.size, identity=file.identity), file.path == given
+    if file.is_leftover:
+        return Opening(Part(location, 0, is_leftover=True), None)
     inner_path = file.path[len(given) :] if given else ""
     if file.marker is not None and (from_folder := markers[file.marker].from_folder):
         part.archive = markers[file.marker]

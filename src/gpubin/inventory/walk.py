@@ -12,6 +12,7 @@ from gpubin.inventory.inputs import Given
 from gpubin.inventory.locate import Options
 from gpubin.inventory.opening import Opening, open_part, owns_source, reading_of
 from gpubin.inventory.parts import Part
+from gpubin.inventory.paths import LEFTOVER, Admits
 from gpubin.inventory.roots import roots
 from gpubin.io.limits import Budget
 from gpubin.io.source import KeptSources
@@ -36,9 +37,9 @@ class Walk:
         self._kept_sources = kept_sources
         self._progress = progress
 
-    def parts(self, given: Sequence[Given]) -> Generator[Part, None, None]:
+    def parts(self, given: Sequence[Given], admits: Admits | None) -> Generator[Part, None, None]:
         """Every file and member, each archive before its members, in an order that depends on the input alone."""
-        openings, ahead = tee(roots(given, self._options))
+        openings, ahead = tee(roots(given, self._options, admits))
         work = partial(open_part, options=self._options)
         on_disk = (opening for opening in ahead if opening.is_on_disk)
         with closing(self._workers.map(work, on_disk, _weight, ahead=_BATCHES_AHEAD)) as opened:
@@ -125,7 +126,7 @@ class Walk:
             tree, location = trees[position], parent.location.inside(name)
             if tree[0].location != location:
                 tree = self._renamed(tree, location, name, budget, depth)
-            tree[0].packed_share = settled.packed_sizes[position]
+            tree[0].packed_share, tree[0].is_linked_to = settled.packed_sizes[position], position in settled.linked_to
             found += tree
         for position in settled.hidden:
             trees[position][0].packed_share = settled.packed_sizes[position]
@@ -154,11 +155,13 @@ class Walk:
         for member, part, fits in zip(members, parts, budget.admit(sizes), strict=True):
             if not fits:
                 part.problems.append(budget.refusal(part.location).problem)
-            yield Opening(part, None if part.problems else partial(member.open, part.location), inner_path=member.name)
+            opener = None if part.problems or part.is_leftover else partial(member.open, part.location)
+            yield Opening(part, opener, inner_path=member.name)
 
     def _member_part(self, parent: Part, member: Member) -> Part:
         location = parent.location.inside(member.name)
         part = Part(location, member.size, parent=parent, position=member.position, packed_size=member.packed_size)
+        part.is_leftover = LEFTOVER.fullmatch(member.name.rpartition("/")[2]) is not None
         try:
             if member.damage is not None:
                 raise DamageError(location, member.damage)

@@ -99,6 +99,10 @@ def same_file(one: StrPath, other: StrPath | int) -> bool:
         return False
 
 
+def is_within(path: str, root: str) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(root, ""))
+
+
 def safe_name(name: str) -> str:
     """A name from an input, made fit to be part of a file name on any system."""
     return _UNSAFE.sub("_", name).strip(".-") or "_"

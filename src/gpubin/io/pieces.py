@@ -41,6 +41,23 @@ def edited(span: Span, edits: Iterable[Edit]) -> list[Piece]:
     return [*pieces, span.sub(position)]
 
 
+def split(pieces: Sequence[Piece], size: int) -> tuple[list[Piece], list[Piece]]:
+    """The first `size` bytes, and the rest."""
+    for index, piece in enumerate(pieces):
+        if size < (own := length([piece])):
+            first: Piece
+            rest: Piece
+            if isinstance(piece, Span):
+                first, rest = piece.sub(0, size), piece.sub(size)
+            else:
+                first, rest = (
+                    (piece[:size], piece[size:]) if isinstance(piece, bytes) else (Zeros(size), Zeros(own - size))
+                )
+            return [*pieces[:index], first], [rest, *pieces[index + 1 :]]
+        size -= own
+    return list(pieces), []
+
+
 def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
     for piece in pieces:
         if isinstance(piece, bytes):

@@ -116,5 +116,10 @@ def text(raw: bytes) -> str:
     return raw.decode("utf-8", "backslashreplace")
 
 
+def escaped(name: str) -> str:
+    """As `text`, for a name in which Python's surrogates stand for the bytes that are not UTF-8."""
+    return name if name.isascii() else text(name.encode("utf-8", "surrogateescape"))
+
+
 def align_up(value: int, alignment: int) -> int:
     return -(-value // alignment) * alignment if alignment > 1 else value

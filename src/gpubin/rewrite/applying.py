@@ -2,32 +2,41 @@
 
 import contextlib
 import os
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import structs
 
 from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.markers import removed_targets
+from gpubin.analysis.check.packages import Packages
+from gpubin.analysis.check.pruned import Losses
 from gpubin.analysis.check.verdicts import Verdict
-from gpubin.archives import wheel
-from gpubin.archives.interface import FolderChanges
 from gpubin.errors import ReadError, UnreadableInputError, UsageError
 from gpubin.inventory import paths
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
-from gpubin.inventory.objects import CodeObject
+from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Part, package_size, unpacked_size
-from gpubin.io.output import StrPath, writing
+from gpubin.inventory.select import targets_of
+from gpubin.io.output import StrPath, is_within, refuse_replacing, writing
 from gpubin.io.pieces import Piece, length
 from gpubin.io.source import KeptSources
+from gpubin.io.span import escaped
+from gpubin.io.threads import ordered_map
+from gpubin.io.units import counted, listed
 from gpubin.model import Gpu
-from gpubin.rewrite import delivering, downloads, files, readback, rebuild, repacking, replacing, staging
+from gpubin.packages import names
+from gpubin.packages.marker import Run
+from gpubin.packages.package import Contents, FileChange
+from gpubin.packages.tree import Folder, tree_path
+from gpubin.packages.update import refuse_damage
+from gpubin.rewrite import delivering, downloads, naming, readback, rebuild, repacking, staging, turns
+from gpubin.rewrite.changes import changes_on_disk, folder_changes, read_back
 from gpubin.rewrite.delivering import Change
 from gpubin.rewrite.plan import Plan
 from gpubin.rewrite.readback import refusal
-from gpubin.rewrite.records import Marker
+from gpubin.rewrite.scope import Scope, root_of
 
 
 class Job(NamedTuple):
@@ -35,9 +44,11 @@ class Job(NamedTuple):
 
     source: str
     options: Options
-    output: StrPath | None = None
-    in_place: bool = False
-    local_version: str | None = None
+    run: Run
+    tags: naming.Tags
+    output: StrPath | None
+    in_place: bool
+    force: bool
 
 
 class Applied(NamedTuple):
@@ -51,36 +62,34 @@ class Applied(NamedTuple):
     old_download_bytes: int
     new_download_bytes: int
     download_estimated: bool
-    """The download is measured only for a job that leaves a marker, and is otherwise 0."""
+    """The download is measured only for pruning, and is otherwise 0."""
     warnings: list[str]
-
-
-def parse_label(written: str | None) -> str | None:
-    """A local version label, as packaging tools normalise it."""
-    if written is None:
-        return None
-    if not re.fullmatch(r"[A-Za-z0-9]+([._-][A-Za-z0-9]+)*", written):
-        raise UsageError(f"{written!r} is not a local version label; use letters, digits and dots")
-    return ".".join(str(int(word)) if word.isdigit() else word for word in re.split(r"[._-]", written.lower()))
+    verified: tuple[str, ...]
+    reinstall: str | None
 
 
 @contextlib.contextmanager
-def opened(job: Job, jobs: int | None, progress: Callable[[str], object] | None) -> Iterator[Inventory]:
+def opened(job: Job, jobs: int | None, progress: Callable[[str], object] | None) -> Iterator[tuple[Inventory, Scope]]:
     """The input. A job in place first finishes any that was cut short."""
     if job.in_place and job.output is not None:
         raise UsageError("choose between an output and rewriting in place")
     paths.check_input(job.source)
     if job.output is not None:
-        staging.destination(job.source, job.output, _labelled(os.path.basename(job.source), job.local_version))
-    # A link in a folder stays a link, so what lies behind it is not ours to change.
-    options = structs.replace(job.options, follow_links=False, report_packed=False)
+        staging.destination(
+            job.source, job.output, names.labelled_wheel(os.path.basename(job.source), job.run.local_version)
+        )
+    root, options = root_of(job.source, in_place=job.in_place), structs.replace(job.options, report_packed=False)
     with (
-        replacing.taken_over(os.path.realpath(job.source)) if job.in_place else contextlib.nullcontext(),
-        contextlib.closing(Inventory([job.source], options, jobs)) as inventory,
+        turns.taken_over(job.source, root, job.run)
+        if job.in_place
+        else contextlib.nullcontext(Scope(job.source, root)) as scope,
+        contextlib.closing(Inventory([job.source], options, jobs, scope.admits)) as inventory,
     ):
+        if job.output is not None and (unfinished := [path for path in scope.leftovers if path.endswith(".journal")]):
+            raise refusal(f"a run in place was cut short, and left {unfinished[0]}; run it again to finish")
         inventory.on_progress = progress or inventory.on_progress
         try:
-            yield inventory
+            yield inventory, scope
         except UnreadableInputError:
             raise
         except ReadError as error:
@@ -90,34 +99,35 @@ def opened(job: Job, jobs: int | None, progress: Callable[[str], object] | None)
 @contextlib.contextmanager
 def applied(
     old: Inventory,
+    scope: Scope,
     plan: Plan,
     job: Job,
-    marker: Callable[[set[CodeObject]], Marker] | None,
     evidence: Evidence,
-    gpus: Sequence[Gpu] = (),
-    before: Sequence[Verdict] = (),
+    gpus: Sequence[Gpu],
+    before: Sequence[Verdict],
 ) -> Iterator[Applied]:
     """The checked result, which takes its place when the block ends well. Until then `old` can still be read.
 
-    `marker` is given the images that go. `before` has the literal verdicts for `gpus`, which must not get worse.
+    `before` has the literal verdicts for `gpus`, which must not get worse.
     """
     touched = [p for p in old.parts() if p in plan.removed or any(each in plan.containers for each in p.containers)]
     evidence.learn(each for part in touched for each in part.objects)
     refuse_if_damaged(old)
     rebuilt = dict(_rebuilt(old, plan))
     gone = plan.dropped.union(*(file.dropped for file in rebuilt.values()))
-    note, warnings = marker(gone) if marker else None, list(plan.warnings)
+    run = structs.replace(job.run, targets=list(targets_of(set(old.objects()) - gone)), removed=_targets(gone))
+    recording = repacking.Recording(run, _removed_from(old, gone), job.tags.retag, [*scope.notes, *plan.warnings])
+    warnings = recording.warnings
     with contextlib.ExitStack() as stack:
         with writing("a temporary file"):
-            text, kept_sources = note.text() if note else None, stack.enter_context(contextlib.closing(KeptSources()))
+            kept_sources = stack.enter_context(contextlib.closing(KeptSources()))
             pieces = {part: file.pieces for part, file in rebuilt.items()}
-            contents = repacking.rebuild_archives(
-                old, pieces, text, kept_sources, removed=plan.removed, local_version=job.local_version
-            )
-            folders = repacking.rebuild_folders(old, contents, text, kept_sources, removed=plan.removed)
+            contents = repacking.rebuild_archives(old, pieces, recording, kept_sources, plan.removed)
+            folders = repacking.rebuild_folders(old, contents, recording, kept_sources, plan.removed)
         changed: dict[Part, Sequence[Piece] | None] = {part: None for part in plan.removed if part.parent is None}
         for part in (part for part in contents if part.parent is None):
-            if length(contents[part]) <= part.size or plan.added or _new_name(part.location.file, job):
+            # An image's archive also grows if another platform keeps a layer that it shared.
+            if length(contents[part]) <= part.size or plan.added or part in recording.relabelled | recording.retagged:
                 changed[part] = contents[part]
             else:
                 warnings.append(f"{part.location.path} would have come out larger, so it is left as it was")
@@ -127,28 +137,104 @@ def applied(
         sizes = {part: length(contents.get(part, ())) for part in inside if part in contents or part in plan.removed}
         warnings += _costs_of_editing(rebuilt)
 
-        changes = _changes(job, changed, [part for part in inside if _root(part) in changed], gone)
-        in_folders = {part: _folder_changes(job, part, new) for part, new in folders.items()}
-        listed, path = [*changes.values(), *(each for own in in_folders.values() for each in own)], None
-        renamed = None if os.path.isdir(job.source) or not listed else _new_name(job.source, job)
+        changes = changes_on_disk(scope, changed, recording, in_place=job.in_place)
+        in_folders = {part: folder_changes(scope, part, new) for part, new in folders.items()}
+        everything = [*changes.values(), *(each for own in in_folders.values() for each in own)]
+        with writing(job.source):
+            vouched = recording.vouched + _vouched_for(everything, old.jobs)
         if job.output is not None:
-            path = staging.destination(job.source, job.output, renamed and os.path.basename(renamed))
-            warnings += staging.nesting_warning(job.source, job.output, path)
-            way = delivering.as_copy(job.source, path, listed, note, old.on_progress)
-        elif job.in_place:
-            path = renamed or job.source
-            way = delivering.in_place(os.path.realpath(job.source), listed, note, old.on_progress)
-        else:
-            way = delivering.as_trial(listed, old.on_progress)
+            _refuse_leaving_a_marker_behind(old, scope, evidence)
+        path, way = _way(old, scope, job, recording, everything)
         delivery = stack.enter_context(way)
 
-        with _read_back(old, job, changes, in_folders, delivery.written) as (new, reread):
+        with read_back(old, scope, job.source, job.options, changes, in_folders, delivery.written) as (new, reread):
             kept = [part for part in old.parts() if _root(part) in reread]
-            readback.verify(old, new, plan, kept, gone, gpus, before)
-            totals = _totals(old, new, reread | changed.keys(), with_download=marker is not None)
-        yield Applied(path, rebuilt, sizes, gone, *totals, warnings + delivery.warnings)
+            readback.verify(old, new, plan, kept, gone, gpus, before, run.driver)
+            totals = _totals(old, new, reread | changed.keys(), with_download=run.command == "prune")
+        verified = tuple(_verified(gpus, vouched, run)) if everything else ()
+        yield Applied(
+            path,
+            rebuilt,
+            sizes,
+            gone,
+            *totals,
+            [escaped(warning) for warning in (*warnings, *delivery.records.warnings)],
+            verified,
+            delivery.records.reinstall,
+        )
         # Windows cannot replace a file that is open.
         old.close()
+
+
+def _targets(images: Iterable[CodeObject]) -> dict[str, str]:
+    """As a receipt lists them: each target with its kind of code. What no runtime loads is left out."""
+    return dict(sorted({(each.target, each.kind) for each in images if each.target and kind_of(each).role != "link"}))
+
+
+def _removed_from(inventory: Inventory, gone: set[CodeObject]) -> dict[Part, dict[str, str]]:
+    by_library: dict[Part, list[CodeObject]] = {}
+    for part in inventory.parts():
+        by_library.setdefault(part.library, []).extend(gone.intersection(part.objects))
+    return {library: _targets(images) for library, images in by_library.items() if images}
+
+
+def _refuse_leaving_a_marker_behind(inventory: Inventory, scope: Scope, evidence: Evidence) -> None:
+    """A library that has a marker of version 1 is judged by that, since it holds no history of that pruning."""
+    files = [part for part in inventory.parts() if part.parent is None]
+    losses = Losses(Packages(inventory), evidence, {part.location: part.size for part in files})
+    for part in (part for part in files if part.containers or part.is_library_archive):
+        for marker in losses.markers_of_version_1(part.location):
+            if not is_within(os.path.realpath(marker), scope.root):
+                why = f"an earlier release pruned {part.location.path}, and a copy would lack its marker, {marker}"
+                raise refusal(f"{why}; use --in-place, or start from the original")
+
+
+def _vouched_for(changes: Sequence[Change], jobs: int) -> int:
+    olds = [change.old for change in changes if change.old]
+    # Records, receipts and the journal all ask for these hashes, and one at a time.
+    list(ordered_map(Contents.hash, olds, jobs, lambda old: old.size))
+    return refuse_damage(
+        Folder(), {tree_path(path): FileChange(change.old, None) for change in changes for path in change.paths}
+    )
+
+
+def _verified(gpus: Sequence[Gpu], vouched: int, run: Run) -> Iterator[str]:
+    yield "the new files read back with exactly the planned code"
+    if gpus:
+        driver = f"a driver newer than {run.driver} or than before" if run.driver else "a newer driver"
+        yield f"no library gets a worse verdict or needs {driver} on {listed((gpu.name for gpu in gpus), 5)}"
+    if vouched:
+        yield f"{counted(vouched, 'original')} had the hash that its package records"
+
+
+def _way(
+    old: Inventory, scope: Scope, job: Job, recording: repacking.Recording, changes: Sequence[Change]
+) -> tuple[str | None, contextlib.AbstractContextManager[delivering.Delivery]]:
+    """Where the result goes, and how."""
+    run, top = recording.run, next(old.parts(), None)
+    label = run.local_version if recording.relabelled and not scope.is_folder else None
+    renamed = names.labelled_wheel(os.path.basename(scope.root if job.in_place else job.source), label)
+
+    def may_replace(path: str, new: str) -> None:
+        if top and not scope.is_folder:
+            is_earlier = partial(naming.is_earlier_output, run.command, top, new, job.options)
+            refuse_replacing(path, f"output of {run.command}", is_earlier, force=job.force)
+
+    if job.output is not None:
+        path = staging.destination(job.source, job.output, renamed)
+        if not scope.is_folder:
+            naming.refuse_misnamed_wheel(path, job.source, (part for part in old.parts() if part.parent is top), label)
+        recording.warnings += staging.nesting_warning(job.source, job.output, path)
+        return path, delivering.as_copy(
+            job.source, scope, path, changes, run, old.on_progress, partial(may_replace, path)
+        )
+    if not job.in_place:
+        return None, delivering.as_trial(changes, old.on_progress)
+    path = job.source
+    if renamed:
+        may_replace(new_path := os.path.join(os.path.dirname(scope.root), renamed), scope.root)
+        path = os.path.join(os.path.dirname(job.source), renamed) if not os.path.islink(job.source) else new_path
+    return path, delivering.in_place(scope.root, changes, run, old.on_progress)
 
 
 def refuse_if_damaged(inventory: Inventory) -> None:
@@ -183,97 +269,6 @@ def _costs_of_editing(rebuilt: Mapping[Part, rebuild.Rebuilt]) -> Iterator[str]:
         yield from (f"{part.location.path} keeps {why}" for why in file.unstripped)
         if part.host and part.span and (cost := part.host.cost_of_editing(part.span)):
             yield f"{part.location.path} was changed, so {cost}"
-
-
-def _labelled(name: str, label: str | None) -> str | None:
-    """A wheel's name with a local version label. One that it has already is extended."""
-    fields = name.split("-")
-    if label is None or not name.endswith(".whl") or len(fields) < 5:
-        return None
-    fields[1] = wheel.labelled(fields[1], label)
-    return "-".join(fields)
-
-
-def _new_name(path: str, job: Job) -> str | None:
-    name = _labelled(os.path.basename(path), job.local_version)
-    return name and os.path.join(os.path.dirname(path), name)
-
-
-def _names(job: Job, wanted: Sequence[Part]) -> dict[Part, list[str]]:
-    """The real paths of these files. The walk knows only one name for each, and only as text to show."""
-    root = os.path.realpath(job.source)
-    if not os.path.isdir(root):
-        return {part: [root] for part in wanted}
-    found: dict[Part, list[str]] = {part: [] for part in wanted}
-    by_identity = {part.identity: part for part in wanted}
-    with writing(job.source):
-        for path in sorted(files.under(root), key=lambda path: path.split(os.sep)) if wanted else ():
-            status = os.lstat(path)
-            if part := by_identity.get((status.st_dev, status.st_ino)):
-                found[part].append(path)
-    for part in (part for part, names in found.items() if not names):
-        raise refusal(f"{part.location.path} changed while it was being read")
-    return found
-
-
-def _changes(
-    job: Job, changed: Mapping[Part, Sequence[Piece] | None], inside: Sequence[Part], gone: set[CodeObject]
-) -> dict[Part, Change]:
-    lost: dict[Part, list[CodeObject]] = {part: [] for part in changed}
-    for part in inside:
-        lost[_root(part)] += gone.intersection(part.objects)
-    return {
-        part: Change(
-            names,
-            [_new_name(name, job) or name for name in names],
-            changed[part],
-            None if part.unpacks else removed_targets(lost[part]),
-        )
-        for part, names in _names(job, list(changed)).items()
-    }
-
-
-def _real_folder(job: Job, part: Part) -> str:
-    return os.path.normpath(os.path.join(os.path.realpath(job.source), os.path.relpath(part.location.file, job.source)))
-
-
-def _folder_changes(job: Job, part: Part, new: FolderChanges) -> list[Change]:
-    """The files of a folder that is one archive."""
-    named = {os.path.normpath(os.path.join(_real_folder(job, part), name)): pieces for name, pieces in new.items()}
-    return [Change([path], [path], pieces, None) for path, pieces in named.items()]
-
-
-@contextlib.contextmanager
-def _read_back(
-    old: Inventory,
-    job: Job,
-    changes: Mapping[Part, Change],
-    in_folders: Mapping[Part, list[Change]],
-    written: Mapping[str, str],
-) -> Iterator[tuple[Inventory, set[Part]]]:
-    """The new files, and the old ones that they stand for. A set that loses members is judged with the rest."""
-    thinned = {os.path.dirname(part.location.file) for part, change in changes.items() if change.pieces is None}
-    rest = [p for p in old.parts() if p.containers and not p.parent and os.path.dirname(p.location.file) in thinned]
-    places = {part: (names[0], names[0]) for part, names in _names(job, [p for p in rest if p not in changes]).items()}
-    places |= {part: (each.paths[0], written[each.paths[0]]) for part, each in changes.items() if each.pieces}
-    root, own_name = os.path.realpath(job.source), os.path.basename(job.source)
-    is_folder = os.path.isdir(root)
-    names = {os.path.relpath(name, root) if is_folder else own_name: path for name, path in places.values()}
-    options = structs.replace(job.options, follow_links=True, report_packed=False)
-    layouts: dict[str, str] = {}
-    for part, own in in_folders.items():
-        new_files = {change.paths[0]: written.get(change.paths[0]) for change in own}
-        every = {path: path for path in files.under(_real_folder(job, part))} | new_files
-        layouts |= {
-            os.path.relpath(name, root): path
-            for name, path in every.items()
-            if path and not replacing.LEFTOVER.fullmatch(os.path.basename(name))
-        }
-    with readback.mirror(names, layouts) as folder:
-        top = folder if is_folder or not names else os.path.join(folder, own_name)
-        with contextlib.closing(Inventory([top], options, old.jobs)) as new:
-            new.on_progress = lambda text: old.on_progress("checking: " + text.replace(folder + os.sep, ""))
-            yield new, {*places, *in_folders}
 
 
 def _totals(

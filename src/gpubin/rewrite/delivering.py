@@ -3,14 +3,17 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpubin.io.output import temporary_name, writing
 from gpubin.io.pieces import Piece, chunks
-from gpubin.rewrite import files, replacing, staging
-from gpubin.rewrite.files import Digest
-from gpubin.rewrite.records import Changes, Marker, Records
+from gpubin.packages.marker import Run
+from gpubin.packages.package import Contents, FileChange
+from gpubin.packages.tree import Folder, tree_path
+from gpubin.packages.update import Updated, update
+from gpubin.rewrite import files, journal, staging
+from gpubin.rewrite.scope import Scope
 
 
 class Change(NamedTuple):
@@ -19,35 +22,42 @@ class Change(NamedTuple):
     paths: Sequence[str]
     """The real path of each hard link to it."""
     new_paths: Sequence[str]
+    old: Contents | None
+    """None for a new layer of an image."""
     pieces: Sequence[Piece] | None
     """None if it is removed."""
-    lost: dict[str, str] | None
-    """The targets that it loses. None for a package, which has its marker inside."""
+    removed: Mapping[str, str]
+    """The targets that it loses. A package has its receipt inside, and none here."""
 
 
 class Delivery(NamedTuple):
     written: dict[str, str]
     """Where each new file can be read for now, by the first path of the old one."""
-    warnings: list[str]
+    records: Updated = Updated([], None)
 
 
 Progress = Callable[[str], object]
 
 
-def _new_files(changes: Sequence[Change], progress: Progress) -> Iterator[tuple[Change, Iterator[bytes]]]:
+def _write_all(
+    changes: Sequence[Change],
+    write: Callable[[str, Iterable[bytes], str | None], Contents],
+    link: Callable[[str, str], None],
+    progress: Progress,
+) -> dict[str, FileChange]:
+    """Returns what becomes of each path. `write` is also given the file whose owner and mode the new one takes."""
+    found: dict[str, FileChange] = {}
     for number, change in enumerate(changes, 1):
+        found |= dict.fromkeys(change.paths, FileChange(change.old, None, change.removed))
         if change.pieces is not None:
             progress(f"writing {number} of {len(changes)}: {change.paths[0]}")
-            yield change, chunks(change.pieces)
-
-
-def _model(change: Change) -> str | None:
-    """The file whose owner and mode the new one takes. A new layer of an image replaces none."""
-    return change.paths[0] if os.path.exists(change.paths[0]) else None
-
-
-def _lost(changes: Sequence[Change]) -> dict[str, dict[str, str]]:
-    return {path: change.lost for change in changes if change.lost is not None for path in change.paths}
+            first, *others = change.new_paths
+            new = write(first, chunks(change.pieces), change.paths[0] if change.old else None)
+            for other in others:
+                link(other, first)
+            for path in change.new_paths:
+                found[path] = FileChange(change.old if path in change.paths else None, new, change.removed)
+    return found
 
 
 @contextlib.contextmanager
@@ -56,68 +66,89 @@ def as_trial(changes: Sequence[Change], progress: Progress) -> Iterator[Delivery
         written: dict[str, str] = {}
         with writing("a temporary file"):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpubin-"))
-            for change, data in _new_files(changes, progress):
-                written[change.paths[0]] = os.path.join(folder, str(len(written)))
-                with open(written[change.paths[0]], "xb") as file:
-                    file.writelines(data)
-        yield Delivery(written, [])
+            for number, change in enumerate(changes, 1):
+                if change.pieces is not None:
+                    progress(f"writing {number} of {len(changes)}: {change.paths[0]}")
+                    written[change.paths[0]] = os.path.join(folder, str(number))
+                    with open(written[change.paths[0]], "xb") as file:
+                        file.writelines(chunks(change.pieces))
+        yield Delivery(written)
 
 
 @contextlib.contextmanager
-def in_place(root: str, changes: Sequence[Change], marker: Marker | None, progress: Progress) -> Iterator[Delivery]:
-    with contextlib.closing(replacing.Replacement(root)) as replacement:
-        digests: Changes = {path: None for change in changes for path in change.paths}
-        written = {}
-        for change, data in _new_files(changes, progress):
-            first, *others = change.new_paths
-            digests |= dict.fromkeys(change.new_paths, replacement.write(first, data, _model(change)))
-            written[change.paths[0]] = replacing.waiting_name(first)
-            for other in others:
-                replacement.link(other, first)
-        for path in (path for path, digest in digests.items() if digest is None):
+def in_place(root: str, changes: Sequence[Change], run: Run, progress: Progress) -> Iterator[Delivery]:
+    with contextlib.closing(journal.Replacement(journal.name_for(root))) as replacement:
+        outcome = _write_all(changes, replacement.write, replacement.link, progress)
+        for path in (path for path, change in outcome.items() if change.new is None):
             replacement.remove(path)
-        yield Delivery(written, list(Records(digests, _lost(changes), marker, replacement.write).update(None)))
-        replacement.commit()
+        written = {
+            change.paths[0]: journal.waiting_name(change.new_paths[0])
+            for change in changes
+            if change.pieces is not None
+        }
+        yield Delivery(written, replacement.update_records(outcome, run))
+        replacement.commit(outcome, run)
 
 
 @contextlib.contextmanager
 def as_copy(
-    source: str, path: str, changes: Sequence[Change], marker: Marker | None, progress: Progress
+    source: str,
+    scope: Scope,
+    path: str,
+    changes: Sequence[Change],
+    run: Run,
+    progress: Progress,
+    may_replace: Callable[[str], None],
 ) -> Iterator[Delivery]:
-    root = os.path.realpath(source)
+    """`may_replace` is given the new file, and raises if that must not take the place of what is at `path`."""
     temporary = temporary_name(os.path.join(os.path.realpath(os.path.dirname(path)), ""))
 
     def copied(old: str) -> str:
-        return os.path.normpath(os.path.join(temporary, os.path.relpath(old, root))) if is_folder else temporary
+        return (
+            os.path.normpath(os.path.join(temporary, os.path.relpath(old, scope.root)))
+            if scope.is_folder
+            else temporary
+        )
 
-    def rewrite(file: str, data: Iterable[bytes]) -> Digest:
-        with writing(path):
-            os.makedirs(os.path.dirname(file), exist_ok=True)
-            digest = files.write_like(waiting := temporary_name(file), data, file if os.path.exists(file) else None)
-            os.replace(waiting, file)
-        return digest
+    def final(text: str) -> str:
+        return text.replace(tree_path(temporary), os.path.abspath(path))
 
-    is_folder, written, warnings = os.path.isdir(root), {}, []
+    def put(file: str, data: bytes | None) -> None:
+        if data is None:
+            return os.unlink(file)
+        os.makedirs(os.path.dirname(file), exist_ok=True)
+        files.write_like(waiting := temporary_name(file), [data], file if os.path.exists(file) else None)
+        os.replace(waiting, file)
+
     try:
         with writing(path):
             os.makedirs(os.path.dirname(temporary), exist_ok=True)
             progress(f"copying {source}")
-            folders = staging.copy_tree(root, temporary, {old for change in changes for old in change.paths})
-            digests: Changes = {copied(old): None for change in changes for old in change.paths}
-            for change, data in _new_files(changes, progress):
-                first, *others = names = list(map(copied, change.new_paths))
-                digests |= dict.fromkeys(names, files.write_like(first, data, _model(change)))
-                written[change.paths[0]] = first
-                for other in others:
-                    os.link(first, other)
-            if is_folder:
-                for script, text in staging.moved_scripts(temporary, source, path):
-                    digests[script] = rewrite(script, [text])
-                lost = {copied(old): targets for old, targets in _lost(changes).items()}
-                warnings = list(Records(digests, lost, marker, rewrite).update(temporary))
+            left_out = {old for change in changes for old in change.paths}
+            folders = [] if scope.root in left_out else staging.copy_tree(os.path.realpath(source), temporary, left_out)
+            outcome = _write_all(
+                changes,
+                lambda new, data, model: files.write_like(copied(new), data, model),
+                lambda other, first: os.link(copied(first), copied(other)),
+                progress,
+            )
+            delivery = Delivery(
+                {change.paths[0]: copied(change.new_paths[0]) for change in changes if change.pieces is not None}
+            )
+            if scope.is_folder:
+                in_copy = {tree_path(copied(old)): change for old, change in outcome.items()}
+                for script, old_text, text in staging.moved_scripts(temporary, source, path):
+                    put(script, text)
+                    in_copy[tree_path(script)] = FileChange(
+                        Contents.of_bytes(old_text), Contents.of_bytes(text), is_code=False
+                    )
+                records = update(Folder(put, temporary), in_copy, run, shown_as=final)
+                warnings = [final(warning) for warning in records.warnings]
+                delivery = delivery._replace(records=records._replace(warnings=warnings))
             for old, new in folders:
                 files.copy_attributes(old, new)
-        yield Delivery(written, warnings)
+        may_replace(temporary)
+        yield delivery
         with writing(path):
             os.replace(temporary, path)
     finally:

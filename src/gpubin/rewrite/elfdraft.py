@@ -4,11 +4,13 @@ Every offset is one of the old file. `edits` closes the gaps at the very end, so
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from gpubin.errors import RefusedError
-from gpubin.hosts.elf import HEADER64, PT_LOAD, SECTION64, SEGMENT64, Elf
+from gpubin.hosts.elf import HEADER64, PT_LOAD, SECTION64, SEGMENT64, SHT_NOBITS, Elf
 from gpubin.io.pieces import Edit, Piece, Zeros, edited, length, overwrite
 from gpubin.io.span import Span
+from gpubin.rewrite.packing import NotProvedError
 
 PT_NULL, PT_INTERP, PT_PHDR, PT_GNU_PROPERTY = 0, 3, 6, 0x6474E553
 
@@ -45,6 +47,24 @@ class Draft:
     def free(self, start: int, end: int, cut: int) -> None:
         """Zero a range, and take its last `cut` bytes out of the file."""
         self._freed.append((start, end, cut))
+
+    @cached_property
+    def appended_at(self) -> int | None:
+        """Where data starts that no header describes. It may be found by its offset, or from the end."""
+        elf = self.elf
+        ends = [
+            elf.header.e_shoff + elf.section_table().size,
+            *(each.p_offset + each.p_filesz for each in elf.segments()),
+        ]
+        ends += [elf.header.e_phoff + elf.header.e_phnum * elf.header.e_phentsize]
+        end = max(
+            ends + [each.sh_offset + each.sh_size for each in elf.section_headers() if each.sh_type != SHT_NOBITS]
+        )
+        return end if end > elf.span.size or elf.span.skip_zeros(end) < elf.span.size else None
+
+    def require_nothing_appended(self) -> None:
+        if self.appended_at is not None:
+            raise NotProvedError(f"the data appended at offset {self.appended_at:#x} has to stay where it is")
 
     def has_late_program_headers(self, offset: int) -> bool:
         """Linux before 5.18 takes the address of a program's headers to be its load address plus their file offset."""

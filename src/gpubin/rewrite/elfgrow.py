@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpubin.errors import RefusedError
-from gpubin.hosts.elf import ET_REL, PT_LOAD, SHF_ALLOC, SHT_NOBITS, Elf, SectionHeader, Segment
+from gpubin.hosts.elf import ET_REL, PT_LOAD, SHF_ALLOC, SectionHeader, Segment
 from gpubin.io.span import Span, align_up
 from gpubin.rewrite import elfshrink, packing
 from gpubin.rewrite.elfdraft import Draft
@@ -30,7 +30,7 @@ def grow(draft: Draft, changed: Sequence[tuple[Span, Sequence[Slot]]]) -> None:
 
 def _move_section(draft: Draft, offset: int, size: int, slots: Sequence[Slot]) -> None:
     require_known_machine(draft.elf)
-    _require_nothing_appended(draft.elf)
+    draft.require_nothing_appended()
     index = elfshrink.section_holding(draft, offset, size)
     old = draft.sections[index]
     if old.sh_addralign > _MOST_ALIGNMENT:
@@ -44,14 +44,6 @@ def _move_section(draft: Draft, offset: int, size: int, slots: Sequence[Slot]) -
         draft.append(new.sh_offset, layout.pieces)
         elfshrink.release(draft, old, 0)
     draft.patches += References(draft, index, layout, new.sh_addr).edits()
-
-
-def _require_nothing_appended(elf: Elf) -> None:
-    ends = [elf.header.e_shoff + elf.section_table().size]
-    ends += [each.sh_offset + each.sh_size for each in elf.section_headers() if each.sh_type != SHT_NOBITS]
-    ends += [each.p_offset + each.p_filesz for each in elf.segments()]
-    if max(ends) < elf.span.size and elf.span.skip_zeros(max(ends)) < elf.span.size:
-        raise NotProvedError(f"the data appended at offset {max(ends):#x} may have to stay at the end of the file")
 
 
 def _move_to_new_segment(draft: Draft, index: int, layout: Packed) -> SectionHeader:

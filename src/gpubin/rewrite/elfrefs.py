@@ -35,7 +35,8 @@ _OTHER_RELOCATIONS = (SHT_REL, 0x40000014, 0x60000001, 0x60000002, 0x6FFFFF00)
 # For each machine, the relocation types that store base + addend, symbol + addend, and a symbol's address in the GOT.
 _TYPES = {coderefs.X86_64: (8, 1, 6), coderefs.AARCH64: (1027, 257, 1025)}
 _WRAPPER_MAGICS = (b"\xb1\x43\x62\x46", b"FPIH")
-_ET_EXEC = 2
+_WRAPPER = struct.Struct("<4sIQ8x")
+_ET_EXEC, _DEVICE_LINK = 2, 2
 _UNWIND_TABLES = (b".eh_frame", b".eh_frame_hdr")
 # Sections whose small numbers can look like an address. The last six are the loader's string, hash and version tables.
 _NOT_PROGRAM_DATA = (SHT_NOBITS, SHT_DYNSYM, SHT_RELA, SHT_NOTE, 3, 5, 0x6FFFFFF6, 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF)
@@ -44,6 +45,37 @@ _NOT_PROGRAM_DATA = (SHT_NOBITS, SHT_DYNSYM, SHT_RELA, SHT_NOTE, 3, 5, 0x6FFFFFF
 def require_known_machine(elf: Elf) -> None:
     if not elf.wide or elf.header.ei_data != 1 or elf.header.e_machine not in _TYPES:
         raise NotProvedError("only 64-bit x86 and Arm files are rearranged")
+
+
+def device_links(elf: Elf) -> set[int] | None:
+    """The offset of each container that a linked file's wrappers mark as a device link. None if one is not known."""
+    sections, names = elf.section_headers(), elf.section_names()
+    places = [
+        (section.sh_addr + _WRAPPER.size * number + 8, pointer)
+        for section in sections
+        if string_at(names, section.sh_name) == b".nvFatBinSegment"
+        for data in [elf.span.read(section.sh_offset, section.sh_size - section.sh_size % _WRAPPER.size, "wrappers")]
+        for number, (magic, version, pointer) in enumerate(_WRAPPER.iter_unpack(data))
+        if magic == _WRAPPER_MAGICS[0] and version == _DEVICE_LINK
+    ]
+    pointers = dict(places)
+    # Some linkers store a pointer only in its relocation.
+    for table in (section for section in sections if section.sh_type == SHT_RELA and section.sh_flags & SHF_ALLOC):
+        if not all(pointers.values()):
+            data = elf.span.read(table.sh_offset, table.sh_size - table.sh_size % _RELA.size, "relocations")
+            pointers |= {
+                place: addend
+                for place, _, symbol, addend in _RELA.iter_unpack(data)
+                if place in pointers and not symbol
+            }
+    loads = [segment for segment in elf.segments() if segment.p_type == PT_LOAD]
+    offsets = {
+        pointer: each.p_offset + pointer - each.p_vaddr
+        for pointer in pointers.values()
+        for each in loads
+        if 0 <= pointer - each.p_vaddr < each.p_filesz
+    }
+    return set(offsets.values()) if pointers and offsets.keys() == set(pointers.values()) else None
 
 
 class References:

@@ -43,6 +43,7 @@ def section_holding(draft: Draft, offset: int, size: int) -> int:
 
 
 def _shrink_section(draft: Draft, offset: int, size: int, slots: Sequence[Slot]) -> None:
+    draft.require_nothing_appended()
     index = section_holding(draft, offset, size)
     section = draft.sections[index]
     layout = packing.packed(slots, offset, section.sh_addralign)

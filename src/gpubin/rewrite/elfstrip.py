@@ -41,7 +41,7 @@ def strip(draft: Draft, protected: Sequence[Range]) -> None:
         return
     mapped = [(each.p_offset, each.p_offset + each.p_filesz) for each in draft.segments]
     going = _unneeded(draft, [*protected, *mapped])
-    if not going or _has_appended_data(draft.elf):
+    if not going or draft.appended_at is not None:
         return
     ranges = _joined([draft.sections[index] for index in going])
     if ranges and draft.has_late_program_headers(ranges[0][0]):
@@ -65,13 +65,6 @@ def _is_debug_file(draft: Draft) -> bool:
     """A separate debug file has the headers of the loaded sections, but not their bytes."""
     loaded = [each for each in draft.sections if each.sh_flags & SHF_ALLOC]
     return all(each.sh_type in (SHT_NOBITS, SHT_NOTE) for each in loaded)
-
-
-def _has_appended_data(elf: Elf) -> bool:
-    """Such data may be a signature of the file, or be found by its offset."""
-    ends = [elf.header.e_shoff + elf.section_table().size, *(each.p_offset + each.p_filesz for each in elf.segments())]
-    ends += [each.sh_offset + each.sh_size for each in elf.section_headers() if each.sh_type != SHT_NOBITS]
-    return max(ends) > elf.span.size or elf.span.skip_zeros(max(ends)) < elf.span.size
 
 
 def _unneeded(draft: Draft, protected: Sequence[Range]) -> set[int]:

@@ -15,7 +15,7 @@ from gpubin.inventory.decoding import Payload, file_bytes
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.select import Patterns
-from gpubin.io.output import StrPath, safe_name, write_file, writing
+from gpubin.io.output import StrPath, refuse_inputs, safe_name, write_file, writing
 from gpubin.model import Kind, Location
 
 # File systems allow 255 bytes, and the offset, target and extension need room too.
@@ -62,6 +62,8 @@ def extract(
         if not force and (taken := [destination[found] for found in wanted if os.path.lexists(destination[found])]):
             others = f", as do {len(taken) - 1:,} more" if len(taken) > 1 else ""
             raise OutputError(f"{taken[0]} already exists{others}; nothing was written (--force overwrites)")
+        for found in wanted if force else ():
+            refuse_inputs(destination[found], inventory.titles())
         with writing(folder):
             if wanted:
                 os.makedirs(folder, exist_ok=True)

@@ -5,19 +5,14 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from gpubin.io.source import CHUNK
+from gpubin.packages.package import Contents
 
 _HOLE = bytes(64 << 10)
 
 
-class Digest(NamedTuple):
-    sha256: bytes
-    size: int
-
-
-def write_like(path: str, data: Iterable[bytes], model: str | None) -> Digest:
+def write_like(path: str, data: Iterable[bytes], model: str | None) -> Contents:
     """Write a new file, and wait for the disk. `model` is the file that it will replace."""
     import hashlib
 
@@ -30,9 +25,9 @@ def write_like(path: str, data: Iterable[bytes], model: str | None) -> Digest:
 
     size = _write(path, hashed(), model, durable=True)
     if model is not None:
-        copy_attributes(model, path)
+        copy_attributes(os.path.realpath(model), path)
         os.utime(path)
-    return Digest(digest.digest(), size)
+    return Contents.of_file(path, size, digest.hexdigest())
 
 
 def copy(old: str, new: str) -> None:
@@ -86,15 +81,3 @@ def _write(path: str, data: Iterable[bytes], model: str | None, *, durable: bool
         if durable:
             os.fsync(file.fileno())
     return size
-
-
-def under(root: str) -> Iterator[str]:
-    """Every name but the folders', without following links. A file stands for itself."""
-    if not os.path.isdir(root):
-        yield root
-    for folder, _, names in os.walk(root):
-        yield from (os.path.join(folder, name) for name in names)
-
-
-def is_within(path: str, root: str) -> bool:
-    return os.path.join(path, "").startswith(os.path.join(root, ""))

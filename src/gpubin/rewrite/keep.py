@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import vendor_of
+from gpubin.analysis.check.gpus import oldest_level, vendor_of
 from gpubin.analysis.check.libraries import Unit
-from gpubin.analysis.check.loading import fits, is_jit
+from gpubin.analysis.check.loading import described, fits, is_jit
 from gpubin.analysis.check.verdicts import settings
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Container
@@ -18,6 +18,7 @@ class Wanted(NamedTuple):
     gpus: Sequence[Gpu]
     targets: Callable[[str | None], bool]
     all_ptx: bool
+    driver: int | None = None
 
 
 def is_prunable(container: Container) -> bool:
@@ -31,10 +32,10 @@ def is_prunable(container: Container) -> bool:
 def useful(container: Container, wanted: Wanted, evidence: Evidence) -> set[CodeObject]:
     """What was asked for. It may be nothing."""
     found = {each for each in container.objects if wanted.targets(each.target)}
-    unit = Unit(container.objects)
+    unit = Unit(container.objects, history=container.history)
     for gpu in wanted.gpus:
         for setting in settings(gpu, [unit]):
-            found |= _for_gpu(unit, setting, evidence)
+            found |= _for_gpu(unit, setting, evidence) | _for_older_drivers(unit, setting, wanted.driver, evidence)
     return found
 
 
@@ -42,7 +43,26 @@ def kept(container: Container, wanted: Wanted, evidence: Evidence) -> set[CodeOb
     found = useful(container, wanted, evidence)
     found |= {each for each in container.objects if each.vendor is None or (wanted.all_ptx and is_jit(each))}
     # What a runtime does with an empty container is not documented. It does know what to do with a wrong image.
-    return found or {min(container.objects, key=lambda each: each.stored_bytes)}
+    for vendor in {each.vendor for each in container.objects} - {None}:
+        own = [each for each in container.objects if each.vendor == vendor]
+        loadable = [each for each in own if kind_of(each).role != "link"] or own
+        if found.isdisjoint(loadable):
+            found.add(min(loadable, key=lambda each: each.stored_bytes))
+    return found
+
+
+def _for_older_drivers(unit: Unit, gpu: Gpu, driver: int | None, evidence: Evidence) -> set[CodeObject]:
+    """What a driver that is too old for the best image has to fall back on."""
+    software, oldest = vendor_of(gpu).software, oldest_level(gpu, driver)
+    usable = [image for image, fit in fits(unit, gpu, evidence) if fit.runs and kind_of(image).role != "link"]
+    if software is None or len(usable) < 2:
+        return set()
+    found, floor = set(), software.need(described(usable[0], unit, gpu, evidence)).at_least
+    for image in usable[1:]:
+        if floor > oldest and (need := software.need(described(image, unit, gpu, evidence)).at_least) < floor:
+            found.add(image)
+            floor = need
+    return found
 
 
 def _for_gpu(unit: Unit, gpu: Gpu, evidence: Evidence) -> set[CodeObject]:

@@ -1,13 +1,13 @@
 """Giving a library machine code for a GPU, from the code that the driver would otherwise compile."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
 from gpubin.analysis.check.check import literal_verdicts
 from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import resolve, vendor_of, with_software
+from gpubin.analysis.check.gpus import parse_driver, resolve, vendor_of, with_software
 from gpubin.analysis.check.precompiling import Task
 from gpubin.errors import RefusedError, UsageError
 from gpubin.inventory.inventory import Inventory
@@ -17,13 +17,17 @@ from gpubin.inventory.select import Patterns
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
 from gpubin.model import Gpu
+from gpubin.packages.marker import Run
+from gpubin.packages.names import parse_label
 from gpubin.rewrite import applying, precompileplan
+from gpubin.rewrite.naming import Tags
 from gpubin.rewrite.precompileplan import Left, Made, left_module
 from gpubin.rewrite.readback import refusal
 from gpubin.rewrite.spool import Spool
 from gpubin.toolchain import precompiling
 from gpubin.toolchain.precompiling import Program
-from gpubin.vendors.interface import Image
+from gpubin.vendors.history import Step
+from gpubin.version import __version__
 
 _REASONS_SHOWN = 10
 
@@ -53,6 +57,10 @@ class Precompiled(Struct, frozen=True):
     new_bytes: int | None
     """None, like `old_bytes`, after a dry run."""
     warnings: tuple[str, ...]
+    verified: tuple[str, ...] = ()
+    reinstall: str | None = None
+    tags: tuple[str, ...] = ()
+    """These three are as for `prune`."""
 
 
 def precompile(
@@ -62,6 +70,9 @@ def precompile(
     gpu: Patterns,
     in_place: bool = False,
     driver: int | str | None = None,
+    local_version: str | None = None,
+    tag: str | None = None,
+    force: bool = False,
     ptxas: StrPath | None = None,
     cache_dir: StrPath | None = None,
     platform: str | None = None,
@@ -73,10 +84,21 @@ def precompile(
 ) -> Precompiled:
     """Add machine code for these GPUs, compiled from the input's PTX. With no output or `in_place` it is a dry run."""
     gpus = _gpus(gpu, driver)
-    job = applying.Job(
-        os.fspath(source), Options(search, deep_search, limits or Limits(), platform=platform), output, in_place
+    run = Run(
+        command="precompile",
+        gpubin_version=__version__,
+        gpus={each.name: each.target for each in gpus},
+        driver=parse_driver(driver),
+        local_version=parse_label(local_version),
     )
-    with applying.opened(job, jobs, progress) as old:
+    options, step = (
+        Options(search, deep_search, limits or Limits(), platform=platform),
+        Step(run.command, __version__, tuple(run.gpus)),
+    )
+    job = applying.Job(
+        os.fspath(source), options, run, Tags(tag, ["precompiled", *step.wanted]), output, in_place, force
+    )
+    with applying.opened(job, jobs, progress) as (old, scope):
         evidence = Evidence(old)
         _refuse_if_unfit(old, gpus)
         before = literal_verdicts(old, gpus, evidence)
@@ -92,7 +114,7 @@ def precompile(
             raise _nothing_to_add(left)
         if output is None and not in_place:
             rows = tuple(_row(task, program, None) for task, program in chosen.items())
-            return Precompiled(None, rows, tuple(left), None, None, tuple(_raised_floors(chosen, tasks)))
+            return Precompiled(None, rows, tuple(left), None, None, ())
 
         spool, runner = Spool(), precompiling.Runner(cache_dir)
         results = precompileplan.compile_all(chosen, old, runner, spool)
@@ -101,12 +123,21 @@ def precompile(
         made = {task: each for task, each in results.items() if isinstance(each, Made)}
         if left and not made:
             raise _nothing_to_add(left)
-        plan = precompileplan.plan_adding(made, old, spool)
-        plan.warnings += _raised_floors({task: chosen[task] for task in made}, tasks)
+        plan = precompileplan.plan_adding(made, old, spool, evidence, step)
         plan.warnings += [f"the build cache was not updated: {runner.cache_trouble}"] if runner.cache_trouble else []
         rows = tuple(_row(task, chosen[task], each.was_cached) for task, each in made.items())
-        with applying.applied(old, plan, job, None, evidence, gpus, before) as done:
-            return Precompiled(done.path, rows, tuple(left), done.old_bytes, done.new_bytes, tuple(done.warnings))
+        with applying.applied(old, scope, plan, job, evidence, gpus, before) as done:
+            return Precompiled(
+                done.path,
+                rows,
+                tuple(left),
+                done.old_bytes,
+                done.new_bytes,
+                tuple(done.warnings),
+                done.verified,
+                done.reinstall,
+                job.tags.names,
+            )
 
 
 def _gpus(named: Patterns, driver: int | str | None) -> list[Gpu]:
@@ -158,18 +189,3 @@ def _row(task: Task, program: Program, cached: bool | None) -> PrecompiledModule
     source = entry_of(image).identifier, image.target, image.decoded_bytes or 0
     made = task.order.target, program.path, program.release.level
     return PrecompiledModule(image.file, image.member, image.id, *source, *made, cached)
-
-
-def _raised_floors(chosen: Mapping[Task, Program], gpus: Mapping[Task, Gpu]) -> Iterator[str]:
-    """A driver prefers machine code, so code from a newer toolkit can stop a machine on which the PTX worked."""
-    warned = set()
-    for task, program in chosen.items():
-        gpu, level = gpus[task], program.release.level
-        software = vendor_of(gpu).software
-        if software is None or task.order.level is not None or (gpu, level) in warned:
-            continue
-        source = Image(task.source.kind, task.source.target, task.order.version)
-        was = max(software.need(source).at_least, software.supporting(gpu.target)[0] or 0)
-        if level > was:
-            warned.add((gpu, level))
-            yield f"on {gpu.name} the added code needs driver {level}, and its source only {was}; --driver sets a limit"

@@ -12,7 +12,7 @@ from gpubin.analysis.check.check import verdicts
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.explaining import cause_and_kernels
 from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.libraries import Library, libraries
+from gpubin.analysis.check.libraries import Library, Unit, libraries
 from gpubin.analysis.check.loading import fits, is_jit, load
 from gpubin.analysis.check.precompiling import Task, homes_in, task_for
 from gpubin.inventory.inventory import Inventory
@@ -24,6 +24,7 @@ from gpubin.model import Gpu
 from gpubin.rewrite.plan import NewImage, Plan
 from gpubin.rewrite.spool import Spool
 from gpubin.toolchain.precompiling import Program, Runner
+from gpubin.vendors.history import Step
 from gpubin.vendors.interface import Image
 from gpubin.vendors.revision import Revision
 
@@ -128,7 +129,7 @@ def compile_all(
     return {task: results[task] for task in chosen}
 
 
-def plan_adding(made: Mapping[Task, Made], inventory: Inventory, spool: Spool) -> Plan:
+def plan_adding(made: Mapping[Task, Made], inventory: Inventory, spool: Spool, evidence: Evidence, step: Step) -> Plan:
     plan, grouped = Plan(spool=spool), dict[Container, list[Task]]()
     for task in made:
         grouped.setdefault(task.container, []).append(task)
@@ -141,7 +142,8 @@ def plan_adding(made: Mapping[Task, Made], inventory: Inventory, spool: Spool) -
             new = NewImage(task.compiler.writes, target, hashlib.sha256(code).hexdigest())
             plan.added.setdefault(container, []).append(new)
         assert container.format is not None and container.format.rewrite is not None
-        revision = Revision([True] * len(container.entries), added=additions)
+        history = evidence.history_after(step, Unit(container.objects, history=container.history))
+        revision = Revision([True] * len(container.entries), added=additions, history=history)
         pieces = container.format.rewrite(span, container.entries, revision, inventory.limits.meter(span))
         plan.containers[container] = spool.hold(pieces, span.location())
     return plan

@@ -8,9 +8,7 @@ from msgspec import Struct
 from gpubin.analysis.check.check import literal_verdicts
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import parse_driver, resolve
-from gpubin.analysis.check.markers import removed_targets
 from gpubin.analysis.check.verdicts import Verdict
-from gpubin.archives.records import NOTE_NAME
 from gpubin.errors import UsageError
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
@@ -19,13 +17,15 @@ from gpubin.inventory.parts import Container, Part
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
+from gpubin.packages.marker import Run
+from gpubin.packages.names import parse_label
 from gpubin.rewrite import applying, lost, pruneplan
 from gpubin.rewrite import keep as keeping
+from gpubin.rewrite.naming import Tags
 from gpubin.rewrite.plan import Plan
 from gpubin.rewrite.readback import refusal
-from gpubin.rewrite.records import Marker
-
-NOTE_VERSION = 1
+from gpubin.vendors.history import Step
+from gpubin.version import __version__
 
 
 class PrunedLibrary(Struct, frozen=True):
@@ -55,6 +55,11 @@ class Pruned(Struct, frozen=True):
     unprunable_bytes: int
     """Other code that is left alone, such as loose objects."""
     warnings: tuple[str, ...]
+    verified: tuple[str, ...] = ()
+    reinstall: str | None = None
+    """The command that restores the installed packages which changed."""
+    tags: tuple[str, ...] = ()
+    """The new names of an image."""
 
 
 def prune(
@@ -70,6 +75,8 @@ def prune(
     driver: int | str | None = None,
     allow_empty: bool = False,
     local_version: str | None = None,
+    tag: str | None = None,
+    force: bool = False,
     platform: str | None = None,
     search: bool = True,
     deep_search: bool = False,
@@ -82,42 +89,41 @@ def prune(
         raise UsageError("name either the GPUs to prune for or the targets to keep")
     gpus, patterns, branch = [] if gpu is None else resolve(gpu), split_list(keep), parse_driver(driver)
     options = Options(search, deep_search, limits or Limits(), platform=platform, keep_host_files=strip)
-    job = applying.Job(os.fspath(source), options, output, in_place, applying.parse_label(local_version))
-    with applying.opened(job, jobs, progress) as old:
+    run = Run(
+        command="prune",
+        gpubin_version=__version__,
+        gpus={each.name: each.target for each in gpus},
+        keep=patterns,
+        keep_ptx=keep_ptx,
+        strip=strip,
+        compress=compress,
+        driver=branch,
+        local_version=parse_label(local_version),
+    )
+    step = Step(run.command, __version__, tuple(run.gpus or patterns))
+    job = applying.Job(os.fspath(source), options, run, Tags(tag, step.wanted), output, in_place, force)
+    with applying.opened(job, jobs, progress) as (old, scope):
         is_empty = next(old.objects(), None) is None
         applying.refuse_if_damaged(old)
-        evidence, wanted = Evidence(old), keeping.Wanted(gpus, target_matcher(keep), keep_ptx)
+        evidence, wanted = Evidence(old), keeping.Wanted(gpus, target_matcher(keep), keep_ptx, branch)
         before = literal_verdicts(old, gpus, evidence) if gpus else []
         applying.refuse_if_damaged(old)
         if is_empty and allow_empty:
-            plan, job = Plan(), job._replace(local_version=None)
+            plan = Plan()
         else:
             _refuse_if_useless(old, wanted, patterns, evidence, before)
-            plan = pruneplan.plan_pruning(old, wanted, evidence, strip=strip, compress=compress, driver=branch)
-
-        def marker(gone: set[CodeObject]) -> Marker:
-            staying = set(old.objects()) - gone
-            note = {
-                "format": "gpubin-prune",
-                "version": NOTE_VERSION,
-                "for": {each.name: each.target for each in gpus},
-                "keep": patterns,
-                "keep_ptx": keep_ptx,
-                "targets": targets_of(staying),
-                "removed": removed_targets(gone),
-                "local_version": job.local_version,
-            }
-            return Marker(NOTE_NAME, note, lost.served_in_part(old, staying, evidence))
-
-        with applying.applied(old, plan, job, marker, evidence, gpus, before) as result:
-            return _result(old, result, evidence)
+            plan = pruneplan.plan_pruning(
+                old, wanted, evidence, step, scope.is_linked_to, strip=strip, compress=compress
+            )
+        with applying.applied(old, scope, plan, job, evidence, gpus, before) as result:
+            return _result(old, result, evidence, job.tags.names)
 
 
 def _containers(inventory: Inventory) -> list[Container]:
     return [container for part in inventory.parts() for container in part.containers]
 
 
-def _result(old: Inventory, result: applying.Applied, evidence: Evidence) -> Pruned:
+def _result(old: Inventory, result: applying.Applied, evidence: Evidence, tags: tuple[str, ...]) -> Pruned:
     staying, prunable = set(old.objects()) - result.gone, set(pruneplan.prunable(old))
     others = (container for container in _containers(old) if container not in prunable)
     alone = [each for container in others for each in container.objects if each in staying]
@@ -133,6 +139,9 @@ def _result(old: Inventory, result: applying.Applied, evidence: Evidence) -> Pru
         searched_bytes=sum(each.stored_bytes for each in alone if each.found_by == "search"),
         unprunable_bytes=sum(each.stored_bytes for each in alone if each.found_by != "search"),
         warnings=tuple(result.warnings),
+        verified=result.verified,
+        reinstall=result.reinstall,
+        tags=tags,
     )
 
 

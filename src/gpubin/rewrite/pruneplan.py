@@ -1,40 +1,74 @@
 """What `prune` takes out."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from gpubin.analysis.check.check import ask_about_features
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import vendor_of
+from gpubin.analysis.check.libraries import Unit
 from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.objects import kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.io.units import counted
 from gpubin.rewrite import compressing, revising, sets
 from gpubin.rewrite import keep as keeping
 from gpubin.rewrite.plan import Plan
 from gpubin.rewrite.spool import Spool
+from gpubin.vendors.history import Step
 
 
 def plan_pruning(
-    inventory: Inventory, wanted: keeping.Wanted, evidence: Evidence, *, strip: bool, compress: bool, driver: int | None
+    inventory: Inventory,
+    wanted: keeping.Wanted,
+    evidence: Evidence,
+    step: Step,
+    is_linked_to: Callable[[Part], bool],
+    *,
+    strip: bool,
+    compress: bool,
 ) -> Plan:
     spool = Spool()
     plan = Plan(strip=strip, spool=spool)
-    plan.removed = {
-        part for part in sets.for_other_gpus(inventory, wanted, evidence) if _can_be_written(part, inventory)
-    }
+    unused = sets.for_other_gpus(inventory, wanted, evidence, is_linked_to)
+    plan.removed = {part for part in unused if _can_be_written(part, inventory)}
     plan.dropped = {image for part in plan.removed for image in part.objects}
 
-    jobs, choices, editable = [], dict[Part, compressing.Choices](), set(prunable(inventory))
-    for part in inventory.parts():
-        own = [] if part in plan.removed else [each for each in part.containers if each in editable]
-        kept = {container: keeping.kept(container, wanted, evidence) for container in own}
-        if kept and compress:
-            choices[part] = compressing.choose(part, kept, wanted.gpus, driver, evidence, inventory.limits)
-        for container, staying in kept.items():
-            codecs = choices[part].codecs if compress else {}
-            job = revising.Job(container, staying, strip, {each: codecs[each] for each in staying if each in codecs})
-            if strip or job.codecs or len(staying) < len(container.objects):
-                jobs.append(job)
+    editable = set(prunable(inventory))
+    own = {
+        part: [each for each in part.containers if each in editable]
+        for part in inventory.parts()
+        if part not in plan.removed
+    }
+    kept = {
+        container: keeping.kept(container, wanted, evidence) for containers in own.values() for container in containers
+    }
+    thinned = {container for container, staying in kept.items() if len(staying) < len(container.objects)}
+    evidence.learn(
+        image for part, containers in own.items() if not thinned.isdisjoint(containers) for image in part.objects
+    )
+    if any(
+        kind_of(image).uses_newer
+        for container in thinned
+        for image in container.objects
+        if image not in kept[container]
+    ):
+        # So that each history has the answers that `check` will not find in what is left.
+        ask_about_features(inventory, evidence)
+
+    jobs = []
+    for part, containers in own.items():
+        staying = {container: kept[container] for container in containers}
+        codecs = (
+            compressing.choose(part, staying, wanted.gpus, wanted.driver, evidence, inventory.limits)
+            if compress and staying
+            else {}
+        )
+        for container, images in staying.items():
+            own_codecs = {image: codecs[image] for image in images if image in codecs}
+            if strip or own_codecs or container in thinned:
+                history = evidence.history_after(step, Unit(container.objects, history=container.history))
+                jobs.append(revising.Job(container, images, strip, own_codecs, history))
 
     unstripped = Counter[str]()
     for job, result in zip(jobs, revising.revise_all(jobs, inventory, spool), strict=True):
@@ -43,7 +77,6 @@ def plan_pruning(
             plan.containers[job.container] = result.pieces
             plan.dropped.update(image for image in job.container.objects if image not in job.kept)
             plan.altered.update(result.altered)
-    plan.warnings += compressing.warnings(choices, plan.containers.keys())
     plan.warnings += [f"device debug data stays in {counted(n, 'image')} {why}" for why, n in unstripped.items()]
     plan.warnings += dict.fromkeys(_caveats(plan, wanted))
     return plan

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpubin.analysis.check.check import literal_verdicts
 from gpubin.analysis.check.evidence import Evidence
+from gpubin.analysis.check.gpus import oldest_level
 from gpubin.analysis.check.verdicts import RANKS, Verdict
 from gpubin.errors import RefusedError
 from gpubin.inventory import decoding
@@ -61,8 +62,9 @@ def verify(
     gone: set[CodeObject],
     gpus: Sequence[Gpu],
     before: Sequence[Verdict],
+    driver: int | None,
 ) -> None:
-    """`kept` are the parts of `old` that `new` should have."""
+    """`kept` are the parts of `old` that `new` should have. The result may need any driver up to `driver`."""
     evidence = Evidence(new)
     staying = [each for part in kept for each in part.objects if each not in gone]
     unmatched = _by_stored_bytes(old, [each for each in staying if each not in plan.altered])
@@ -88,12 +90,19 @@ def verify(
     if expected != found:
         raise refusal("the result does not hold exactly the kept code, which is a fault in gpubin")
     skipped = {_place(new, location.file, location.member) for location in moved}
-    now = {(row.gpu, row.gpu_target, _place(new, row.file, row.member)): row.verdict for row in after if row.has}
+    now = {(row.gpu, row.gpu_target, _place(new, row.file, row.member)): row for row in after if row.has}
+    at_hand = {gpu.name: oldest_level(gpu) for gpu in gpus}
     for row in before:
         place = _place(old, row.file, row.member)
-        verdict = now.get((row.gpu, row.gpu_target, place), row.verdict)
-        if place not in skipped and RANKS[verdict] < RANKS[row.verdict]:
-            raise refusal(f"{row.member or row.file} would go from {row.verdict} to {verdict} on {row.gpu}")
+        result, name = (
+            row if place in skipped else now.get((row.gpu, row.gpu_target, place), row),
+            row.member or row.file,
+        )
+        if RANKS[result.verdict] < RANKS[row.verdict]:
+            raise refusal(f"{name} would go from {row.verdict} to {result.verdict} on {row.gpu}")
+        allowed = max(row.min_driver or 0, driver or 0, at_hand[row.gpu])
+        if row.min_driver and RANKS[row.verdict] >= RANKS["jit"] and (result.min_driver or 0) > allowed:
+            raise refusal(f"{name} would need driver {result.min_driver} on {row.gpu}, where {allowed} does now")
 
 
 def _place(inventory: Inventory, file: str, member: str | None) -> _Key:

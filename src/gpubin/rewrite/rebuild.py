@@ -59,7 +59,7 @@ def _refuse_impossible_growth(part: Part, plan: Plan) -> None:
 
 def _rebuild_elf(part: Part, span: Span, plan: Plan) -> Rebuilt:
     strip = plan.strip and not part.is_gpu_file and elfstrip.is_linked_host(elf.Elf(span))
-    emptied, unstripped = linkinput.emptied(part, plan) if strip else ({}, [])
+    emptied, unstripped = linkinput.emptied(part, span, plan) if strip else ({}, [])
     changed = _changed_sections(part, span, ChainMap(emptied, plan.containers))
     if not changed and not strip:
         return Rebuilt([span], [])

@@ -15,6 +15,7 @@ from gpubin.io.pieces import Piece, length
 from gpubin.io.span import Span
 from gpubin.io.threads import ordered_map
 from gpubin.rewrite.spool import Spool
+from gpubin.vendors.history import History
 from gpubin.vendors.revision import Revision
 
 # Decoded bytes in work at once. Each is held up to three times, and a compressor's tables take as much again.
@@ -26,6 +27,7 @@ class Job(NamedTuple):
     kept: set[CodeObject]
     strip: bool
     codecs: Mapping[CodeObject, str]
+    history: History
 
 
 class Revised(NamedTuple):
@@ -82,10 +84,18 @@ def _revise(job: Job, limits: Limits) -> Revised:
     keep = [image in job.kept for image in images]
     codecs = {index: job.codecs[image] for index, image in enumerate(images) if image in job.codecs}
     # Compressing again can, rarely, lose more than was gained. Less is then tried, and at last the container stays.
-    for new in [replaced, {}] if replaced else [replaced]:
+    attempts: list[tuple[dict[int, bytes], History | None]] = [(replaced, job.history)]
+    if replaced:
+        attempts.append(({}, job.history))
+    if job.history.is_small and not all(keep):
+        # No verdict depends on an empty container, whose images can be smaller than a history.
+        attempts.append(({}, job.container.history))
+    for new, history in attempts:
         if all(keep) and not new and not codecs:
             break
-        pieces = form.rewrite(span, job.container.entries, Revision(keep, new, codecs), limits.meter(span))
+        pieces = form.rewrite(
+            span, job.container.entries, Revision(keep, new, codecs, history=history), limits.meter(span)
+        )
         if length(pieces) < span.size or (length(pieces) == span.size and not all(keep)):
             return Revised(pieces, {images[i]: hashlib.sha256(data).hexdigest() for i, data in new.items()}, unstripped)
     return Revised(None, {}, unstripped)

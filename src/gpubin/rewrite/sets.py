@@ -4,9 +4,8 @@ The program chooses among them by name, and two files need not hold the same ker
 beside one that fits better.
 """
 
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gpubin import registry
 from gpubin.analysis.check.evidence import Evidence
@@ -19,7 +18,9 @@ from gpubin.model import Gpu
 from gpubin.rewrite.keep import Wanted
 
 
-def for_other_gpus(inventory: Inventory, wanted: Wanted, evidence: Evidence) -> set[Part]:
+def for_other_gpus(
+    inventory: Inventory, wanted: Wanted, evidence: Evidence, is_linked_to: Callable[[Part], bool]
+) -> set[Part]:
     parts = list(inventory.parts())
     going, staying = set[Part](), set[Part]()
     for members in _sets(inventory, parts):
@@ -27,10 +28,11 @@ def for_other_gpus(inventory: Inventory, wanted: Wanted, evidence: Evidence) -> 
         going |= unused
         # An archive of code can serve several libraries.
         staying |= members - unused
+    titles = inventory.titles()
+    # A link can lend one GPU's file to another.
+    staying |= {part for part in going if is_linked_to(part) or part.location.path in titles}
     going -= staying
-    going |= _indexes(parts, going, staying)
-    pinned = _link_targets(going) | {os.path.realpath(title) for title in inventory.titles()}
-    return {part for part in going if part.parent or os.path.realpath(part.location.file) not in pinned}
+    return going | {part for part in _indexes(parts, going, staying) if not is_linked_to(part)}
 
 
 def _sets(inventory: Inventory, parts: list[Part]) -> Iterator[set[Part]]:
@@ -101,12 +103,3 @@ def _indexes(parts: list[Part], going: set[Part], staying: set[Part]) -> set[Par
         for part, (folder, name) in places.items()
         if folder in folders and any((folder, vendor.index_target(name)) in gone for vendor in registry.VENDORS)
     }
-
-
-def _link_targets(going: set[Part]) -> set[str]:
-    """A link can lend one GPU's file to another."""
-    found = set()
-    for folder in {os.path.dirname(part.location.file) for part in going if part.parent is None}:
-        with os.scandir(folder or os.curdir) as entries:
-            found |= {os.path.realpath(entry.path) for entry in entries if entry.is_symlink()}
-    return found

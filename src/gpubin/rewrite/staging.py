@@ -9,9 +9,9 @@ import stat
 from collections.abc import Collection, Iterator
 
 from gpubin.errors import OutputError, UsageError
-from gpubin.io.output import StrPath, same_file
+from gpubin.inventory.paths import LEFTOVER
+from gpubin.io.output import StrPath, is_within, same_file
 from gpubin.rewrite import files
-from gpubin.rewrite.replacing import LEFTOVER
 
 _LARGEST_SCRIPT = 1 << 20
 # What older Linux kernels read of a `#!` line.
@@ -26,7 +26,7 @@ def destination(source: str, output: StrPath, name: str | None = None) -> str:
         path = os.path.join(path, name or os.path.basename(os.path.abspath(source)))
     if same_file(source, path):
         raise UsageError(f"{path} is the input, and inputs are never changed without --in-place; choose another -o")
-    if files.is_within(os.path.realpath(path), os.path.realpath(source)):
+    if is_within(os.path.realpath(path), os.path.realpath(source)):
         raise UsageError(f"{path} is inside the input, and inputs are never changed; choose another -o")
     if os.path.exists(path) and not (os.path.isfile(path) and os.path.isfile(source)):
         raise OutputError(f"{path} already exists, and only a file is ever replaced")
@@ -77,16 +77,20 @@ def copy_tree(source: str, target: str, left_out: Collection[str]) -> list[tuple
 
 
 def _link_in_copy(link: str, source: str) -> str:
-    """An absolute link into the input becomes a relative one, which leads into the copy."""
+    """A link into the input leads into the copy. Any other leads where it did, wherever the copy is."""
     target = os.readlink(link)
     folder, name = os.path.split(target)
-    real = os.path.normpath(os.path.join(os.path.realpath(folder), name))
-    inside = os.path.isabs(target) and files.is_within(real, source)
-    return os.path.relpath(real, os.path.dirname(link)) if inside else target
+    real = os.path.normpath(os.path.join(os.path.realpath(os.path.join(os.path.dirname(link), folder)), name))
+    from_top = os.path.normpath(os.path.join(os.path.relpath(os.path.dirname(link), source), target))
+    if not os.path.isabs(target) and from_top.split(os.sep)[0] != os.pardir:
+        return target
+    if is_within(real, source):
+        return os.path.relpath(real, os.path.dirname(link))
+    return target if os.path.isabs(target) else real
 
 
-def moved_scripts(copy: str, source: str, path: str) -> Iterator[tuple[str, bytes]]:
-    """New text for the scripts of each environment in the copy that name the original, as `bin/pip` does."""
+def moved_scripts(copy: str, source: str, path: str) -> Iterator[tuple[str, bytes, bytes]]:
+    """The old and new text of the scripts of each environment in the copy that name the original, as `bin/pip` does."""
     spellings = sorted({os.path.abspath(source), os.path.realpath(source)}, key=len, reverse=True)
     old = re.compile(rb"(?<![\w./-])(?:%b)(?=[/\"'\s]|$)" % b"|".join(re.escape(os.fsencode(s)) for s in spellings))
     new = os.fsencode(os.path.abspath(path))
@@ -98,7 +102,7 @@ def moved_scripts(copy: str, source: str, path: str) -> Iterator[tuple[str, byte
                     with open(entry.path, "rb") as file:
                         text = file.read()
                     if b"\0" not in text and old.search(text):
-                        yield entry.path, _moved(text, old, new)
+                        yield entry.path, text, _moved(text, old, new)
 
 
 def _moved(text: bytes, old: re.Pattern[bytes], new: bytes) -> bytes:

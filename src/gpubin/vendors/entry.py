@@ -7,6 +7,8 @@ from msgspec import Struct
 from gpubin.io.codecs import Stream
 from gpubin.io.source import Buffer
 from gpubin.model import Kind, Problem
+from gpubin.vendors import history
+from gpubin.vendors.history import History
 
 EM_CUDA = 190
 EM_AMDGPU = 224
@@ -45,6 +47,12 @@ class Entry(Struct, eq=False):
     """The flags that its container keeps for whatever compiles it later."""
     identifier: str | None = None
     """The source file that its container says it came from."""
+    history: History | None = None
+    """Of its container, on the first entry alone."""
+
+    def read_history(self, data: bytes) -> None:
+        self.history, problem = history.decode(data, self.stream.span.location())
+        self.problem = self.problem or problem
 
     @property
     def decoded_size(self) -> int:

@@ -15,7 +15,7 @@ class Order(NamedTuple):
     """Of the language that it reads."""
     target: str
     level: int | None
-    """The driver that must load the result, if that is known."""
+    """The oldest driver that must load the result, if one is known."""
 
 
 class Release(NamedTuple):

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from gpubin.vendors.history import History
+
 
 class Addition(Struct, frozen=True):
     target: str
@@ -24,3 +26,5 @@ class Revision(Struct, frozen=True):
     codecs: Mapping[int, str] = {}
     """Entries to compress hard, each with this codec. One that would not get smaller stays as it is."""
     added: Sequence[Addition] = ()
+    history: History | None = None
+    """It replaces any that the container has."""

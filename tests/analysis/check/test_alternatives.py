@@ -30,7 +30,7 @@ def judged(folder, files, verdicts=None, gpu=H100):
         for library, name in names.items():
             verdict, driver = next((v for key, v in (verdicts or {}).items() if key in name), ("none", None))
             rows[library] = Verdict(name, None, gpu.name, gpu.target, verdict, "", min_driver=driver)
-        clauses = Alternatives(inventory, found, Packages(inventory)).passed_over(rows, gpu)
+        clauses = Alternatives(inventory, found, Packages(inventory)).passed_over(rows, gpu, set())
     return {name: clauses.get(library) for library, name in names.items()}
 
 

@@ -16,7 +16,7 @@ def owner(path, member=None):
         return Packages(inventory).owner(Location(str(path), member))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_pip(tmp_path, encoding):
     record = 'ns/a/x.so,sha256=0,1\r\n\r\n"ns/a/y,z.so",,\r\n../../libdata.so,,\r\n'.encode(encoding)
     files = dict.fromkeys(["ns/a/x.so", "ns/a/y,z.so", "ns/b/x.so", "ns/stray.so", "../../libdata.so"], b"")

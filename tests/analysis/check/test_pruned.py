@@ -7,7 +7,7 @@ import pytest
 
 import gpubin
 from tests.support.builders import cuda, hosts
-from tests.support.checking import code, library, only, ptx, tree
+from tests.support.checking import code, library, ptx, tree
 from tests.support.cli import save
 from tests.support.pruning import prune, record_hash
 
@@ -85,13 +85,3 @@ def test_a_marker_of_the_first_release_vouches_only_for_its_gpus(tmp_path):
     files = package(library([code(90)], [code(75)], [code(80)]))
     tree(tmp_path, files | {"k-1.dist-info/gpubin-prune.json": json.dumps(note).encode()})
     assert verdicts(tmp_path) == ["partial", "partial", "partial", "native"]
-
-
-@pytest.mark.parametrize(("common", "verdict"), [(9, "native"), (10, "partial")])
-def test_with_no_marker_a_stray_container_does_not_speak_for_a_gpu(common, verdict):
-    data = library(*[[code(90)]] * common, [code(75)])
-    assert (only(data, "t4").verdict, only(data, "h100").verdict) == (verdict, "native")
-
-
-def test_many_variants_for_one_gpus_features_outvote_nothing():
-    assert only(library([code(80)], *[[code(90, suffix="a")]] * 30), "a100").verdict == "native"

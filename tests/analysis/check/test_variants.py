@@ -224,3 +224,13 @@ def test_the_script_that_measures_the_rule(tmp_path):
     script = SAMPLES.parents[1] / "scripts/measure_variants.py"
     lines = tools.output(sys.executable, script, "a100", save(tmp_path, shaped(BASE, BASE, "90a"))).splitlines()
     assert lines == ["false alarms with --strict: 1", "false alarms: 0", "misses: 0 of 4"]
+
+
+@pytest.mark.parametrize(("common", "verdict"), [(10, "native"), (11, "partial")])
+def test_a_stray_container_does_not_speak_for_a_gpu(common, verdict):
+    data = library(*[[code(90)]] * common, [code(75)])
+    assert (only(data, "t4").verdict, only(data, "h100").verdict) == (verdict, "native")
+
+
+def test_many_variants_for_one_gpus_features_outvote_nothing():
+    assert only(library([code(80)], *[[code(90, suffix="a")]] * 30), "a100").verdict == "native"

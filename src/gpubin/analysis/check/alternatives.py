@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from functools import cached_property
 from itertools import compress
 from typing import NamedTuple, TypeVar
@@ -44,20 +44,28 @@ class Alternatives:
         self._libraries = libraries
         self._choices: dict[str, _Choices] = {}
 
-    def passed_over(self, rows: Mapping[Library, Verdict], gpu: Gpu) -> dict[Library, str]:
-        """Those of the judged libraries that would not be chosen on this GPU, each with a clause that says why."""
-        vendor = registry.index().vendors[gpu.vendor]
+    def _sets(self, vendor: Vendor) -> "list[_Set]":
         if vendor.runtime_names is None:
-            return {}
+            return []
         if vendor.name not in self._choices:
             self._choices[vendor.name] = _Choices(
                 self._inventory, self._packages, self._libraries, vendor, vendor.runtime_names
             )
-        found: dict[Library, str] = {}
-        for members, ruled_out, needed in self._choices[vendor.name].sets:
+        return self._choices[vendor.name].sets
+
+    def never_chosen(self, vendor: Vendor) -> set[Library]:
+        return {library for alternatives in self._sets(vendor) for library in alternatives.ruled_out}
+
+    def passed_over(self, rows: Mapping[Library, Verdict], gpu: Gpu, lost: Set[Library]) -> dict[Library, str]:
+        """Those of the judged libraries that would not be chosen on this GPU, each with a clause that says why.
+
+        A program goes on choosing a build from which pruning took the GPU. Those are in `lost`.
+        """
+        vendor, found = registry.index().vendors[gpu.vendor], dict[Library, str]()
+        for members, ruled_out, needed in self._sets(vendor):
             left = [each for each in members if each not in ruled_out and each in rows]
             if left and not needed:
-                chosen = min(left, key=lambda each: _nearness(rows[each], vendor))
+                chosen = min(left, key=lambda each: (each not in lost, _nearness(rows[each], vendor)))
                 clause = f"{_distinct_name(chosen, members)} would be chosen"
                 found |= {each: clause for each in left if each is not chosen}
             found |= {each: why for each, why in ruled_out.items() if each in rows}

@@ -8,7 +8,7 @@ from gpubin import registry
 from gpubin.analysis.check.environment import active_environment
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.expecting import Unmet, parse_expected
-from gpubin.analysis.check.gpus import common_gpus, resolve, vendor_of, with_software
+from gpubin.analysis.check.gpus import common_gpus, distinct_gpus, resolve, vendor_of, with_software
 from gpubin.analysis.check.survey import Survey, vendors_in
 from gpubin.analysis.check.verdicts import BEST_FIRST, Verdict, overall
 from gpubin.errors import UsageError
@@ -17,7 +17,7 @@ from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.select import Patterns
 from gpubin.model import Gpu, Loads, Problem
 
-__all__ = ["Check", "GpuVerdict", "by_gpu", "check", "literal_verdicts", "vendors_in", "verdicts"]
+__all__ = ["Check", "GpuVerdict", "ask_about_features", "by_gpu", "check", "literal_verdicts", "vendors_in", "verdicts"]
 
 
 class GpuVerdict(Struct, frozen=True):
@@ -97,6 +97,12 @@ def check(
 
 def verdicts(inventory: Inventory, gpus: Sequence[Gpu], evidence: Evidence) -> tuple[list[Verdict], list[Problem]]:
     return Survey(inventory, evidence, None, strict=False).verdicts(gpus)
+
+
+def ask_about_features(inventory: Inventory, evidence: Evidence) -> None:
+    """Leave in `evidence` every answer about instructions that a verdict on any known GPU depends on."""
+    vendors = [vendor for vendor in vendors_in(inventory) if any(kind.uses_newer for kind in vendor.kinds)]
+    Survey(inventory, evidence, None, strict=False, explain=False).verdicts(distinct_gpus(vendors))
 
 
 def literal_verdicts(inventory: Inventory, gpus: Sequence[Gpu], evidence: Evidence) -> list[Verdict]:

@@ -5,6 +5,8 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from msgspec import structs
+
 from gpubin.analysis.check.libraries import Library, Unit
 from gpubin.errors import ReadError
 from gpubin.inventory import decoding
@@ -12,8 +14,10 @@ from gpubin.inventory.decoding import Payload
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels, kind_of
+from gpubin.inventory.select import targets_of
 from gpubin.io.codecs import decode_start
 from gpubin.model import Contents, Detail, Version
+from gpubin.vendors.history import History, Step
 
 # How much of a library is decoded in full, smallest images first. Most libraries fit, and so are checked throughout.
 _SAMPLE_BYTES = 32 << 20
@@ -38,6 +42,7 @@ class Evidence:
         self._stand_ins: dict[Unit, CodeObject] = {}
         self._kernel_names: dict[Unit, set[str]] = {}
         self._toolkits: dict[Unit, Version | None] = {}
+        self._needs: dict[CodeObject, dict[str, bool]] = {}
 
     def note(self, found: CodeObject, contents: Contents) -> None:
         """Keep what matters of an image that has been decoded for any reason."""
@@ -77,6 +82,8 @@ class Evidence:
 
     def _holds(self, unit: Unit, *, data_too: bool = True) -> bool:
         """Whether any image that has been decoded so far has something in it, or could not be read."""
+        if unit.history and data_too:
+            return not unit.history.is_empty
         learned = [self._learned[image] for image in unit.objects if image in self._learned]
         return any(known is None or known.first_kernels or (data_too and known.has_data) for known in learned)
 
@@ -90,12 +97,15 @@ class Evidence:
                 self.learn([image])
         return self._holds(unit, data_too=data_too)
 
+    def holds_anything(self, unit: Unit) -> bool:
+        return self._holds_on_a_closer_look(unit, data_too=True)
+
     def has_kernels(self, unit: Unit) -> bool:
         return self._holds_on_a_closer_look(unit, data_too=False)
 
     def empty_before_the_first_full(self, units: Iterable[Unit]) -> list[Unit]:
         """Looks no further than it takes to find that some unit holds something."""
-        return list(takewhile(lambda unit: not self._holds_on_a_closer_look(unit, data_too=True), units))
+        return list(takewhile(lambda unit: not self.holds_anything(unit), units))
 
     def likeness(self, unit: Unit) -> Hashable:
         """Equal for containers that load alike on every GPU, whatever kernels they hold."""
@@ -116,14 +126,39 @@ class Evidence:
                     inside,
                 )
             )
-        return unit.registered, tuple(images)
+        return unit.registered, unit.history, tuple(images)
 
     def shows_need(self, unit: Unit, device: str) -> bool:
         """Whether its code uses what the GPU of this target lacks."""
+        if unit.history and device in unit.history.needs_more_than:
+            return True
         for image in unit.objects:
             if uses_newer := kind_of(image).uses_newer:
-                return any(result for _, result in self._inventory.map([image], partial(_uses, uses_newer, device)))
+                known = self._needs.setdefault(image, {})
+                if device not in known:
+                    [(_, result)] = self._inventory.map([image], partial(_uses, uses_newer, device))
+                    known[device] = bool(result)
+                return known[device]
         return False
+
+    def history_after(self, step: Step, unit: Unit) -> History:
+        """All that has been asked about a container so far, for when it no longer has the images that would answer."""
+        needs = {device for image in unit.objects for device, shown in self._needs.get(image, {}).items() if shown}
+        if earlier := unit.history:
+            needs_more_than = tuple(sorted(needs.union(earlier.needs_more_than)))
+            return structs.replace(earlier, steps=(*earlier.steps, step), needs_more_than=needs_more_than)
+        loadable = Unit([image for image in unit.objects if kind_of(image).role != "link"] or unit.objects)
+        machine = next((image for image in unit.objects if kind_of(image).toolkit_from_start), None)
+        kinds = sorted({image.kind for image in unit.objects})
+        is_empty = not self.holds_anything(loadable)
+        return History(
+            steps=(step,),
+            had=tuple((kind, targets_of(image for image in unit.objects if image.kind == kind)) for kind in kinds),
+            toolkit=self.toolkit(machine, unit) if machine else None,
+            needs_more_than=tuple(sorted(needs)),
+            is_empty=is_empty,
+            is_small=is_empty and _is_small(loadable),
+        )
 
     def first_kernels(self, unit: Unit) -> tuple[str, ...]:
         self.learn(filter(None, [_probe(unit)]))
@@ -160,6 +195,8 @@ class Evidence:
 
     def toolkit(self, found: CodeObject, unit: Unit) -> Version | None:
         """The toolkit that made a cubin. For one that was not sampled, another from the same compile stands in."""
+        if unit.history and any(step.command == "precompile" for step in unit.history.steps):
+            self.learn([found])
         if known := self._learned.get(found):
             return known.toolkit
         if unit not in self._toolkits:
@@ -219,6 +256,8 @@ def _probe(unit: Unit, role: str | None = None) -> CodeObject | None:
 
 
 def _is_small(unit: Unit) -> bool:
+    if unit.history:
+        return unit.history.is_small
     return all((image.decoded_bytes or 0) <= _MAYBE_EMPTY for image in unit.objects) and _probe(unit) is not None
 
 

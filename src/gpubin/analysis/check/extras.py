@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 
+from gpubin import registry
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import vendor_of
 from gpubin.analysis.check.libraries import Library
-from gpubin.analysis.check.loading import fits, is_jit
+from gpubin.analysis.check.loading import fits
 from gpubin.analysis.check.verdicts import Verdict
 from gpubin.model import Gpu
 
@@ -26,18 +27,27 @@ def allowed_for(rows: Mapping[Library, Verdict], gpu: Gpu, evidence: Evidence) -
     for library, row in rows.items():
         if row.verdict != "none" or not row.decides:
             continue
-        siblings = _loading_siblings(row, rows)
-        has_general = any(_is_general(sibling, own, row, gpu) for sibling, own in siblings.items())
-        if not has_general and not any(_divide_the_gpus(row.has, own.has, gpu) for own in siblings.values()):
+        siblings, has = _loading_siblings(row, rows), _as_built(library, row, gpu)
+        has_general = any(_is_general(sibling, own, has, gpu) for sibling, own in siblings.items())
+        if not has_general and not any(_divide_the_gpus(has, _as_built(*own, gpu), gpu) for own in siblings.items()):
             continue
         if any(fit.runs for unit in library.units for _, fit in fits(unit, gpu, evidence)):
             continue  # It is meant for this GPU, and the driver refuses it.
-        if has_general and all(vendor.is_specific(each) and vendor.is_newer(each, gpu.target) for each in row.has):
+        if has_general and all(vendor.is_specific(each) and vendor.is_newer(each, gpu.target) for each in has):
             found[library] = structs.replace(row, decides=False, reason=f"{FOR_NEWER_GPUS}; {row.reason}")
         elif not has_general or _needs_features(library, gpu, evidence):
             # Packages do call such code by mistake, above all on GPUs that came out after it.
             found[library] = structs.replace(row, verdict="unknown", reason=f"{_MAY_BE_UNUSED}; {row.reason}")
     return found
+
+
+def _as_built(library: Library, row: Verdict, gpu: Gpu) -> list[str]:
+    changed = [unit for unit in library.units if unit.history and not unit.history.is_empty]
+    if not changed:
+        return list(row.has)
+    added = {image.target for unit in changed for image in unit.objects}
+    built = [target for unit in changed for _, target in unit.built_for(gpu.vendor)]
+    return [*built, *(target for target in row.has if target not in added)]
 
 
 def _loading_siblings(row: Verdict, rows: Mapping[Library, Verdict]) -> dict[Library, Verdict]:
@@ -48,12 +58,12 @@ def _loading_siblings(row: Verdict, rows: Mapping[Library, Verdict]) -> dict[Lib
     }
 
 
-def _is_general(sibling: Library, own: Verdict, failing: Verdict, gpu: Gpu) -> bool:
+def _is_general(sibling: Library, own: Verdict, failing: Sequence[str], gpu: Gpu) -> bool:
     """Whether it has machine code for the GPU, and spans the generations of the library that fails."""
     generation = vendor_of(gpu).generation
-    images = [image for unit in sibling.units for image in unit.objects if image.vendor == gpu.vendor]
-    built = {image.target for image in images if image.target and not is_jit(image)}
-    return bool(built & set(own.uses)) and set(map(generation, failing.has)) <= set(map(generation, built))
+    images = {image for unit in sibling.units for image in unit.built_for(gpu.vendor)}
+    built = {target for kind, target in images if registry.index().kinds[kind].role != "jit"}
+    return bool(built & set(own.uses)) and set(map(generation, failing)) <= set(map(generation, built))
 
 
 def _divide_the_gpus(one: Sequence[str], other: Sequence[str], gpu: Gpu) -> bool:
@@ -67,8 +77,11 @@ def _divide_the_gpus(one: Sequence[str], other: Sequence[str], gpu: Gpu) -> bool
 
 def _needs_features(library: Library, gpu: Gpu, evidence: Evidence) -> bool:
     vendor = vendor_of(gpu)
-    targets = ([image.target for image in unit.objects if image.vendor == gpu.vendor] for unit in library.units)
-    if all(any(target and vendor.is_specific(target) for target in own) for own in targets):
+    units = [unit for unit in library.units if unit.built_for(gpu.vendor)]
+    if all(any(vendor.is_specific(target) for _, target in unit.built_for(gpu.vendor)) for unit in units):
         return True
-    largest = sorted(library.units, key=lambda unit: -sum(image.stored_bytes for image in unit.objects))
+    # Pruning changes which containers are the largest, and its record says what those showed.
+    if any(unit.history and gpu.target in unit.history.needs_more_than for unit in units):
+        return True
+    largest = sorted(units, key=lambda unit: -sum(image.stored_bytes for image in unit.objects))
     return any(evidence.shows_need(unit, gpu.target) for unit in largest[:_CONTAINERS_ASKED])

@@ -17,6 +17,15 @@ def vendor_of(gpu: Gpu) -> Vendor:
     return registry.index().vendors[gpu.vendor]
 
 
+def oldest_level(gpu: Gpu, driver: int | None = None) -> int:
+    """The oldest driver or runtime that has to be served: the one that is stated, or else the GPU's first."""
+    if (software := vendor_of(gpu).software) is None:
+        return 0
+    first, last = software.supporting(gpu.target)
+    stated = (driver if software.is_driver else None) or software.installed(gpu) or 0
+    return max(first or 0, min(stated, last or stated))
+
+
 def _local_gpus() -> list[Gpu]:
     answers = [vendor.local_gpus() for vendor in registry.VENDORS if vendor.local_gpus]
     found = [gpu for own, _ in answers for gpu in own]

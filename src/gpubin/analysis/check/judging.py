@@ -9,13 +9,13 @@ from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import vendor_of
 from gpubin.analysis.check.ignoring import Waivers
 from gpubin.analysis.check.libraries import Library, Unit
-from gpubin.analysis.check.loading import Outcome, is_jit, load
-from gpubin.analysis.check.markers import Gap
+from gpubin.analysis.check.loading import Outcome, is_jit, load, pruned_away
 from gpubin.analysis.check.strings import Strings
 from gpubin.analysis.check.variants import Variants
 from gpubin.analysis.check.verdicts import BEST_FIRST, Verdict, overall, settings
 from gpubin.inventory.select import targets_of
 from gpubin.model import Gpu
+from gpubin.packages.marker import Gap
 
 _WORST_LAST = (*BEST_FIRST, "unknown")
 
@@ -49,7 +49,7 @@ class Judge:
         self._variants: Variants | None = None
 
     def verdict(self, gpu: Gpu, package: str | None, gap: Gap | None = None) -> Verdict | None:
-        """None if everything in the library was waived. A `gap` that is known replaces the inference about variants."""
+        """None if everything in the library was waived. A `gap` stands in for the history that old prunings lack."""
         judged = {setting.target: self._with_setting(setting, package, gap) for setting in settings(gpu, self.units)}
         rows = {target: row for target, row in judged.items() if row is not None}
         if not rows:
@@ -123,7 +123,7 @@ class Judge:
         if not failing or all(each.result == "none" and each.image is None for each in outcomes.values()):
             return 0
         self._variants = self._variants or Variants(self.units, vendor_of(gpu), self._evidence.shows_need)
-        unfit = [unit for unit in failing if failing[unit].image is None]
+        unfit = [unit for unit in failing if failing[unit].image is None and not pruned_away(unit, gpu, self._evidence)]
         variants = set(unfit) if gap == "variants" else self._variants.among(unfit, gpu.target)
         for unit in variants:
             del outcomes[unit]

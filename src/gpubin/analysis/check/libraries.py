@@ -11,7 +11,8 @@ from gpubin.analysis.check.caches import cache_folders
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Container, Part
-from gpubin.model import Location
+from gpubin.model import Kind, Location
+from gpubin.vendors.history import History
 
 
 class Unit(Struct, eq=False):
@@ -28,6 +29,15 @@ class Unit(Struct, eq=False):
     """A module that the library keeps as text among its data."""
     is_bare: bool = False
     """In no container, so the program hands it to the driver itself."""
+    history: History | None = None
+
+    def built_for(self, vendor: str) -> list[tuple[Kind, str]]:
+        """The kind and target of each image that a runtime could load before gpubin changed the container."""
+        if self.history is None:
+            return [(image.kind, image.target) for image in self.objects if image.vendor == vendor and image.target]
+        index = registry.index()
+        loadable = ((kind, target) for kind, target in self.history.images if index.kinds[kind].role != "link")
+        return [(kind, target) for kind, target in loadable if index.vendor_of(target, kind) is index.vendors[vendor]]
 
 
 class Library(Struct, eq=False):
@@ -35,24 +45,29 @@ class Library(Struct, eq=False):
     parts: list[Part] = []
     units: list[Unit] = []
     has_link_only_code: bool = False
+    changed_link_input: list[Unit] = []
+    """Those of its containers that await a link, and have a history."""
+    is_set: bool = False
+    """Files for one architecture each, among which a program chooses."""
     is_cache: bool = False
     """A compiler's cache, which is filled again on a miss, and so stops no GPU."""
 
 
-def _one_architecture(objects: Iterable[CodeObject]) -> bool:
+def _one_architecture(objects: Iterable[CodeObject], history: History | None = None) -> bool:
     index = registry.index()
-    owners = {target: index.vendor_of(target) for target in {found.target or "" for found in objects}}
+    targets = {target for _, target in history.images} if history else {found.target or "" for found in objects}
+    owners = {target: index.vendor_of(target) for target in targets}
     return len({vendor.architecture(target) if vendor else target for target, vendor in owners.items()}) == 1
 
 
-def _above_target_folders(folder: str) -> str:
+def above_target_folders(folder: str) -> str:
     return re.sub(rf"(?s)(?:^|[/\\])[^/\\]*(?:{registry.index().any_target})[^/\\]*(?:[/\\].*)?$", "", folder)
 
 
 def _is_loose(container: Container) -> bool:
     if container.format is None or container.is_outsourced:
         return True
-    return container.format.comes_in_sets and _one_architecture(container.objects)
+    return container.format.comes_in_sets and _one_architecture(container.objects, container.history)
 
 
 def _set_location(part: Part, folders: list[str]) -> Location | None:
@@ -63,11 +78,11 @@ def _set_location(part: Part, folders: list[str]) -> Location | None:
         return None
     if location.member is not None:
         archive, mark, name = location.member.rpartition("!")
-        folder = _above_target_folders(name.rpartition("/")[0])
+        folder = above_target_folders(name.rpartition("/")[0])
         return Location(location.file, (archive + mark + folder).removesuffix("!") or None)
     for root in folders:
         if location.file.startswith(os.path.join(root, "")):
-            inner = _above_target_folders(os.path.dirname(location.file[len(os.path.join(root, "")) :]))
+            inner = above_target_folders(os.path.dirname(location.file[len(os.path.join(root, "")) :]))
             return Location(os.path.join(root, inner) if inner else root)
     return None
 
@@ -89,7 +104,9 @@ def libraries(inventory: Inventory) -> list[Library]:
             library = cached.setdefault(folder, Library(folder, is_cache=True))
         else:
             folder = _set_location(part, folders)
-            library = found.setdefault(folder or part.library, Library(part.library.location))
+            library = found.setdefault(
+                folder or part.library, Library(part.library.location, is_set=folder is not None)
+            )
         library.parts.append(part)
         if folder is not None and len(library.parts) > 1:
             library.location = folder
@@ -99,22 +116,26 @@ def libraries(inventory: Inventory) -> list[Library]:
             loadable = [each for each in container.objects if kind_of(each).role != "link"]
             if container.relocatable or not loadable:
                 library.has_link_only_code |= bool(container.objects)
+                if container.history:
+                    library.changed_link_input.append(Unit(container.objects, history=container.history))
                 continue
-            searched, is_bare = container.found_by == "search", container.format is None
+            searched, is_bare, history = container.found_by == "search", container.format is None, container.history
             if searched and is_bare and kind_of(loadable[0]).is_text:
                 if not container.entries[0].is_probe:
                     library.units.append(Unit(loadable, searched, is_string=True, is_bare=True))
-            elif folder is None and not (searched and _one_architecture(loadable)):
+            elif folder is None and not (searched and _one_architecture(loadable, history)):
                 registered = container.found_by == "section"
                 # A device link leaves its inputs in the file, and makes machine code only.
                 linked = registered and was_linked and all(kind_of(image).role == "machine" for image in loadable)
-                unit = Unit(loadable, searched, registered=registered, device_linked=linked, is_bare=is_bare)
+                unit = Unit(
+                    loadable, searched, registered=registered, device_linked=linked, is_bare=is_bare, history=history
+                )
                 library.units.append(unit)
             elif (library, searched) in pools:
                 pools[library, searched].objects += loadable
-                pools[library, searched].pooled = True
+                pools[library, searched].pooled, pools[library, searched].history = True, None
             else:
-                pools[library, searched] = Unit(loadable, searched, is_bare=is_bare)
+                pools[library, searched] = Unit(loadable, searched, is_bare=is_bare, history=history)
                 library.units.append(pools[library, searched])
     return [*_lone_objects_together(found, folders), *cached.values()]
 

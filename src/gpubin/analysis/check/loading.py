@@ -1,8 +1,10 @@
 """What a runtime does with one container on one GPU."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpubin import registry
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import vendor_of
 from gpubin.analysis.check.libraries import Unit
@@ -47,11 +49,31 @@ def fits(unit: Unit, gpu: Gpu, evidence: Evidence) -> list[tuple[CodeObject, Fit
     return sorted(found, key=lambda pair: vendor.preference(kind_of(pair[0]), pair[0].target, pair[1]))
 
 
+def chance(candidates: Iterable[Fit]) -> int:
+    """Nothing runs, something may, or something does: 0, 1 or 2."""
+    return max(((False, None, True).index(fit.runs) for fit in candidates), default=0)
+
+
+def pruned_away(unit: Unit, gpu: Gpu, evidence: Evidence) -> list[str]:
+    """The targets that the original had for the GPU, if pruning has left it a worse chance."""
+    if unit.history is None or unit.history.is_empty:
+        return []
+    index, vendor, packaging = registry.index(), vendor_of(gpu), entry_of(unit.objects[0]).packaging
+    has_link_input = any(kind_of(image).role == "link" for image in unit.objects)
+    own = [(kind, target) for kind, target in unit.history.images if index.vendor_of(target, kind) is vendor]
+    had = [
+        (target, _fit(vendor, kind, target, packaging, gpu.target, unit.history.toolkit))
+        for kind, target in (own if has_link_input else unit.built_for(gpu.vendor))
+    ]
+    now = chance(fit for _, fit in fits(unit, gpu, evidence))
+    return [target for target, fit in had if chance([fit]) > now]
+
+
 def is_jit(image: CodeObject) -> bool:
     return kind_of(image).role == "jit"
 
 
-def _described(image: CodeObject, unit: Unit, gpu: Gpu, evidence: Evidence) -> Image:
+def described(image: CodeObject, unit: Unit, gpu: Gpu, evidence: Evidence) -> Image:
     toolkit = version = None
     if kind_of(image).toolkit_from_start:
         toolkit = evidence.toolkit(image, unit)
@@ -82,7 +104,7 @@ def load(unit: Unit, gpu: Gpu, evidence: Evidence) -> Outcome:
     if software is None:
         return Outcome(result, image)
 
-    need = software.need(_described(image, unit, gpu, evidence))
+    need = software.need(described(image, unit, gpu, evidence))
     level, limit = _newest_level(gpu, software)
     if level is None or (level >= need.at_least and (need.exact or software.installed(gpu) is None)):
         return Outcome(result, image, need)
@@ -91,7 +113,7 @@ def load(unit: Unit, gpu: Gpu, evidence: Evidence) -> Outcome:
     why = f"{need.cause} needs {software.name} {software.spell(need.at_least)} or newer, {limit}"
     if doubt := software.doubt(gpu):
         return Outcome("unknown", image, need, (why, doubt))
-    if any(software.need(_described(other, unit, gpu, evidence)).at_least <= level for other in usable[1:]):
+    if any(software.need(described(other, unit, gpu, evidence)).at_least <= level for other in usable[1:]):
         doubt = f"it is not documented whether {'the ' * software.is_driver}{software.name} then tries another image"
         return Outcome("unknown", image, need, (why, doubt))
     return Outcome("none", image, need, (why,))
@@ -104,5 +126,5 @@ def refused_runtime(unit: Unit, gpu: Gpu, evidence: Evidence) -> DriverNeed | No
     own = [image for image in unit.objects if image.vendor == gpu.vendor]
     if software is None or level is None or not own:
         return None
-    need = software.runtime_need(_described(min(own, key=is_jit), unit, gpu, evidence))
+    need = software.runtime_need(described(min(own, key=is_jit), unit, gpu, evidence))
     return need if need and need.at_least > level else None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import vendor_of
+from gpubin.analysis.check.gpus import oldest_level, vendor_of
 from gpubin.analysis.check.libraries import Library, Unit
 from gpubin.analysis.check.loading import Outcome, fits, is_jit
 from gpubin.analysis.check.verdicts import Verdict
@@ -62,7 +62,13 @@ def task_for(unit: Unit, outcome: Outcome, gpu: Gpu, evidence: Evidence, homes: 
     arguments = compiler.arguments(entry_of(source).options, target)
     if isinstance(arguments, str):
         return arguments
-    return Task(container, source, compiler, Order(version, target, level), tuple(arguments))
+    return Task(container, source, compiler, Order(version, target, level or _floor(described, gpu)), tuple(arguments))
+
+
+def _floor(source: Image, gpu: Gpu) -> int | None:
+    """The oldest driver on which the source works. A driver prefers machine code, so that must ask for no more."""
+    software = vendor_of(gpu).software
+    return max(software.need(source).at_least if software else 0, oldest_level(gpu)) or None
 
 
 def _obstacle(part: Part, container: Container) -> str | None:
@@ -93,7 +99,7 @@ def with_offer(
     if task is None:
         return row
     words = [os.path.join(os.curdir, row.file) if row.file.startswith("-") else row.file, "--for", gpu.target]
-    words += ["--driver", str(task.order.level)] if task.order.level else []
+    words += ["--driver", str(task.order.level)] if gpu.driver or gpu.release else []
     # An installed library is of use only where it is.
     words += ["--in-place"] if row.package and row.member is None else ["-o", "precompiled/"]
     offer = f"{_OFFER}gpubin precompile {shlex.join(words)}"

@@ -1,6 +1,6 @@
 """All the libraries of an input together: which count, and what no single library's containers show."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property
 
 from msgspec import structs
@@ -14,8 +14,8 @@ from gpubin.analysis.check.gpus import vendor_of
 from gpubin.analysis.check.ignoring import Waivers
 from gpubin.analysis.check.judging import Judge
 from gpubin.analysis.check.libraries import Library, libraries
-from gpubin.analysis.check.markers import Markers
 from gpubin.analysis.check.packages import Packages
+from gpubin.analysis.check.pruned import Losses
 from gpubin.analysis.check.verdicts import RANKS, Verdict
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.select import Patterns, targets_of
@@ -59,8 +59,14 @@ class Survey:
         problems, damaged = self._problems()
         rows = []
         for gpu, own in judged.items():
+            explained = own if self._explain else {}
+            losses = {
+                library: loss for library, row in explained.items() if (loss := self._losses.of(library, row, gpu))
+            }
             found = [
-                row for library, row in self._together(own, gpu, judged).items() if library.location not in damaged
+                losses[library].explained(row, gpu) if library in losses else row
+                for library, row in self._together(own, gpu, judged, losses.keys()).items()
+                if library.location not in damaged
             ]
             for place, problem in damaged.items():
                 found.append(
@@ -69,25 +75,34 @@ class Survey:
                     )
                 )
             if not self._strict:
-                found += self._file_rows(gpu)
-            if not damaged and self._has_nothing_for(gpu):
+                for row in self._file_rows(gpu):
+                    loss = self._losses.of(Library(Location(row.file, row.member)), row, gpu)
+                    found.append(loss.explained(row, gpu) if loss else row)
+            found += (unlinkable := list(self._pruned_link_input(gpu, own)))
+            if not damaged and not unlinkable and self._has_nothing_for(gpu):
                 found.append(self._nothing_to_load(gpu))
-            failing = ("none", "partial") if self._explain else ()
-            rows += [self._markers.explained(row, gpu) if row.verdict in failing else row for row in found]
+            rows += found
         return rows, problems
 
     @cached_property
-    def _markers(self) -> Markers:
-        return Markers(self._packages, {part.location: part.size for part in self._inventory.parts()})
+    def _losses(self) -> Losses:
+        return Losses(self._packages, self._evidence, {part.location: part.size for part in self._inventory.parts()})
+
+    def _pruned_link_input(self, gpu: Gpu, judged: Mapping[Library, Verdict]) -> Iterator[Verdict]:
+        """Code that awaits a link has no verdict, unless it is known that no link can give it this GPU any more."""
+        for library in self._kept:
+            if library not in judged and (loss := self._losses.among(library.changed_link_input, library, gpu)):
+                finding = Finding(verdict="none", reason=f"its relocatable code has nothing to link for {gpu.target}")
+                yield loss.explained(self._row(gpu, finding, library.location), gpu)
 
     @cached_property
     def _twins(self) -> dict[Judge, Judge]:
-        """With no kernels to name, one library can be judged for all that were built like it."""
+        """With no kernels to name and nothing to infer, one library can be judged for all that were built like it."""
         first: dict[object, Judge] = {}
         return {
             judge: first.setdefault((vendor, frozenset(map(self._evidence.likeness, judge.all_units))), judge)
             for vendor, judges in self._judges.items()
-            for judge in (() if self._explain else judges)
+            for judge in (judges if self._strict and not self._explain else ())
         }
 
     def _judged(self, gpu: Gpu) -> dict[Library, Verdict]:
@@ -96,10 +111,11 @@ class Survey:
             location = judge.library.location
             if twin := rows.get(self._twins.get(judge, judge).library):
                 rows[judge.library] = structs.replace(twin, file=location.file, member=location.member)
-            elif row := judge.verdict(gpu, self._packages.owner(location) if self._explain else None):
-                # Pruning makes common code look like a variant, and a variant like a forgotten target.
+            elif row := judge.verdict(
+                gpu, None if self._strict and not self._explain else self._packages.owner(location)
+            ):
                 is_inferred = not self._strict and (row.variants or row.verdict == "partial")
-                if is_inferred and (gap := self._markers.gap(row, gpu)):
+                if is_inferred and (gap := self._losses.gap(row, gpu)):
                     row = judge.verdict(gpu, row.package, gap) or row
                 rows[judge.library] = row
         for library in self._kept:
@@ -111,15 +127,20 @@ class Survey:
         return rows
 
     def _together(
-        self, rows: dict[Library, Verdict], gpu: Gpu, judged: Mapping[Gpu, Mapping[Library, Verdict]]
+        self,
+        rows: dict[Library, Verdict],
+        gpu: Gpu,
+        judged: Mapping[Gpu, Mapping[Library, Verdict]],
+        lost: Set[Library],
     ) -> dict[Library, Verdict]:
         """The rows, allowing for alternatives, for the machine's other GPUs, and for a driver that cannot exist."""
         vendor, rows = vendor_of(gpu), dict(rows)
         if not self._strict:
-            for library, why in self._alternatives.passed_over(rows, gpu).items():
+            for library, why in self._alternatives.passed_over(rows, gpu, lost).items():
                 reason = f"an alternative that does not count, since {why}; {rows[library].reason}"
                 rows[library] = structs.replace(rows[library], decides=False, reason=reason)
-            rows |= extras.allowed_for(rows, gpu, self._evidence)
+            excused = extras.allowed_for(rows, gpu, self._evidence)
+            rows |= {library: row for library, row in excused.items() if library not in lost}
         neighbours = [other for other in judged if other.vendor == gpu.vendor and other.visible_as is not None]
         mismatch = vendor.software and vendor.software.mismatch(gpu)
         for library, row in rows.items():

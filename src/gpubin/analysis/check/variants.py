@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 
+from gpubin import registry
 from gpubin.analysis.check.libraries import Unit
-from gpubin.inventory.objects import kind_of
 from gpubin.model import Kind
 from gpubin.vendors.interface import Image, Vendor
 
 Shape = frozenset[tuple[Kind, str]]
-"""The kind and target of each image in a container. Containers from one compiler command line share a shape."""
+"""The kind and target of each image in a container as it was built.
+Containers from one compiler command line share a shape."""
 
 # A GPU that loads less of a library's general code than this is served only by something that was linked into it.
 _LEAST_SHARE = 0.1
@@ -27,16 +28,12 @@ class Variants:
         """`shows_need` says whether a container's code uses what the GPU of some target lacks."""
         self._vendor = vendor
         self._shows_need = shows_need
-        self._shapes = {unit: self._shape(unit) for unit in units}
+        self._shapes = {unit: frozenset(unit.built_for(vendor.name)) for unit in units}
         self._counts = Counter(self._shapes.values())
         self._fits: dict[tuple[tuple[Kind, str], str], bool] = {}
         self._groups: dict[str, dict[Shape, list[Shape]]] = {}
-        self._jit_kinds = {image.kind for unit in units for image in unit.objects if kind_of(image).role == "jit"}
+        self._jit_kinds = {kind.name for kind in registry.index().kinds.values() if kind.role == "jit"}
         self._generations = {shape: {vendor.generation(target) for _, target in shape} for shape in self._counts}
-
-    def _shape(self, unit: Unit) -> Shape:
-        own = (image for image in unit.objects if image.vendor == self._vendor.name)
-        return frozenset((image.kind, image.target) for image in own if image.target)
 
     def among(self, failing: Collection[Unit], device: str) -> set[Unit]:
         """Those of the containers with nothing for the GPU that are meant for other GPUs."""
@@ -62,14 +59,14 @@ class Variants:
             return False
         if self._chooses_at_run_time and any(self._is_tuned_for(shape, device) for shape in self._counts):
             return True
-        general = [shape for shape in self._counts if self._breadth(shape) > 1 and self._is_plain(shape)]
-        if not general:
-            # This is what pruning leaves: the common code for one GPU, and a few variants for others.
-            plain = [shape for shape in self._counts if self._is_plain(shape)]
-            homes = {self._vendor.home_gpu(target) for shape in plain for _, target in shape}
-            most = max((self._loading(plain, home) for home in homes), default=0)
-            return self._loading(self._counts, device) > _LEAST_SHARE * most
-        return self._loading(general, device) >= _LEAST_SHARE * sum(self._counts[shape] for shape in general)
+        plain = [shape for shape in self._counts if self._is_plain(shape)]
+        general = [shape for shape in plain if self._breadth(shape) > 1]
+        # With no general code, the measure is the GPU that is served best.
+        homes = {self._vendor.home_gpu(target) for shape in plain for _, target in shape}
+        whole = sum(map(self._counts.__getitem__, general)) or max(
+            (self._loading(plain, home) for home in homes), default=0
+        )
+        return self._loading(general or self._counts, device) >= _LEAST_SHARE * whole
 
     def _loading(self, shapes: Iterable[Shape], device: str) -> int:
         return sum(self._counts[shape] for shape in shapes if self._loads(shape, device))

@@ -15,6 +15,7 @@ from gpubin.io.limits import Meter
 from gpubin.io.pieces import Piece, Zeros, length
 from gpubin.io.span import Span, align_up, text
 from gpubin.model import Problem
+from gpubin.vendors import history
 from gpubin.vendors.amd import targets
 from gpubin.vendors.entry import Entry, is_nested_container, payload_kind
 from gpubin.vendors.interface import ContainerFormat, signature
@@ -72,6 +73,18 @@ def extent(span: Span, meter: Meter) -> int:
 
 def entries(span: Span, meter: Meter) -> Iterator[Entry]:
     table_size = _header_bytes(span, meter)
+    return with_history(_entries(span, meter, table_size), span, table_size)
+
+
+def with_history(listed: Iterator[Entry], span: Span, table_size: int) -> Iterator[Entry]:
+    """It lies between the table and the first image, where there is usually padding."""
+    for number, entry in enumerate(listed):
+        if not number and span.peek(len(history.MAGIC), table_size) == history.MAGIC:
+            entry.read_history(span.peek(history.LONGEST, table_size))
+        yield entry
+
+
+def _entries(span: Span, meter: Meter, table_size: int) -> Iterator[Entry]:
     for row in table(span, meter):
         if row.is_host:
             continue
@@ -116,17 +129,17 @@ def describe(entry_id: str, head: bytes | None, stream: Stream) -> Entry:
     return entry
 
 
-def write(images: Sequence[tuple[str, Piece]], alignment: int = PAGE) -> list[Piece]:
+def write(images: Sequence[tuple[str, Piece]], alignment: int = PAGE, after_table: bytes = b"") -> list[Piece]:
     """A bundle of (id, image) pairs. The runtime expects an empty host entry first."""
     ids = [entry_id.encode() for entry_id, _ in images]
-    position = len(MAGIC) + _COUNT.size + sum(_ROW.size + len(each) for each in ids)
+    position = len(MAGIC) + _COUNT.size + sum(_ROW.size + len(each) for each in ids) + len(after_table)
     head, body = MAGIC + _COUNT.pack(len(images)), list[Piece]()
     for entry_id, (_, image) in zip(ids, images, strict=True):
         start, size = align_up(position, alignment), length([image])
         head += _ROW.pack(start, size, len(entry_id)) + entry_id
         body += [Zeros(start - position), image]
         position = start + size
-    return [head, *body]
+    return [head + after_table, *body]
 
 
 def rewrite(span: Span, listed: Sequence[Entry], revision: Revision, meter: Meter) -> list[Piece]:
@@ -137,7 +150,7 @@ def rewrite(span: Span, listed: Sequence[Entry], revision: Revision, meter: Mete
     staying = [row for row in rows if row.is_host or row.id in ids]
     images = [(row.id, new.get(row.id) or span.sub(row.offset, row.size)) for row in staying]
     images += [(f"hipv4-amdgcn-amd-amdhsa--{each.target}", each.image) for each in revision.added]
-    return write(images, math.gcd(PAGE, *(row.offset for row in rows if row.size)))
+    return write(images, math.gcd(PAGE, *(row.offset for row in rows if row.size)), history.encode(revision.history))
 
 
 def _header_bytes(span: Span, meter: Meter) -> int:

@@ -90,8 +90,13 @@ def entries(span: Span, meter: Meter) -> Iterator[Entry]:
     small = stream.size <= min(_SMALL, meter.limits.max_unit_bytes, span.size * meter.limits.max_ratio)
     start = codecs.Decoder().decode(stream) if small else codecs.decode_start(stream, _TABLE_BYTES)
     plain = Span.of(start, structs.replace(stream.span.location(), decoded_offset=0))
-    rows = [row for row in bundle.table(plain, meter) if row.size and not row.is_host]
+    table = list(bundle.table(plain, meter))
+    rows = [row for row in table if row.size and not row.is_host]
     meter.limits.meter(plain, stream.size).spend(sum(min(row.size, stream.size) for row in rows))
+    yield from bundle.with_history(_described(rows, plain, stream, found), plain, table[-1].table_end if table else 0)
+
+
+def _described(rows: list[bundle.Row], plain: Span, stream: codecs.Stream, found: CcobHeader) -> Iterator[Entry]:
     first_head = None
     for row in rows:
         head = plain.peek(min(row.size, 64), row.offset) if row.offset + min(row.size, 64) <= plain.size else None
@@ -127,10 +132,10 @@ def rewrite(span: Span, listed: Sequence[Entry], revision: Revision, meter: Mete
         raise UnsupportedError(span.location(), "CCOB has an unknown version")
     stream = codecs.Stream(span.sub(found.size), found.codec, found.plain_size, found.hash)
     plain = Span.of(codecs.Decoder().decode(stream), span.location())
-    if all(revision.keep) and not revision.replaced and not revision.added:
-        tighter = codecs.tighten(plain.view(), found.codec, stream.span.size)
-        return _around(plain.read(), tighter, found.version, found.codec) if tighter else [span]
     new = joined(bundle.rewrite(plain, listed, revision, meter))
+    if all(revision.keep) and not revision.replaced and not revision.added:
+        tighter = codecs.tighten(memoryview(new), found.codec, stream.span.size)
+        return _around(new, tighter, found.version, found.codec) if tighter else [span]
     return _around(new, codecs.encode(new, found.codec, hard=bool(revision.codecs)), found.version, found.codec)
 
 

@@ -14,6 +14,7 @@ from gpubin.io.limits import Meter
 from gpubin.io.pieces import Piece, Zeros, length
 from gpubin.io.span import Span, align_up, text
 from gpubin.model import Kind, Problem
+from gpubin.vendors import history
 from gpubin.vendors.entry import Entry
 from gpubin.vendors.interface import ContainerFormat, Image, signature
 from gpubin.vendors.revision import Revision
@@ -86,8 +87,19 @@ def entries(span: Span, meter: Meter) -> Iterator[Entry]:
         problem = UnsupportedError(span.location(), f"fatbinary has unknown version {version}").problem
         yield Entry("unknown", None, Stream.plain(span), opaque=True, problem=problem)
         return
-    for header, record in records(span, meter):
-        yield from record_entries(header, record)
+    for number, (header, record) in enumerate(records(span, meter)):
+        found = record_entries(header, record)
+        if found and not number and (start := history_start(header, record)) < header.header_size:
+            found[0].read_history(record.read(start, header.header_size - start))
+        yield from found
+
+
+def history_start(header: EntryHeader, record: Span) -> int:
+    """Where NVIDIA's part of an entry's header ends. Readers find the payload by the header's size, which varies."""
+    start = max(ENTRY.size, header.header_size - history.LONGEST)
+    size = header.header_size - start
+    found = record.read(start, size).find(history.MAGIC) if size > ENTRY.size else -1
+    return header.header_size if found < 0 else start + found
 
 
 def record_entries(header: EntryHeader, record: Span) -> list[Entry]:

@@ -2,8 +2,9 @@
 
 from gpubin.io import codecs
 from gpubin.io.limits import Meter
-from gpubin.io.pieces import Piece, Zeros
+from gpubin.io.pieces import Piece, Zeros, joined, split
 from gpubin.io.span import Span, align_up
+from gpubin.vendors import history
 from gpubin.vendors.nvidia import fatbin
 from gpubin.vendors.nvidia.fatbin import ENTRY, GROUP, GROUP_TABLE, LZ4, ZSTD, EntryHeader
 from gpubin.vendors.revision import Revision
@@ -17,6 +18,7 @@ def rewrite(span: Span, revision: Revision, meter: Meter) -> list[Piece]:
     first = 0
     for header, record in fatbin.records(span, meter):
         members = fatbin.group_table(header, record) if header.kind == GROUP else [header]
+        header, record = (header, record) if first else _without_history(header, record)
         staying = {index: member for index, member in enumerate(members, first) if revision.keep[index]}
         if staying and header.kind != GROUP:
             pieces += _entry(header, record, revision.replaced.get(first), revision.codecs.get(first))
@@ -25,7 +27,26 @@ def rewrite(span: Span, revision: Revision, meter: Meter) -> list[Piece]:
         elif staying:
             pieces += _group(header, record, staying, revision)
         first += len(members)
-    return fatbin.write(pieces)
+    return fatbin.write(_with_history(pieces, history.encode(revision.history)))
+
+
+def _without_history(header: EntryHeader, record: Span) -> tuple[EntryHeader, Span]:
+    start = fatbin.history_start(header, record)
+    if start == header.header_size:
+        return header, record
+    plain = header._replace(header_size=start)
+    kept: list[Piece] = [ENTRY.pack(*plain), record.sub(ENTRY.size, start - ENTRY.size), record.sub(header.header_size)]
+    return plain, Span.of(joined(kept), record.location())
+
+
+def _with_history(pieces: list[Piece], record: bytes) -> list[Piece]:
+    """It goes at the end of the first entry's header."""
+    if not pieces or not record:
+        return pieces
+    header = EntryHeader._make(ENTRY.unpack(joined(split(pieces, ENTRY.size)[0])))
+    opening, rest = split(pieces, header.header_size)
+    longer = header._replace(header_size=header.header_size + len(record))
+    return [ENTRY.pack(*longer), *split(opening, ENTRY.size)[1], record, *rest]
 
 
 def _entry(header: EntryHeader, record: Span, image: bytes | None, codec: str | None) -> list[Piece]:

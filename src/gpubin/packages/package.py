@@ -1,0 +1,116 @@
+"""An installed or packed package, and a change to one of its files."""
+
+import base64
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpubin.io.source import CHUNK
+from gpubin.packages.tree import Readable, Tree
+
+
+class Contents:
+    """A file's size, and its hashes as they are asked for."""
+
+    def __init__(self, size: int, chunks: Callable[[], Iterable[bytes]] | None, sha256: str | None = None) -> None:
+        self.size, self._chunks = size, chunks
+        self._hashes: dict[str, str] = {"sha256": sha256} if sha256 else {}
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> "Contents":
+        return cls(len(data), lambda: [data])
+
+    @classmethod
+    def of_file(cls, path: str, size: int, sha256: str | None = None) -> "Contents":
+        def chunks() -> Iterator[bytes]:
+            with open(path, "rb") as file:
+                yield from iter(lambda: file.read(CHUNK), b"")
+
+        return cls(size, chunks, sha256)
+
+    def hash(self, algorithm: str = "sha256") -> str:
+        """In hexadecimal. Empty if the bytes are gone."""
+        import hashlib
+
+        if algorithm not in self._hashes and self._chunks:
+            digest = hashlib.new(algorithm, usedforsecurity=False)
+            for chunk in self._chunks():
+                digest.update(chunk)
+            self._hashes[algorithm] = digest.hexdigest()
+        return self._hashes.get(algorithm, "")
+
+
+def base64_of(digest: str) -> str:
+    return base64.urlsafe_b64encode(bytes.fromhex(digest)).decode().rstrip("=")
+
+
+class FileChange(NamedTuple):
+    old: Contents | None
+    """None for a new file."""
+    new: Contents | None
+    """None if it goes."""
+    removed: Mapping[str, str] = {}
+    """The targets that it loses, each with its kind of code."""
+    is_code: bool = True
+    """False for a script or record, which gets its new hash, and no line in a receipt."""
+
+
+class Listed(NamedTuple):
+    """What a record says that a file holds."""
+
+    algorithm: str
+    digest: str | None
+    """In hexadecimal or base64. None if the installer changed the file, and did not record the result."""
+    size: int | None = None
+
+    def is_of(self, contents: Contents | None) -> bool:
+        """A hash that is not known contradicts nothing."""
+        if contents is None or self.digest is None:
+            return contents is not None
+        if self.size not in (None, contents.size):
+            return False
+        own = contents.hash(self.algorithm)
+        return not own or self.digest in (own, base64_of(own))
+
+
+class Package(Struct, frozen=True, eq=False, kw_only=True):
+    manager: "Manager"
+    name: str
+    version: str
+    base: str
+    """The folder that its paths start from."""
+    paths: Sequence[str] | None
+    """None if its record cannot be read."""
+    record: str
+    receipt: str | None
+    """None for a kind of package whose record gpubin never changes."""
+    build: str = ""
+    """conda's name for one build of a version, as for one CUDA release."""
+    modules: Sequence[str] = ()
+    """Folders that it owns whole, for a package with no list of files."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
+    def path(self, listed: str) -> str:
+        return posixpath.join(self.base, listed)
+
+
+class Manager(Struct, frozen=True, eq=False, kw_only=True):
+    name: str
+    records: str
+    """A regular expression for the end of the path of each file that it reads."""
+    installed: Callable[[Readable, str], Iterator[Package]]
+    """The packages that are recorded in a folder."""
+    listed: Callable[[Readable, Package], Mapping[str, Listed]]
+    """Each regular file that has a hash, by its listed path."""
+    update: Callable[[Tree, Package, Mapping[str, FileChange]], None]
+    """Write the record anew, given changes by listed path."""
+
+
+def normal(path: str) -> str:
+    path = path.replace("\\", "/")
+    return posixpath.normpath(path) if "./" in path else path

@@ -1,0 +1,132 @@
+"""Python packages, installed or in a wheel.
+
+Specification: https://packaging.python.org/en/latest/specifications/recording-installed-packages/
+"""
+
+import csv
+import io
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from gpubin.packages import marker, names
+from gpubin.packages.package import Contents, FileChange, Listed, Manager, Package, base64_of, normal
+from gpubin.packages.tree import Readable, Tree, read_text, write_text
+
+_ALGORITHMS = ("sha256", "sha384", "sha512", "sha224", "sha1", "md5")
+_VERSION = re.compile(r"(?im)^(Version:[ \t]*)(\S+)")
+
+
+def _rows(tree: Readable, record: str) -> list[list[str]]:
+    return [row for row in csv.reader(io.StringIO(read_text(tree, record), newline="")) if row]
+
+
+def _write(tree: Tree, record: str, rows: Iterable[list[str]]) -> None:
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\r\n" if "\r\n" in read_text(tree, record) else "\n").writerows(rows)
+    write_text(tree, record, out.getvalue())
+
+
+def _row(path: str, contents: Contents) -> list[str]:
+    return [path, f"sha256={base64_of(contents.hash())}", str(contents.size)]
+
+
+def _installed(tree: Readable, folder: str) -> Iterator[Package]:
+    inside = tree.names(folder)
+    # Some wheels install libraries outside site-packages.
+    for python in tree.names(posixpath.join(folder, "lib")) if "lib" in inside else ():
+        if python.startswith("python"):
+            site = posixpath.join(folder, "lib", python, "site-packages")
+            yield from _in_site(tree, site, tree.names(site))
+    yield from _in_site(tree, folder, inside)
+
+
+def _in_site(tree: Readable, site: str, inside: list[str]) -> Iterator[Package]:
+    for info in inside:
+        if not info.endswith("-info") or not (found := names.of_metadata_folder(info)):
+            continue
+        folder, receipt, modules = posixpath.join(site, info), None, []
+        paths: list[str] | None
+        if info.endswith(".dist-info"):
+            record, receipt = f"{folder}/RECORD", f"{folder}/{marker.NAME}"
+            try:
+                paths = [normal(row[0]) for row in _rows(tree, record)] or None
+            except csv.Error:
+                paths = None
+            if paths is None and "RECORD" not in tree.names(folder):
+                paths, receipt = [], None
+        else:
+            record = f"{folder}/installed-files.txt"
+            paths = [normal(f"{info}/{line.strip()}") for line in read_text(tree, record).splitlines() if line.strip()]
+            # Distributions leave out the list of files, and record only the top folders.
+            modules = [] if paths else read_text(tree, f"{folder}/top_level.txt").split()
+        name, version = found
+        yield Package(
+            manager=PIP,
+            name=name,
+            version=version,
+            base=site,
+            paths=paths,
+            record=record,
+            receipt=receipt,
+            modules=modules,
+        )
+
+
+def _listed(tree: Readable, package: Package) -> dict[str, Listed]:
+    found = {}
+    for path, written, size, *_ in ([*row, "", ""] for row in _rows(tree, package.record)):
+        algorithm, _mark, digest = written.partition("=")
+        if algorithm in _ALGORITHMS:
+            found[normal(path)] = Listed(
+                algorithm, digest.rstrip("="), int(size) if re.fullmatch(r"[0-9]{1,20}", size) else None
+            )
+    return found
+
+
+def signatures(tree: Readable, package: Package) -> list[str]:
+    """The listed paths of the files that vouch for RECORD as it is."""
+    folder = posixpath.dirname(package.record)
+    stale = [name for name in tree.names(folder) if name in ("RECORD.jws", "RECORD.p7s")]
+    return [f"{posixpath.basename(folder)}/{name}" for name in stale if package.manager is PIP]
+
+
+def _update(tree: Tree, package: Package, changes: Mapping[str, FileChange]) -> None:
+    rows, unlisted = [], dict(changes)
+    for row in _rows(tree, package.record):
+        unlisted.pop(normal(row[0]), None)
+        if (change := changes.get(normal(row[0]))) is None:
+            rows.append(row)
+        elif change.new:
+            rows.append(_row(row[0], change.new))
+    _write(tree, package.record, rows + [_row(path, change.new) for path, change in unlisted.items() if change.new])
+
+
+def installer(tree: Readable, package: Package) -> str:
+    return read_text(tree, posixpath.join(posixpath.dirname(package.record), "INSTALLER")).strip()
+
+
+def relabel(tree: Tree, wheel: Package, label: str) -> Callable[[str], str]:
+    """Add a local version label to a wheel's METADATA and RECORD. Returns what that makes of each member's name."""
+    stem = wheel.record.removesuffix(".dist-info/RECORD")
+    project, _, version = stem.rpartition("-")
+    folders = re.compile(rf"^{re.escape(stem)}(?=\.(?:dist-info|data)/)", re.IGNORECASE)
+
+    def renamed(name: str) -> str:
+        return folders.sub(lambda _: f"{project}-{names.labelled(version, label)}", name)
+
+    metadata = f"{stem}.dist-info/METADATA"
+    if old := read_text(tree, metadata):
+        write_text(tree, metadata, _VERSION.sub(lambda found: found[1] + names.labelled(found[2], label), old, 1))
+        _update(tree, wheel, {metadata: FileChange(None, Contents.of_bytes(tree.read(metadata) or b""))})
+    _write(tree, wheel.record, ([renamed(path), *rest] for path, *rest in _rows(tree, wheel.record)))
+    return renamed
+
+
+PIP = Manager(
+    name="pip",
+    records=r"\.dist-info/(?:RECORD|INSTALLER)|\.egg-info/(?:installed-files|top_level)\.txt",
+    installed=_installed,
+    listed=_listed,
+    update=_update,
+)

@@ -1,0 +1,252 @@
+"""Replacing many files where they are, so that a kill at any moment loses nothing.
+
+Each new file waits beside the old one. Once all are checked, a journal lists their hashes, and they are renamed. The
+next run on any of them settles the journal, and works out the package records anew from what is then on disk.
+"""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import msgspec
+from msgspec import Struct, structs
+
+from gpubin.errors import OutputError
+from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.locate import Options
+from gpubin.io.output import is_within, writing
+from gpubin.packages.marker import Run
+from gpubin.packages.package import Contents, FileChange
+from gpubin.packages.tree import Folder, read_file, tree_path
+from gpubin.packages.update import Updated, update
+from gpubin.rewrite import files
+from gpubin.rewrite.readback import refusal
+
+_VERSION = 2
+# All that a journal of version 1 names outside its folder: the records of packages, and markers.
+_RECORD = re.compile(r".*(\.dist-info/RECORD|/gpubin-prune\.json|/conda-meta/(gpubin/)?[^/]+\.json)")
+
+
+class _File(Struct, frozen=True):
+    bytes: int
+    sha256: str
+
+
+class _Step(Struct):
+    path: str
+    """Relative to the journal, so that a folder can be moved between two runs."""
+    was: tuple[int, int] | None
+    old: _File | None
+    new: _File | None
+    removed: Mapping[str, str]
+
+
+class _Journal(Struct):
+    format: Literal["gpubin-journal"]
+    version: Literal[2]
+    run: Run
+    steps: list[_Step]
+    records: list[str]
+    """Those that wait too. They are worked out anew, since other runs may have changed them."""
+
+
+class _StepOfVersion1(Struct):
+    path: str
+    was: tuple[int, int] | None
+    remove: bool
+
+
+def _beside(path: str, ending: str) -> str:
+    import hashlib
+
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".gpubin-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.{ending}")
+
+
+def waiting_name(path: str) -> str:
+    return _beside(path, "new")
+
+
+def name_for(root: str) -> str:
+    return _beside(os.path.join(root, "folder") if os.path.isdir(root) else root, "journal")
+
+
+def _state(path: str) -> tuple[int, int] | None:
+    """Whole seconds and no inode, since an image's layer keeps no more."""
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_size, int(status.st_mtime)
+
+
+def discard(path: str) -> None:
+    if os.path.lexists(path):
+        os.unlink(path)
+
+
+def _sync_folders(paths: Iterable[str]) -> None:
+    for folder in set(map(os.path.dirname, paths)):
+        # Not every system can open or flush a folder.
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _described(contents: Contents | None) -> _File | None:
+    return _File(contents.size, contents.hash()) if contents else None
+
+
+class Replacement:
+    """Changes that happen together or not at all. Paths are real."""
+
+    def __init__(self, journal: str) -> None:
+        self._journal = journal
+        self._states: dict[str, tuple[int, int] | None] = {}
+        self._going: set[str] = set()
+
+    def _add(self, path: str) -> str:
+        self._states[path] = _state(path)
+        discard(waiting_name(path))
+        return waiting_name(path)
+
+    def write(self, path: str, data: Iterable[bytes], model: str | None = None) -> Contents:
+        with writing(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            return files.write_like(self._add(path), data, model or (path if os.path.exists(path) else None))
+
+    def link(self, path: str, written: str) -> None:
+        with writing(path):
+            os.link(waiting_name(written), self._add(path))
+
+    def remove(self, path: str) -> None:
+        self._add(path)
+        self._going.add(path)
+
+    def update_records(self, changes: Mapping[str, FileChange], run: Run) -> Updated:
+        tree = Folder(lambda path, data: self.remove(path) if data is None else self.write(path, [data]))
+        return update(tree, {tree_path(path): change for path, change in changes.items()}, run, shown_as=str)
+
+    def commit(self, changes: Mapping[str, FileChange], run: Run) -> None:
+        """`changes` has all but the records."""
+        if not changes:
+            return
+        home = os.path.dirname(self._journal)
+        steps = [
+            _Step(os.path.relpath(path, home), self._states[path], _described(old), _described(new), removed)
+            for path, (old, new, removed, _) in sorted(changes.items(), key=lambda item: item[1].new is None)
+        ]
+        for path in (path for path, state in self._states.items() if _state(path) != state):
+            raise refusal(f"{path} changed while it was being read")
+        with writing(home):
+            _sync_folders(self._states)
+            records = [os.path.relpath(path, home) for path in self._states if path not in changes]
+            document = msgspec.to_builtins(_Journal("gpubin-journal", 2, run, steps, records))
+            files.write_like(waiting_name(self._journal), [json.dumps(document).encode()], None)
+            os.replace(waiting_name(self._journal), self._journal)
+            _sync_folders([self._journal])
+        self.rename()
+
+    def rename(self) -> None:
+        # Removals come last, so that a renamed file always has a name.
+        for path in sorted(self._states, key=self._going.__contains__):
+            with writing(path):
+                discard(path) if path in self._going else os.replace(waiting_name(path), path)
+        _sync_folders(self._states)
+        os.unlink(self._journal)
+
+    def close(self) -> None:
+        """What a journal lists is left for the next run."""
+        if not os.path.exists(self._journal):
+            for path in (*self._states, self._journal):
+                with contextlib.suppress(OSError):
+                    os.unlink(waiting_name(path))
+
+
+def finish(journal: str, root: str, run: Run) -> None:
+    """Settle a journal for a new run on `root`. A file that still waits is renamed only if this run wants the same."""
+    try:
+        document = json.loads(read_file(journal) or b"")
+        if isinstance(document, dict) and isinstance(version := document.get("version"), int) and version > _VERSION:
+            raise OutputError(f"{journal}: a newer gpubin was cut short here; run that one again to finish")
+        found = msgspec.convert(document, _Journal | list[_StepOfVersion1])
+        with writing(journal):
+            _finish(journal, found, root, run) if isinstance(found, _Journal) else _finish_version_1(journal, found)
+    except (ValueError, RecursionError):
+        raise OutputError(f"{journal}: not a journal that gpubin wrote; delete it and run again") from None
+
+
+def _resolved(journal: str, written: str, *, may_be_record: bool = False) -> str:
+    folder, name = os.path.split(os.path.join(os.path.dirname(journal), written))
+    path = os.path.join(os.path.realpath(folder), name)
+    is_record = may_be_record and _RECORD.fullmatch(tree_path(path))
+    if name in ("", ".", "..") or not (is_within(path, os.path.dirname(journal)) or is_record):
+        raise OutputError(f"{journal}: it names {path}, which is not a file of the input; delete it and run again")
+    return path
+
+
+def _holds(path: str, file: _File | None) -> bool:
+    if file is None or not os.path.isfile(path):
+        return file is None and not os.path.lexists(path)
+    return os.path.getsize(path) == file.bytes and Contents.of_file(path, file.bytes).hash() == file.sha256
+
+
+def _finish(journal: str, found: _Journal, root: str, run: Run) -> None:
+    # An installer that links to its cache puts back the very same file, so no hash shows that a run was undone.
+    done, may_go_on = {}, structs.replace(found.run, targets=[], removed={}) == run
+    for path, step in [(_resolved(journal, step.path), step) for step in found.steps]:
+        if not _holds(path, step.new):
+            # Later steps rely on earlier ones: an index on its layers, and a removal on the file's new name.
+            may_go_on = may_go_on and (journal == name_for(root) or is_within(path, root))
+            is_untouched = _state(path) == step.was and (step.old is None or _holds(path, step.old))
+            may_go_on = may_go_on and is_untouched and (step.new is None or _holds(waiting_name(path), step.new))
+            if not may_go_on:
+                discard(waiting_name(path))
+                continue
+            os.replace(waiting_name(path), path) if step.new else os.unlink(path)
+        discard(waiting_name(path))
+        old, new = step.old, step.new
+        done[path] = FileChange(
+            Contents(old.bytes, None, old.sha256) if old else None,
+            Contents.of_file(path, new.bytes, new.sha256) if new else None,
+            step.removed,
+        )
+    _sync_folders(done)
+    for record in found.records:
+        discard(waiting_name(os.path.join(os.path.dirname(journal), record)))
+    records = Replacement(journal)
+    records.update_records(done, found.run)
+    records.rename()
+
+
+def _finish_version_1(journal: str, steps: list[_StepOfVersion1]) -> None:
+    """It has no hashes, so a waiting file is read again. It also lists the records, which wait with the rest."""
+    paths, is_whole = [_resolved(journal, step.path, may_be_record=not step.remove) for step in steps], True
+    has_begun = any(
+        _state(path) != step.was and not os.path.lexists(waiting_name(path))
+        for path, step in zip(paths, steps, strict=True)
+    )
+    for path, step in zip(paths, steps, strict=True):
+        # Otherwise the step is done, or something has installed another file since.
+        if has_begun and _state(path) == step.was:
+            if step.remove and is_whole:
+                discard(path)
+            elif not step.remove and os.path.lexists(waiting_name(path)):
+                if _reads_cleanly(waiting_name(path)):
+                    os.replace(waiting_name(path), path)
+                else:
+                    is_whole = False
+        discard(waiting_name(path))
+    _sync_folders(paths)
+    os.unlink(journal)
+
+
+def _reads_cleanly(path: str) -> bool:
+    with contextlib.closing(Inventory([path], Options(search=False, report_packed=False), 1)) as inventory:
+        return os.path.getsize(path) > 0 and not inventory.problems()
