@@ -21,7 +21,7 @@ def _inputs(count, scratch):
 def many_parts(runs, scratch):
     small, large = _inputs(USUAL, scratch), _inputs(10 * USUAL, scratch)
     commands = {
-        "prune": lambda path: [GPUBIN, "prune", path, "--for", "h100", "-o", scratch / "pruned"],
+        "prune": lambda path: [GPUBIN, "prune", path, "--for", "h100", "--force", "-o", scratch / "pruned"],
         "diff": lambda path: [GPUBIN, "diff", path, path],
     }
     for what in small:
