@@ -132,12 +132,14 @@ def _records_within(
     tree: Tree, package: Package, written: Mapping[Package, Mapping[str, FileChange]]
 ) -> dict[str, FileChange]:
     """conda and dpkg list pip's RECORD. They must remove its receipt too, or the folder would pass for an install."""
+    if package.manager is PIP:
+        return {}
     inner = {tree.key(other.record): own for other, own in written.items() if other.manager is PIP}
     found: dict[str, FileChange] = {}
     for name in package.paths or () if inner else ():
         if name.endswith("/RECORD") and (own := inner.get(tree.key(package.path(name)))):
             found |= {posixpath.join(posixpath.dirname(name), file): change for file, change in own.items()}
-    return found if package.manager is not PIP else {}
+    return found
 
 
 def _update_package(
