@@ -9,16 +9,16 @@ The folder's layout is gpubin's own, and has no specification but this module. p
 import contextlib
 import os
 import shutil
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
 import msgspec
 
 from gpubin.errors import OutputError
 from gpubin.fleet import schema
 from gpubin.fleet.schema import pa, pq
-from gpubin.io.output import temporary_name, write_file, writing
+from gpubin.io.atomic import PendingFiles, locked, write_file
+from gpubin.io.output import writing
 
 LABEL_NAME = "gpubin-scan.json"
 # Outside the tables' folders, where no reader's glob meets a half-written file.
@@ -49,33 +49,28 @@ def claimed(folder: str, *, with_verdicts: bool) -> Iterator[None]:
     """Make the folder ready for a scan, and keep other scans out of it meanwhile."""
     with contextlib.ExitStack() as stack:
         with writing(folder):
-            _check_label(folder)
-            label = stack.enter_context(open(os.path.join(folder, LABEL_NAME), "rb+"))
-            if sys.platform != "win32":
-                import fcntl
-
-                try:
-                    fcntl.flock(label, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise OutputError(f"{folder}: another scan is writing to it") from None
-                except OSError:
-                    pass  # Some network file systems have no locks.
+            version = _checked_version(folder)
+            try:
+                stack.enter_context(locked(os.path.join(folder, LABEL_NAME), wait=False))
+            except BlockingIOError:
+                raise OutputError(f"{folder}: another scan is writing to it") from None
+            pending = stack.enter_context(_pending_files(folder))
             shutil.rmtree(os.path.join(folder, _UNFINISHED), ignore_errors=True)
             os.makedirs(os.path.join(folder, _UNFINISHED), exist_ok=True)
-            _upgrade(folder, label)
+            if version < schema.VERSION:
+                _upgrade(folder)
             for table in schema.TABLES:
                 if (with_verdicts or table != "verdicts") and not os.path.exists(_shard(folder, table, _EMPTY)):
                     os.makedirs(os.path.join(folder, table), exist_ok=True)
-                    temporary = _temporary(folder)
-                    pq.write_table(schema.TABLES[table].empty_table(), temporary)
-                    os.replace(temporary, _shard(folder, table, _EMPTY))
+                    pq.write_table(schema.TABLES[table].empty_table(), pending.temporary(_shard(folder, table, _EMPTY)))
+            pending.commit()
         try:
             yield
         finally:
             shutil.rmtree(os.path.join(folder, _UNFINISHED), ignore_errors=True)
 
 
-def _check_label(folder: str) -> None:
+def _checked_version(folder: str) -> int:
     path = os.path.join(folder, LABEL_NAME)
     if not os.path.exists(path):
         for name in (*schema.TABLES, _UNFINISHED):
@@ -91,23 +86,21 @@ def _check_label(folder: str) -> None:
         raise OutputError(
             f"{folder}: scan version {version} is newer than this gpubin writes ({schema.VERSION}); upgrade gpubin"
         )
+    return version
 
 
-def _upgrade(folder: str, label: BinaryIO) -> None:
+def _upgrade(folder: str) -> None:
     """Give an older scan's files the columns that they lack, so that one query can read old and new.
 
     The label changes last, so that after a kill the next run finishes the job.
     """
-    if msgspec.json.decode(label.read(), type=_FolderLabel).version == schema.VERSION:
-        return
     for key in sorted(keys(folder) | {_EMPTY}):
         sizes = {table: _widen(folder, table, key, {}) for table in schema.TABLES if table != "inputs"}
         _widen(folder, "inputs", key, sizes)
     # In place, since the lock is on this file. Only the digit changes.
-    label.seek(0)
-    label.write(_label_text())
-    label.truncate()
-    label.flush()
+    with open(os.path.join(folder, LABEL_NAME), "rb+") as label:
+        label.write(_label_text())
+        label.truncate()
 
 
 def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -> int | None:
@@ -117,8 +110,8 @@ def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -
         old = pq.ParquetFile(path)
     except (OSError, pa.ArrowException):
         return None
-    temporary = _temporary(folder)
-    with old, pq.ParquetWriter(temporary, wanted, compression="zstd") as writer:
+    pending = _pending_files(folder)
+    with old, pq.ParquetWriter(pending.temporary(path), wanted, compression="zstd") as writer:
         batches = old.iter_batches(_ROWS_IN_A_GROUP)
         while True:
             try:
@@ -135,7 +128,7 @@ def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -
             writer.add_key_value_metadata(
                 {"gpubin.done": proof[b"gpubin.done"], "gpubin.shards": msgspec.json.encode(listed)}
             )
-    os.replace(temporary, path)
+    pending.commit()
     return os.path.getsize(path)
 
 
@@ -148,8 +141,8 @@ def scratch_path(folder: str, name: str) -> str:
     return os.path.join(folder, _UNFINISHED, name)
 
 
-def _temporary(folder: str) -> str:
-    return temporary_name(os.path.join(folder, _UNFINISHED, ""))
+def _pending_files(folder: str) -> PendingFiles:
+    return PendingFiles(os.path.join(folder, _UNFINISHED))
 
 
 def done(folder: str, key: str) -> Done | None:
@@ -188,18 +181,14 @@ def remove(folder: str, key: str, tables: Sequence[str] = tuple(schema.TABLES)) 
             os.unlink(_shard(folder, table, key))
 
 
-class _OpenShard(NamedTuple):
-    path: str
-    writer: Any
-
-
 class Shards:
     """One input's new rows. No table shows any of them before `commit`."""
 
     def __init__(self, folder: str, key: str, file: str) -> None:
         self._folder, self._key, self._file = folder, key, file
         self._pending: dict[str, dict[str, list[Any]]] = {}
-        self._open: dict[str, _OpenShard] = {}
+        self._files = _pending_files(folder)
+        self._writers: dict[str, Any] = {}
 
     def add_columns(self, table: str, columns: Mapping[str, Sequence[Any]], count: int) -> None:
         pending = self._pending.setdefault(table, {name: [] for name in schema.TABLES[table].names})
@@ -212,34 +201,36 @@ class Shards:
     def add(self, table: str, row: Mapping[str, Any]) -> None:
         self.add_columns(table, {name: [value] for name, value in row.items()}, 1)
 
+    def _temporary(self, table: str) -> str:
+        return self._files.temporary(_shard(self._folder, table, self._key))
+
     def _flush(self, table: str) -> None:
         with writing(self._folder):
-            if table not in self._open:
-                path = _temporary(self._folder)
-                self._open[table] = _OpenShard(path, pq.ParquetWriter(path, schema.TABLES[table], compression="zstd"))
-            self._open[table].writer.write_batch(schema.batch(table, self._pending.pop(table)))
+            if table not in self._writers:
+                self._writers[table] = pq.ParquetWriter(
+                    self._temporary(table), schema.TABLES[table], compression="zstd"
+                )
+            self._writers[table].write_batch(schema.batch(table, self._pending.pop(table)))
 
     def commit(self, row: Mapping[str, Any], finished: Done) -> None:
         """`row` is the input's own."""
         for table in list(self._pending):
             self._flush(table)
         with writing(self._folder):
-            for shard in self._open.values():
-                shard.writer.close()
+            for writer in self._writers.values():
+                writer.close()
             # Sizes catch a shard that was deleted, or lost in a power cut, without waiting for the disk at each one.
-            sizes = {table: os.path.getsize(shard.path) for table, shard in self._open.items()}
+            sizes = {table: os.path.getsize(self._temporary(table)) for table in self._writers}
             self.add("inputs", row)
             self._flush("inputs")
             proof = {"gpubin.done": msgspec.json.encode(finished), "gpubin.shards": msgspec.json.encode(sizes)}
-            self._open["inputs"].writer.add_key_value_metadata(proof)
-            self._open["inputs"].writer.close()
-            remove(self._folder, self._key, ["inputs", *(table for table in schema.TABLES if table not in self._open)])
-            for table, shard in self._open.items():
-                os.replace(shard.path, _shard(self._folder, table, self._key))
+            self._writers["inputs"].add_key_value_metadata(proof)
+            self._writers["inputs"].close()
+            remove(self._folder, self._key, ["inputs", *(schema.TABLES.keys() - self._writers.keys())])
+            self._files.commit()
 
     def close(self) -> None:
-        for shard in self._open.values():
+        for writer in self._writers.values():
             with contextlib.suppress(OSError):
-                shard.writer.close()
-            with contextlib.suppress(OSError):
-                os.unlink(shard.path)
+                writer.close()
+        self._files.close()

@@ -2,17 +2,15 @@
 
 import codecs
 import os
-import re
 import stat
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from gpubin.errors import InputError, cause
+from gpubin.io.atomic import LEFTOVER
 from gpubin.io.span import text
 from gpubin.model import Location, Problem
 
-LEFTOVER = re.compile(r"\.gpubin-[0-9a-f]{16}\.(new|journal|tmp)")
-"""The name of what a run of gpubin writes before it renames, and leaves if it is killed."""
 Admits = Callable[[str, bool], bool]
 """Whether to go into a folder or through a link, given its path and whether it is a link."""
 

@@ -12,8 +12,9 @@ from gpubin.inventory.inputs import Given
 from gpubin.inventory.locate import Options
 from gpubin.inventory.opening import Opening, open_part, owns_source, reading_of
 from gpubin.inventory.parts import Part
-from gpubin.inventory.paths import LEFTOVER, Admits
+from gpubin.inventory.paths import Admits
 from gpubin.inventory.roots import roots
+from gpubin.io.atomic import LEFTOVER
 from gpubin.io.limits import Budget
 from gpubin.io.source import KeptSources
 from gpubin.io.threads import heavy_first_map

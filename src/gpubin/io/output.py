@@ -1,13 +1,11 @@
-"""Outputs appear whole or not at all."""
+"""The paths of outputs: what they may replace, and how a failure to write is reported."""
 
 import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO
 
 from gpubin.errors import GpubinError, OutputError, UsageError, cause
-from gpubin.io.source import Buffer
 
 StrPath = str | os.PathLike[str]
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.+=,@-]")
@@ -15,12 +13,7 @@ _UNSAFE = re.compile(r"[^A-Za-z0-9_.+=,@-]")
 
 def path_list(given: StrPath | Iterable[StrPath]) -> list[str]:
     """An argument that may be one path or several."""
-    return [os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
-
-
-def temporary_name(path: StrPath) -> str:
-    """A hidden name beside `path`, since a rename is atomic only within one file system."""
-    return os.path.join(os.path.dirname(path), f".gpubin-{os.urandom(8).hex()}.tmp")
+    return [os.fspath(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
 @contextlib.contextmanager
@@ -32,7 +25,7 @@ def writing(path: StrPath) -> Iterator[None]:
         raise OutputError(f"{os.fspath(path)}: cannot write: {cause(error)}") from None
 
 
-def _refuse_irregular(path: StrPath) -> None:
+def refuse_irregular(path: StrPath) -> None:
     # Renaming over a device such as /dev/null would replace it.
     if os.path.exists(path) and not os.path.isfile(path):
         raise OutputError(f"{os.fspath(path)}: cannot write: it exists and is not a regular file")
@@ -40,7 +33,7 @@ def _refuse_irregular(path: StrPath) -> None:
 
 def refuse_inputs(path: StrPath, inputs: Iterable[StrPath | int]) -> None:
     """`inputs` are paths or descriptors. They are not gone through unless something is at `path`."""
-    if os.path.exists(path) and any(same_file(path, each) for each in inputs):
+    if os.path.exists(path) and any(same_file(path, given) for given in inputs):
         raise UsageError(f"{os.fspath(path)} is an input, and inputs are never changed")
 
 
@@ -50,41 +43,13 @@ def refuse_replacing(path: StrPath, kind: str, is_earlier: Callable[[str], bool]
     `is_earlier` is asked only about a regular file. If it cannot read the file, that is a no.
     """
     name = os.fspath(path)
-    _refuse_irregular(name)
+    refuse_irregular(name)
     if force or not os.path.lexists(name):
         return
     with contextlib.suppress(OSError, GpubinError):
         if os.path.isfile(name) and (not os.lstat(name).st_size or is_earlier(name)):
             return
     raise OutputError(f"{name} exists and is not an earlier {kind}; choose another name, or give --force")
-
-
-@contextlib.contextmanager
-def atomic_file(path: StrPath, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only if the block ends without an error.
-
-    `durable` also guards against a power cut, at the cost of waiting for the disk.
-    """
-    _refuse_irregular(path)
-    temporary = temporary_name(path)
-    try:
-        with writing(path):
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-            with open(temporary, "xb+") as file:
-                yield file
-                file.flush()
-                if durable:
-                    os.fsync(file.fileno())
-            os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise
-
-
-def write_file(path: StrPath, data: Buffer, *, durable: bool = True) -> None:
-    with atomic_file(path, durable=durable) as file:
-        file.write(data)
 
 
 def start_of(path: StrPath, size: int = 4096) -> bytes:

@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpubin.io.output import temporary_name, writing
+from gpubin.io.atomic import temporary_name
+from gpubin.io.output import writing
 from gpubin.io.pieces import Piece, chunks
 from gpubin.packages.marker import Run
 from gpubin.packages.package import Contents, FileChange

@@ -15,7 +15,8 @@ from gpubin.inventory.decoding import Payload, file_bytes
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.select import Patterns
-from gpubin.io.output import StrPath, refuse_inputs, safe_name, write_file, writing
+from gpubin.io.atomic import write_file
+from gpubin.io.output import StrPath, refuse_inputs, safe_name, writing
 from gpubin.model import Kind, Location
 
 # File systems allow 255 bytes, and the offset, target and extension need room too.

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from gpubin.errors import UsageError
 from gpubin.inventory.parts import Part
-from gpubin.inventory.paths import LEFTOVER
+from gpubin.io.atomic import LEFTOVER
 from gpubin.io.output import is_within
 from gpubin.io.units import listed
 from gpubin.packages.environment import Installed

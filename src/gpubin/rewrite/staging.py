@@ -9,7 +9,7 @@ import stat
 from collections.abc import Collection, Iterator
 
 from gpubin.errors import OutputError, UsageError
-from gpubin.inventory.paths import LEFTOVER
+from gpubin.io.atomic import LEFTOVER
 from gpubin.io.output import StrPath, is_within, same_file
 from gpubin.rewrite import files
 

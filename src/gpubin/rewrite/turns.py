@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from gpubin.errors import RefusedError
-from gpubin.inventory.paths import LEFTOVER
+from gpubin.io.atomic import LEFTOVER
 from gpubin.io.output import writing
 from gpubin.packages.environment import Installed
 from gpubin.packages.marker import Run

@@ -1,6 +1,5 @@
 """Compile sources into one code object for each target, through the cache."""
 
-import contextlib
 import itertools
 import os
 import tempfile
@@ -14,8 +13,9 @@ from msgspec import Struct
 
 from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cause
 from gpubin.inventory.select import Patterns
+from gpubin.io.atomic import PendingFiles
 from gpubin.io.cores import job_count
-from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, temporary_name, writing
+from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, writing
 from gpubin.toolchain import compilers, images, plan, transcript
 from gpubin.toolchain.compilers import Recipe
 from gpubin.toolchain.headers import UncacheableError
@@ -267,19 +267,8 @@ def _compile(
 def _publish(files: Mapping[str, bytes], sources: Sequence[str]) -> None:
     """Every file is on the disk before any takes its name, so that a full disk leaves the last build whole."""
     plan.check_outputs(list(files), sources)
-    staged = {path: temporary_name(path) for path in files}
-    try:
-        for path, temporary in staged.items():
-            with writing(path):
-                os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-                with open(temporary, "xb") as file:
-                    file.write(files[path])
-                    file.flush()
-                    os.fsync(file.fileno())
-        for path, temporary in staged.items():
-            with writing(path):
-                os.replace(temporary, path)
-    finally:
-        for temporary in staged.values():
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
+    with PendingFiles() as pending:
+        for path, data in files.items():
+            with pending.open(path) as file:
+                file.write(data)
+        pending.commit()

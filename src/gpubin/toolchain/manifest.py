@@ -10,8 +10,9 @@ from msgspec import Struct
 from gpubin.errors import ReadError, RefusedError, UsageError
 from gpubin.inventory import binary, paths
 from gpubin.inventory.paths import cannot_open
+from gpubin.io.atomic import write_file
 from gpubin.io.limits import Limits
-from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file, write_file
+from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file
 from gpubin.model import Param
 from gpubin.toolchain import manifest_file
 from gpubin.toolchain.manifest_modules import Definition, definitions

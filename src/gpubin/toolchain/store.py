@@ -20,7 +20,8 @@ import msgspec
 from msgspec import Struct
 
 from gpubin.errors import InputError, UsageError
-from gpubin.io.output import StrPath, write_file, writing
+from gpubin.io.atomic import LEFTOVER, write_file
+from gpubin.io.output import StrPath, writing
 from gpubin.io.units import parse_size
 from gpubin.toolchain.inputs import Observations, Observer, digest
 
@@ -28,7 +29,6 @@ _OPENING = b"gpubin-cache 1"
 _VERSION = re.compile(r"v\d+")
 _SLOT = re.compile(r"[0-9a-f]{32}")
 _ENTRY = re.compile(r"[0-9a-f]{24}-[0-9a-f]{24}\.entry")
-_UNFINISHED = re.compile(r"\.gpubin-[0-9a-f]{16}\.tmp")
 _DAY = 86_400
 _MAX_BYTES, _MAX_DAYS = 2 * 10**9, 30
 # Each is checked in turn on a miss, so a file that is edited all day must not pile them up.
@@ -207,7 +207,7 @@ class Store:
                 removed += 1
         for slot in list(self._slots()):
             # Anything younger may belong to a build that is running.
-            for file in _files(slot, _UNFINISHED):
+            for file in _files(slot, LEFTOVER):
                 if now - file.used > 3600:
                     _remove(file.path)
             with contextlib.suppress(OSError):

@@ -23,7 +23,8 @@ from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Part, package_size, unpacked_size
 from gpubin.inventory.select import target_order, targets_of
-from gpubin.io.output import StrPath, write_file
+from gpubin.io.atomic import write_file
+from gpubin.io.output import StrPath
 from gpubin.model import Detail, Kernel, Location, Problem
 
 

@@ -19,8 +19,9 @@ from gpubin.errors import InputError, UsageError
 from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.paths import shown
+from gpubin.io.atomic import write_file
 from gpubin.io.limits import Limits
-from gpubin.io.output import StrPath, refuse_replacing, write_file
+from gpubin.io.output import StrPath, refuse_replacing
 from gpubin.io.units import counted, listed
 from gpubin.model import Problem
 

@@ -22,7 +22,8 @@ from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import template_name
 from gpubin.inventory.objects import CodeObject
-from gpubin.io.output import StrPath, start_of, write_file
+from gpubin.io.atomic import write_file
+from gpubin.io.output import StrPath, start_of
 from gpubin.model import Contents, Detail, Location, Problem
 from gpubin.version import __version__
 
