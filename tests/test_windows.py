@@ -11,7 +11,7 @@ from tests.support.pruning import FAT, record_hash
 SCRIPT = r"""
 import contextlib, io, json, sys
 from gpubin.cli.main import main
-from gpubin.io.child import Child
+from gpubin.parallel.child import Child
 
 replies, ask = [], Child.ask
 Child.ask = lambda *args: replies.append(reply := ask(*args)) or reply

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 import gpubin
-from gpubin.io import child, source, workers
+from gpubin.io import source
+from gpubin.parallel import child, workers
 from tests.support import tools
 from tests.support.builders import amd, cuda, heavy, hosts
 from tests.support.builders.raw import noise

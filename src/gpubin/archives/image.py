@@ -16,10 +16,10 @@ from gpubin.archives.tarentries import BLOCK, TarEntry, installed_name
 from gpubin.archives.unpacking import Unpacking, files_after
 from gpubin.errors import LimitError, ReadError
 from gpubin.io import streams
-from gpubin.io.readahead import decoded_ahead
 from gpubin.io.source import CHUNK
 from gpubin.io.streams import Reader, StreamReader
 from gpubin.model import Problem
+from gpubin.parallel.readahead import decoded_ahead
 
 # In a stream the manifest comes last, so layers and documents have to be guessed from their names.
 _BLOB = r"blobs/sha\d+/[0-9a-f]{64,128}|sha256:[0-9a-f]{64}"

@@ -10,7 +10,7 @@ from gpubin.archives.interface import Repacking
 from gpubin.archives.membertree import MemberTree
 from gpubin.io.pieces import Piece, chunks, length
 from gpubin.io.span import Span
-from gpubin.io.threads import ordered_map
+from gpubin.parallel.threads import ordered_map
 
 Contents = dict[zipfile.ZipInfo, Sequence[Piece] | None]
 """The members in order, with None for those that are copied as stored."""

@@ -14,11 +14,11 @@ from gpubin.errors import UsageError
 from gpubin.inventory import paths
 from gpubin.inventory.locate import Options
 from gpubin.inventory.select import Patterns
-from gpubin.io.cores import job_count
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, path_list, writing
 from gpubin.io.units import format_size
 from gpubin.model import Problem
+from gpubin.parallel.cores import job_count
 
 if TYPE_CHECKING:
     from gpubin.fleet.worker import Task

@@ -19,13 +19,13 @@ from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels
 from gpubin.inventory.parts import Container, Part
 from gpubin.inventory.walk import Walk
 from gpubin.io.codecs import Stream
-from gpubin.io.cores import job_count
 from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
 from gpubin.io.source import KeptSources
-from gpubin.io.threads import ordered_map
 from gpubin.io.units import apportion, listed
-from gpubin.io.workers import Workers
 from gpubin.model import Contents, Detail, Problem
+from gpubin.parallel.cores import job_count
+from gpubin.parallel.threads import ordered_map
+from gpubin.parallel.workers import Workers
 from gpubin.vendors.entry import Entry
 
 if TYPE_CHECKING:

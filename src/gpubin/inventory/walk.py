@@ -17,9 +17,9 @@ from gpubin.inventory.roots import roots
 from gpubin.io.atomic import LEFTOVER
 from gpubin.io.limits import Budget
 from gpubin.io.source import KeptSources
-from gpubin.io.threads import heavy_first_map
-from gpubin.io.workers import Workers
 from gpubin.model import Location, Problem
+from gpubin.parallel.threads import heavy_first_map
+from gpubin.parallel.workers import Workers
 
 _HEAVY = 1 << 20
 _COST_OF_A_FILE, _HEAVIEST_FILE = 96 << 10, 48 << 20

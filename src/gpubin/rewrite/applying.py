@@ -23,7 +23,6 @@ from gpubin.io.output import StrPath, is_within, refuse_replacing, writing
 from gpubin.io.pieces import Piece, length
 from gpubin.io.source import KeptSources
 from gpubin.io.span import escaped
-from gpubin.io.threads import ordered_map
 from gpubin.io.units import counted, listed
 from gpubin.model import Gpu
 from gpubin.packages import names
@@ -31,6 +30,7 @@ from gpubin.packages.marker import Run
 from gpubin.packages.package import Contents, FileChange
 from gpubin.packages.tree import Folder, tree_path
 from gpubin.packages.update import refuse_damage
+from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite import delivering, downloads, naming, readback, rebuild, repacking, staging, turns
 from gpubin.rewrite.changes import changes_on_disk, folder_changes, read_back
 from gpubin.rewrite.delivering import Change

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gpubin.analysis.size.download import deflated_size
 from gpubin.inventory.parts import Part
-from gpubin.io.threads import ordered_map
+from gpubin.parallel.threads import ordered_map
 
 _SAMPLES = 1024
 

@@ -18,8 +18,8 @@ from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, entry_of
 from gpubin.inventory.parts import Part
 from gpubin.io.output import writing
-from gpubin.io.threads import ordered_map
 from gpubin.model import Gpu, Problem
+from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.plan import Plan
 
 # A wheel's data folder has the version in its name, which a local label changes.

@@ -13,7 +13,7 @@ from gpubin.io.codecs import Decoder
 from gpubin.io.limits import Limits
 from gpubin.io.pieces import Piece, length
 from gpubin.io.span import Span
-from gpubin.io.threads import ordered_map
+from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.spool import Spool
 from gpubin.vendors.history import History
 from gpubin.vendors.revision import Revision

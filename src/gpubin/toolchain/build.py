@@ -14,8 +14,8 @@ from msgspec import Struct
 from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cause
 from gpubin.inventory.select import Patterns
 from gpubin.io.atomic import PendingFiles
-from gpubin.io.cores import job_count
 from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, writing
+from gpubin.parallel.cores import job_count
 from gpubin.toolchain import compilers, images, plan, transcript
 from gpubin.toolchain.compilers import Recipe
 from gpubin.toolchain.headers import UncacheableError

@@ -14,8 +14,8 @@ from gpubin.inventory.objects import CodeObject, entry_of
 from gpubin.inventory.parts import Part
 from gpubin.io.codecs import Stream
 from gpubin.io.span import Span
-from gpubin.io.threads import ordered_map
 from gpubin.io.units import apportion
+from gpubin.parallel.threads import ordered_map
 
 HOST, HEADERS, PADDING, UNREAD = "(host)", "(headers)", "(padding)", "(padding or unread)"
 HOST_DEBUG, HOST_SYMBOLS = "(host debug data)", "(host symbol tables)"

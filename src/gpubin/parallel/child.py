@@ -13,7 +13,7 @@ from typing import IO
 
 from gpubin import version
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from gpubin.io.child import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from gpubin.parallel.child import serve; serve()"
 # A worker of another version, or from another folder, could give other answers.
 _GREETING = os.fsencode(f"{version.__version__} {os.path.abspath(__file__)}")
 _LENGTH_BYTES = 8

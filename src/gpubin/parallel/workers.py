@@ -12,11 +12,11 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from gpubin.errors import ReadError, WorkerError
-from gpubin.io.cores import job_count
-from gpubin.io.threads import batches, map_batches
+from gpubin.parallel.cores import job_count
+from gpubin.parallel.threads import batches, map_batches
 
 if TYPE_CHECKING:
-    from gpubin.io.child import Child
+    from gpubin.parallel.child import Child
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -125,7 +125,7 @@ class Workers:
     def _start(self) -> "Child | None":
         if len(self._children) >= self._wanted():
             return None
-        from gpubin.io.child import Child
+        from gpubin.parallel.child import Child
 
         try:
             self._children.append(Child())

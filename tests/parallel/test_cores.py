@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gpubin.io import cores
+from gpubin.parallel import cores
 from tests.support.cli import save
 
 V1 = "4:memory:/a\n3:cpu,cpuacct:/docker/abc\n0::/\n"

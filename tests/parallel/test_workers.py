@@ -14,8 +14,8 @@ from functools import partial
 import pytest
 
 from gpubin.errors import WorkerError
-from gpubin.io import threads, workers
-from gpubin.io.workers import Workers
+from gpubin.parallel import threads, workers
+from gpubin.parallel.workers import Workers
 from tests.support.cli import save
 from tests.support.processes import is_running, wait_until
 
