@@ -1,4 +1,4 @@
-"""`gpubin-prune.json`: the receipt for what was done to a package's files. docs/prune-packages.md describes it."""
+"""`gpubin-prune.json`: the receipt for what was done to a package's files. docs/formats.md describes it."""
 
 from collections.abc import Mapping
 from typing import Literal

@@ -1,7 +1,7 @@
 """What a container that gpubin has changed says about its original.
 
 The record lies inside the container, in bytes that its format leaves unused. So it goes wherever the container goes:
-through a copy, a package, `strip`, `patchelf` and a static link. docs/prune.md describes it.
+through a copy, a package, `strip`, `patchelf` and a static link. docs/formats.md describes it.
 """
 
 import re

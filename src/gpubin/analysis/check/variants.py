@@ -1,7 +1,7 @@
 """Telling run-time variants from forgotten targets, by the sets of targets that a library's containers have.
 
 Libraries ship whole containers for one GPU, and choose among them in host code. Nothing in the file says so, and this
-is an inference. docs/check.md gives the rule in words, with its measured errors.
+is an inference. docs/load-rules.md gives the rule in words, with its measured errors.
 """
 
 from collections import Counter
