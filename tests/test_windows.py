@@ -11,10 +11,14 @@ from tests.support.pruning import FAT, record_hash
 SCRIPT = r"""
 import contextlib, io, json, sys
 from gpubin.cli.main import main
-from gpubin.parallel.child import Child
+from gpubin.parallel.pool import Pool
 
-replies, ask = [], Child.ask
-Child.ask = lambda *args: replies.append(reply := ask(*args)) or reply
+def calling(*args, call=Pool.call):
+    replies.append(answered := [])
+    answered.append(call(*args))
+    return answered[0]
+
+replies, Pool.call = [], calling
 results = {"platform": sys.platform}
 for name, command in json.load(open("commands.json")).items():
     replies.clear()

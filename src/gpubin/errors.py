@@ -42,7 +42,7 @@ class ClusterError(GpubinError):
 
 
 class WorkerError(GpubinError):
-    """A worker process ended before it had answered."""
+    """A worker process ended before it had answered. Its arguments are the exit status and the last words."""
 
     def __str__(self) -> str:
         status = self.args[0]

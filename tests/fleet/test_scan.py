@@ -13,9 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpubin.fleet import shards
-from tests.support import ROOT
+from tests.support import ROOT, tools
 from tests.support.builders import cuda, hosts, packages
 from tests.support.cli import SAMPLES, pick, report, rows, run, save
+from tests.support.processes import is_running, wait_until
 from tests.support.scanning import mirror, table, tables
 
 STORED = ROOT / "tests/stored/scan-1"
@@ -120,8 +121,9 @@ def test_a_false_size_past_63_bits_is_unknown(tmp_path):
     assert pick(table(tmp_path / "out", "objects"), "decoded_bytes") == [None]
 
 
+IN_WORKER = "'gpubin.parallel.child' in str(sys.orig_argv)"
 HOOK = """
-import os, sys
+import os, sys, time
 def hook(event, arguments):
     if event == {event!r} and {condition}:
         {action}
@@ -133,13 +135,13 @@ def hooked(tmp_path, *args, **hook):
     """Run the command with a hook in the driver and in every worker."""
     save(tmp_path / "hook", HOOK.format(**hook).encode(), "sitecustomize.py")
     command = [sys.executable, "-m", "gpubin", "scan", *map(str, args)]
-    env = os.environ | {"PYTHONPATH": str(tmp_path / "hook")}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "hook"), str(ROOT / "src")])}
     return subprocess.run(command, env=env, capture_output=True, text=True, start_new_session=True, timeout=120)
 
 
 def test_an_input_that_kills_its_worker_costs_only_itself(tmp_path):
     source, out = mirror(tmp_path / "in", 3), tmp_path / "out"
-    in_worker = "'gpu1' in str(arguments[0]) and '--multiprocessing-fork' in sys.orig_argv"
+    in_worker = f"'gpu1' in str(arguments[0]) and {IN_WORKER}"
     done = hooked(tmp_path, source, "-o", out, "-j2", event="open", condition=in_worker, action="os._exit(9)")
     assert (done.returncode, "Traceback" in done.stderr) == (3, False)
     assert pick(table(out, "problems"), "file", "kind") == [(str(source / "gpu1.whl"), "crashed")]
@@ -150,7 +152,7 @@ def test_an_input_that_kills_its_worker_costs_only_itself(tmp_path):
 @pytest.mark.parametrize(("deaths", "status"), [(1, 0), (99, 2)])
 def test_a_worker_killed_as_it_starts_is_replaced(tmp_path, deaths, status):
     (graves := tmp_path / "graves").mkdir()
-    condition = f"'--multiprocessing-fork' in sys.orig_argv and len(os.listdir({str(graves)!r})) < {deaths}"
+    condition = f"{IN_WORKER} and len(os.listdir({str(graves)!r})) < {deaths}"
     action = f"os.mkdir(os.path.join({str(graves)!r}, str(os.getpid()))); os.kill(os.getpid(), 9)"
     source, out = mirror(tmp_path / "in", 1), tmp_path / "out"
     done = hooked(tmp_path, source, "-o", out, "-j1", event="import", condition=condition, action=action)
@@ -164,10 +166,8 @@ def test_a_kill_between_an_inputs_shards_is_repaired_by_a_rerun(tmp_path, renami
     scan(source, "-o", out, "-j1")
     save(source, cuda.library(75), "gpu0.whl")
     condition = f"'/{renaming_into}/' in str(arguments[1])"
-    assert (
-        hooked(tmp_path, source, "-o", out, event="os.rename", condition=condition, action="os.killpg(0, 9)").returncode
-        == -9
-    )
+    action = "os.kill(os.getppid(), 9); os.kill(os.getpid(), 9)"
+    assert hooked(tmp_path, source, "-o", out, event="os.rename", condition=condition, action=action).returncode == -9
     assert scan(source, "-o", out)["scanned"] == 1
     scan(source, "-o", tmp_path / "fresh", "-j1")
     assert tables(out) == tables(tmp_path / "fresh")
@@ -176,15 +176,21 @@ def test_a_kill_between_an_inputs_shards_is_repaired_by_a_rerun(tmp_path, renami
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_workers_do_not_outlive_the_driver(tmp_path, sent, status):
-    started = time.monotonic()
-    in_worker = "'gpu0' in str(arguments[0]) and '--multiprocessing-fork' in sys.orig_argv"
-    action = f"os.kill(os.getppid(), {int(sent)}); __import__('time').sleep(100)"
-    # The pipes close, and so the call returns, only when every worker has gone.
+    started, pid = time.monotonic(), tmp_path / "pid"
+    in_worker = f"'gpu0' in str(arguments[0]) and {IN_WORKER}"
+    action = f"os.symlink(str(os.getpid()), {str(pid)!r}); os.kill(os.getppid(), {int(sent)}); time.sleep(100)"
     done = hooked(
         tmp_path, mirror(tmp_path / "in", 1), "-o", tmp_path / "out", event="open", condition=in_worker, action=action
     )
     assert (done.returncode, "Traceback" in done.stderr) == (status, False)
+    wait_until(lambda: not is_running(os.readlink(pid)))
     assert time.monotonic() - started < 100
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    text = "import sys, gpubin\nprint('the script ran')\nprint(gpubin.scan(*sys.argv[1:], jobs=2).scanned)"
+    script, source = save(tmp_path, text.encode(), "script.py"), mirror(tmp_path / "in", 2)
+    assert tools.output(sys.executable, script, source, tmp_path / "out") == "the script ran\n3\n"
 
 
 def test_a_folder_that_is_not_ours_to_write_is_refused(tmp_path):

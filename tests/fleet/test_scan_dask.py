@@ -10,7 +10,7 @@ from distributed import Client, LocalCluster
 
 from gpubin import version
 from gpubin.errors import ClusterError
-from gpubin.fleet import pools
+from gpubin.fleet import executors
 from tests.support.cli import pick, rows, run
 from tests.support.scanning import mirror, table, tables
 
@@ -43,7 +43,10 @@ def test_an_adaptive_cluster_starts_from_no_workers(tmp_path):
 
 
 def test_a_worker_that_joins_later_is_checked(tmp_path, monkeypatch):
-    with private_cluster(1) as client, contextlib.closing(pools.Dask(client.scheduler.address, str(tmp_path))) as pool:
+    with (
+        private_cluster(1) as client,
+        contextlib.closing(executors.Dask(client.scheduler.address, str(tmp_path))) as pool,
+    ):
         monkeypatch.setattr(version, "__version__", "99.0")
         assert not pool.lost_worker(ImportError())
         client.cluster.scale(2)
@@ -108,7 +111,7 @@ def test_a_worker_with_another_version_is_an_error(client, tmp_path, monkeypatch
 
 
 def test_an_unreachable_scheduler_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(pools, "_CONNECT_SECONDS", 1)
+    monkeypatch.setattr(executors, "_CONNECT_SECONDS", 1)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{ours.getsockname()[1]}"

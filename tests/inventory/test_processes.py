@@ -9,7 +9,7 @@ import pytest
 
 import gpubin
 from gpubin.io import source
-from gpubin.parallel import child, workers
+from gpubin.parallel import workers
 from tests.support import tools
 from tests.support.builders import amd, cuda, heavy, hosts
 from tests.support.builders.raw import noise
@@ -20,16 +20,19 @@ from tests.support.processes import children_of, is_running, wait_until
 @pytest.fixture
 def replies(monkeypatch):
     """Sends even the least work to processes, and lists whether each request was answered."""
-    answered, ask = [], child.Child.ask
+    answered, call = [], workers.Workers.call
 
-    def asking(self, request):
-        reply = ask(self, request)
-        answered.append(bool(reply))
-        return reply
+    def calling(self, work):
+        is_answered = False
+        try:
+            result, is_answered = call(self, work), True
+            return result
+        finally:
+            answered.append(is_answered)
 
     monkeypatch.setattr(workers, "_BYTES_FOR_A_PROCESS", 1)
     monkeypatch.setattr(workers, "_BATCH_BYTES", 100_000)
-    monkeypatch.setattr(child.Child, "ask", asking)
+    monkeypatch.setattr(workers.Workers, "call", calling)
     return answered
 
 

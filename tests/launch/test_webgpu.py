@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from gpubin.errors import GpubinError, RefusedError, UsageError
-from gpubin.launch import InOut, Launch, LaunchError, Out, compare, run, shader_client
+from gpubin.launch import InOut, Launch, LaunchError, Out, compare, run
+from gpubin.parallel.child import Child
 from tests.support import ROOT, devices
 
 SAXPY = ROOT / "examples" / "saxpy.wgsl"
@@ -139,11 +140,9 @@ def test_a_compile_error_gives_the_place():
 def test_survives_a_dead_child(monkeypatch):
     launch = reader(storage("array<f32>"))
     read(launch, F)
-    exchange = shader_client._Child.exchange
+    ask = Child.ask
     with monkeypatch.context() as patch:
-        patch.setattr(
-            shader_client._Child, "exchange", lambda child, request: child.process.kill() or exchange(child, request)
-        )
+        patch.setattr(Child, "ask", lambda child, request: child._process.kill() or ask(child, request))
         with pytest.raises(LaunchError, match="crashed on this shader"):
             read(launch, F)
     assert read(launch, F) == ((), 1)

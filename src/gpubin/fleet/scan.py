@@ -61,7 +61,7 @@ def scan(
     `scheduler` is the address of a Dask cluster.
     """
     # These need the `fleet` extra, and say so if it is missing.
-    from gpubin.fleet import dispatch, pools, shards, tasks, worker
+    from gpubin.fleet import dispatch, executors, shards, tasks, worker
 
     given = path_list(inputs)
     options, progress = (
@@ -91,7 +91,7 @@ def scan(
             return result
 
         label = os.path.join(job.folder, shards.LABEL_NAME)
-        pool = pools.Local(min(workers, len(pending))) if scheduler is None else pools.Dask(scheduler, label)
+        pool = executors.Local(min(workers, len(pending))) if scheduler is None else executors.Dask(scheduler, label)
         stack.callback(pool.close)
         # Largest first, so that the scan does not end with one worker on a huge wheel and the rest idle.
         pending.sort(key=lambda task: -task.size)

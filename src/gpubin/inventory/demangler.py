@@ -1,60 +1,18 @@
 """Demangling in a process that can be lost. A name of 400 characters can expand to terabytes, and the demangler has no
 limit and cannot be interrupted. One helper serves the whole program, from the first name that needs it."""
 
-import atexit
 import contextlib
 import os
-import subprocess
+import signal
 import sys
 import threading
-from typing import NamedTuple
+from functools import cache, partial
+from typing import TYPE_CHECKING, NamedTuple
 
-_HELPER = """
-import os, signal, sys
-sys.path.append(sys.argv[1])
 import pycxxfilt
 
-def limit(name, size):
-    try:
-        import resource
-        resource.setrlimit(getattr(resource, name), (size, resource.getrlimit(getattr(resource, name))[1]))
-    except (ImportError, OSError, ValueError):
-        pass
-
-def timer(seconds):
-    if hasattr(signal, "setitimer"):
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-
-def serve():
-    for line in sys.stdin.buffer:
-        longest, room, seconds, name = line[:-1].decode().split(" ", 3)
-        if os.path.exists("/proc/self/statm"):
-            with open("/proc/self/statm", "rb") as pages:
-                data = int(pages.read().split()[5]) * os.sysconf("SC_PAGESIZE")
-            limit("RLIMIT_DATA", data + int(room))
-        timer(float(seconds))
-        try:
-            readable = pycxxfilt.demangle(name) or ""
-        except ValueError:
-            readable = ""
-        timer(0)
-        limit("RLIMIT_DATA", 256 << 20)
-        os.write(1, b"%d %s\\n" % (len(readable), readable[: int(longest)].encode()))
-        del readable
-
-limit("RLIMIT_CORE", 0)
-limit("RLIMIT_DATA", 256 << 20)
-pycxxfilt.demangle("_Z1fv")
-# A name that is over a limit ends the process. A fork replaces it far more quickly than a new interpreter would.
-while hasattr(os, "fork") and (child := os.fork()):
-    if not os.waitpid(child, 0)[1]:
-        os._exit(0)
-    os.write(1, b"\\n")
-try:
-    serve()
-except MemoryError:
-    os._exit(1)
-"""
+if TYPE_CHECKING:
+    from gpubin.parallel.pool import Pool
 
 
 class _Effort(NamedTuple):
@@ -71,8 +29,7 @@ _FULL_ALLOWANCE = 2 * _LARGE.room
 _EARNED_BY_A_CHARACTER = 256
 _allowance = _FULL_ALLOWANCE
 _lock = threading.Lock()
-# By the id of the process that started it, since a fork must not share its parent's pipes.
-_helpers: "dict[int, subprocess.Popen[bytes]]" = {}
+_RESTING_BYTES = 256 << 20
 
 
 def demangle(name: str, longest: int) -> str:
@@ -91,41 +48,58 @@ def demangle(name: str, longest: int) -> str:
 
 def _ask(name: str, longest: int, effort: _Effort) -> tuple[int, str] | None:
     """The length of the whole spelling, and its start. None if the effort was not enough."""
-    answer = b""
+    from gpubin.errors import WorkerError
+
     try:
-        helper = _helper()
-        assert helper.stdin and helper.stdout
-        helper.stdin.write(f"{longest} {effort.room} {effort.seconds} {name}\n".encode())
-        helper.stdin.flush()
-        answer = helper.stdout.readline()
-    except OSError:
-        pass
-    finally:
-        # Also after Ctrl-C, when the next name would otherwise get this one's answer.
-        if not answer.endswith(b"\n"):
-            _stop()
-    length, _, start = answer[:-1].partition(b" ")
-    return (int(length), start.decode()) if length and answer.endswith(b"\n") else None
+        return _helper(os.getpid()).call(partial(_demangle_within, name, longest, *effort))
+    except (OSError, WorkerError):
+        return None
 
 
-def _helper() -> "subprocess.Popen[bytes]":
-    import pycxxfilt
+@cache
+def _helper(_pid: int) -> "Pool":
+    # The helper imports this module too, and starts sooner without the pool.
+    from gpubin.parallel.pool import Pool
 
-    if os.getpid() not in _helpers:
-        folder = os.path.dirname(os.path.dirname(pycxxfilt.__file__))
-        _helpers[os.getpid()] = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _HELPER, folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            # Out of reach of the terminal's Ctrl-C. It ends when its input does.
-            start_new_session=True,
-        )
-    return _helpers[os.getpid()]
+    return Pool(1, _become_replaceable, lean=True)
 
 
-@atexit.register
-def _stop() -> None:
-    if helper := _helpers.pop(os.getpid(), None):
-        with contextlib.suppress(OSError), helper:
-            helper.kill()
+def _become_replaceable() -> None:
+    """A name that is over a limit ends the process. A fork replaces it far more quickly than a new interpreter would.
+
+    Each fork returns from here, and that None is the reply to the name that ended the one before.
+    """
+    _limit("RLIMIT_CORE", 0)
+    _limit("RLIMIT_DATA", _RESTING_BYTES)
+    pycxxfilt.demangle("_Z1fv")
+    while hasattr(os, "fork") and (fork := os.fork()):
+        if not os.waitpid(fork, 0)[1]:
+            os._exit(0)
+
+
+def _demangle_within(name: str, longest: int, room: int, seconds: float) -> tuple[int, str]:
+    with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as pages:
+        _limit("RLIMIT_DATA", int(pages.read().split()[5]) * os.sysconf("SC_PAGESIZE") + room)
+    _set_timer(seconds)
+    try:
+        readable = pycxxfilt.demangle(name) or ""
+    except ValueError:
+        readable = ""
+    except MemoryError:
+        os._exit(1)
+    _set_timer(0)
+    _limit("RLIMIT_DATA", _RESTING_BYTES)
+    return len(readable), readable[:longest]
+
+
+def _limit(name: str, size: int) -> None:
+    if sys.platform != "win32":
+        import resource
+
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(getattr(resource, name), (size, resource.getrlimit(getattr(resource, name))[1]))
+
+
+def _set_timer(seconds: float) -> None:
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_PROF, seconds)

@@ -13,8 +13,8 @@ from gpubin.launch.binding import checked
 from gpubin.launch.interface import Launch, Origin, extent, listed, source_name
 from gpubin.launch.running import check_writable
 from gpubin.launch.shader import Shader
-from gpubin.launch.shader_client import DeviceInfo
 from gpubin.launch.sides import destination
+from gpubin.launch.webgpu import DeviceInfo
 from gpubin.model import Kernel
 
 _DEVICE, _DRIVER = "no device", "no driver"
@@ -31,7 +31,7 @@ def dry_run(kernel: Launch, args: Iterable[object]) -> Origin:
 def _shader(launch: Launch, code: bytes, given: Sequence[object]) -> Origin:
     source, unlimited = source_name(launch), DeviceInfo(_DEVICE, _DRIVER, defaultdict(lambda: sys.maxsize))
     try:
-        shader = Shader(launch, code, given, guarded=False, compile_=lambda _: unlimited)
+        shader = Shader(launch, code, given, guarded=False, compile_=lambda *_: unlimited)
     except (UsageError, InputError):
         raise
     # The readers trust the syntax, since a compiler has usually seen it first.

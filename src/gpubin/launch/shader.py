@@ -8,20 +8,20 @@ from gpubin.launch import slots, spirv, wgsl
 from gpubin.launch.arguments import Array, Memory, normalise
 from gpubin.launch.binding import check_count
 from gpubin.launch.interface import GUARD, Launch, Origin, extent, listed, source_name
-from gpubin.launch.shader_client import Compile, DeviceInfo, Dispatch, ask
+from gpubin.launch.webgpu import DeviceInfo, Dispatch, compile_shader, dispatch
+
+_Compile = Callable[[str, str | bytes], DeviceInfo]
 
 
-def _module(
-    code: bytes, source: str, compile_: Callable[[Compile], DeviceInfo]
-) -> tuple[wgsl.WgslModule | spirv.SpirvModule, DeviceInfo]:
+def _module(code: bytes, source: str, compile_: _Compile) -> tuple[wgsl.WgslModule | spirv.SpirvModule, DeviceInfo]:
     if code.startswith(spirv.MAGIC):
-        return spirv.SpirvModule(code, source), compile_(Compile(source, code))
+        return spirv.SpirvModule(code, source), compile_(source, code)
     try:
         text = code.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{source}: offset {error.start:#x}: WGSL must be UTF-8") from None
     # The compiler goes first: its errors are the better ones, and our reader may then trust the syntax.
-    info = compile_(Compile(source, text))
+    info = compile_(source, text)
     return wgsl.WgslModule(text), info
 
 
@@ -46,7 +46,7 @@ class Shader:
         given: Sequence[object],
         *,
         guarded: bool,
-        compile_: Callable[[Compile], DeviceInfo] = ask,
+        compile_: _Compile = compile_shader,
     ) -> None:
         self._source = source = source_name(launch)
         self._grid = extent(launch.grid, "grid")
@@ -109,7 +109,7 @@ class Shader:
             given = buffers[index][GUARD : GUARD + size].tobytes() if isinstance(argument, Memory) else argument.data
             contents.append(given.ljust(size, b"\0"))
         places = [(slot.group, slot.binding, slot.kind) for slot in self._slots]
-        results = ask(Dispatch(self._source, self._code, self._entry, self._grid, places, contents))
+        results = dispatch(Dispatch(self._source, self._code, self._entry, self._grid, places, contents))
         for index, data in results.items():
             if index in buffers:
                 target = buffers[index][GUARD : GUARD + len(data)]

@@ -1,7 +1,8 @@
-"""One worker process, from both ends of its pipes.
+"""One child process, from both ends of its pipes. A request is a pickled call, and a reply is its result or its error.
 
 It is a new interpreter that imports gpubin and nothing of the caller's. `multiprocessing` would either fork, which is
-unsafe with threads or a CUDA context, or run the caller's main module again.
+unsafe with threads or a CUDA context, or run the caller's main module again. `loky` does neither, but it starts more
+slowly, imports from the working folder, and loses all its workers when one dies.
 """
 
 import contextlib
@@ -9,12 +10,13 @@ import gc
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from typing import IO
 
 from gpubin import version
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from gpubin.parallel.child import serve; serve()"
-# A worker of another version, or from another folder, could give other answers.
+# A child of another version, or from another folder, could give other answers.
 _GREETING = os.fsencode(f"{version.__version__} {os.path.abspath(__file__)}")
 _LENGTH_BYTES = 8
 # After each read from a pipe a thread waits for Python's lock, so a reply should need few.
@@ -36,48 +38,80 @@ def _receive(pipe: IO[bytes]) -> bytes:
 
 
 def serve() -> None:
-    """Answer each pickled call with its pickled result, or with nothing if it fails, until the input ends."""
+    """Answer requests until the parent goes."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     # Whatever a library prints must not pass for a reply.
     os.dup2(2, 1)
     gc.set_threshold(50_000, 20, 20)
-    replies.write(_GREETING)
-    replies.flush()
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError, OSError):
+        replies.write(_GREETING)
+        replies.flush()
         while True:
-            request = _receive(requests)
-            try:
-                reply = pickle.dumps(pickle.loads(request)(), pickle.HIGHEST_PROTOCOL)
-            except Exception:  # noqa: BLE001 - the caller repeats the work, and meets the error itself.
-                reply = b""
-            _send(replies, reply)
+            _send(replies, _reply(_receive(requests)))
+    os._exit(0)
+
+
+def _reply(request: bytes) -> bytes:
+    try:
+        return pickle.dumps((pickle.loads(request)(), None), pickle.HIGHEST_PROTOCOL)
+    except Exception as error:  # noqa: BLE001 - the parent raises it.
+        # Not every error survives pickling.
+        with contextlib.suppress(Exception):
+            pickle.loads(reply := pickle.dumps((None, error)))
+            return reply
+        return pickle.dumps((None, RuntimeError(repr(error))))
+
+
+def follow_parent(parent: int) -> None:
+    """Make this child end as soon as its parent does, even in the middle of a call."""
+    import threading
+
+    def wait() -> None:
+        if sys.platform == "win32":
+            import _winapi
+
+            _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
+        else:
+            import select
+
+            requests = select.poll()
+            requests.register(sys.stdin, select.POLLHUP)
+            requests.poll()
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 class Child:
-    def __init__(self) -> None:
-        """Raises `OSError` if no process can be started."""
+    def __init__(self, setup: Callable[[], object] | None, *, lean: bool) -> None:
+        """Raises `OSError` if no process can be started. The arguments are those of `Pool`."""
         import subprocess
 
         # In a frozen or embedded program the executable is that program, and must not be run again.
         if getattr(sys, "frozen", False) or not os.path.basename(sys.executable or "").lower().startswith("python"):
             raise OSError("there is no Python interpreter to start")
-        flags = ["-S", "-P", f"-Xutf8={sys.flags.utf8_mode}", *["-E"] * sys.flags.ignore_environment]
-        flags += ["-B"] * sys.dont_write_bytecode
+        flags = ["-P", f"-Xutf8={sys.flags.utf8_mode}", *["-E"] * sys.flags.ignore_environment]
+        flags += ["-S"] * lean + ["-s"] * sys.flags.no_user_site + ["-B"] * sys.dont_write_bytecode
         home = os.path.dirname(os.path.dirname(os.path.abspath(version.__file__)))
+        self._setup, self._is_ready, self._log = setup, False, None
+        if not lean:
+            import tempfile
+
+            self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, *flags, "-c", _START, *(each for each in sys.path if isinstance(each, str)), home],
+            [sys.executable, *flags, "-c", _START, *(path for path in sys.path if isinstance(path, str)), home],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            # Workers already fill the cores, and NumPy would start a thread for each in every one of them.
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            # Ctrl-C is the caller's to handle. On Windows the worker gets it only if it shares the console.
+            stderr=self._log or subprocess.DEVNULL,
+            # Workers already fill the cores, and NumPy would start a thread for each in every one of them. A backtrace
+            # from wgpu would push its message out of the last words.
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "RUST_BACKTRACE": "0"},
+            # Ctrl-C is the caller's to handle. On Windows the child gets it only if it shares the console.
             process_group=None if os.name == "nt" else 0,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
-        self._has_greeted = False
         if sys.platform == "linux":
             import fcntl
 
@@ -86,23 +120,32 @@ class Child:
 
     def is_ready(self) -> bool:
         """Waits until it has started, or failed to."""
-        # Byte by byte, since something else may have answered, with fewer bytes.
-        self._has_greeted = self._has_greeted or all(self._replies.read(1) == bytes([each]) for each in _GREETING)
-        return self._has_greeted
+        with contextlib.suppress(EOFError, ValueError):
+            # Byte by byte, since something else may have answered, with fewer bytes.
+            if not self._is_ready and all(self._replies.read(1) == bytes([byte]) for byte in _GREETING):
+                self._is_ready = not self._setup or pickle.loads(self.ask(pickle.dumps(self._setup)))[1] is None
+        return self._is_ready
 
     def ask(self, request: bytes) -> bytes:
         """Raises `EOFError` if the process has ended."""
         try:
+            if self._log:
+                self._log.truncate(self._log.seek(0))
             _send(self._requests, request)
             return _receive(self._replies)
         except (OSError, ValueError):
             raise EOFError from None
 
-    def stop(self) -> int:
-        """Returns its exit status, or the negated number of the signal that ended it."""
+    def stop(self) -> tuple[int, str]:
+        """Returns its exit status, or the negated number of the signal that ended it, and its last words."""
         self._process.kill()
-        status = self._process.wait()
+        status, words = self._process.wait(), b""
         for pipe in (self._requests, self._replies):
             with contextlib.suppress(OSError):
                 pipe.close()
-        return status
+        if self._log:
+            # Another thread may be stopping it too.
+            with contextlib.suppress(OSError, ValueError), self._log as log:
+                log.seek(0)
+                words = log.read()
+        return status, words[-2000:].decode(errors="replace").strip()

@@ -1,16 +1,18 @@
-"""The two places where work can run: local processes, or an existing Dask cluster. Both are plain executors."""
+"""The two places where a scan's work can run: local processes, or an existing Dask cluster."""
 
 import logging
-import multiprocessing
 import os
-import signal
-import threading
 import time
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
-from typing import Any, Protocol
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 from gpubin import version
-from gpubin.errors import ClusterError, MissingExtraError
+from gpubin.errors import ClusterError, MissingExtraError, WorkerError
+from gpubin.fleet.worker import Receipt
+from gpubin.parallel.child import follow_parent
+from gpubin.parallel.pool import Pool, StartError
 
 _CONNECT_SECONDS = 10
 _NO_WORKERS_SECONDS = 60
@@ -18,70 +20,37 @@ _NO_WORKERS_SECONDS = 60
 _START_ATTEMPTS = 3
 
 
-class Pool(Protocol):
-    executor: Executor
-
-    def width(self) -> int:
-        """How many tasks can run at once. Raises `ClusterError` if none ever will."""
-
-    def lost_worker(self, error: BaseException) -> bool:
-        """Whether the error says that a worker died, under this task or a neighbour.
-
-        Raises `ClusterError` if a worker is unfit for any task.
-        """
-
-    def recover(self) -> None:
-        """Make the executor usable again, once nothing is in flight."""
-
-    def close(self) -> None: ...
-
-
-def _start_worker() -> None:
-    # Ctrl-C reaches the whole process group, and is the driver's to handle.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def follow_parent() -> None:
-        # A pool's workers would otherwise wait for ever after the driver is killed.
-        if (parent := multiprocessing.parent_process()) is not None:
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
+def _start_worker(driver: int) -> None:
+    """Being in this module, it also makes a worker import pyarrow before any input could be blamed for a failure."""
+    follow_parent(driver)
 
 
 class Local:
     def __init__(self, workers: int) -> None:
-        self._workers = workers
-        self._others = set(multiprocessing.active_children())
-        self.executor = self._start()
+        self._workers, self._threads = workers, ThreadPoolExecutor(workers)
+        self._pool = Pool(workers, partial(_start_worker, os.getpid()))
 
-    def _start(self) -> Executor:
+    def submit(self, work: Callable[[], Receipt]) -> Future[Receipt]:
+        return self._threads.submit(self._call, work)
+
+    def _call(self, work: Callable[[], Receipt]) -> Receipt:
         for _ in range(_START_ATTEMPTS):
-            # Arrow has threads, so forking is not safe.
-            executor = ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn"), _start_worker)
-            if executor.submit(int).exception() is None:
-                return executor
-            executor.shutdown()
-        raise ClusterError(
-            "worker processes die as they start: either something kills them, "
-            "or a script calls scan outside `if __name__ == '__main__':`"
-        )
+            try:
+                return self._pool.call(work)
+            except StartError as error:
+                reason = error
+        raise ClusterError(f"cannot start a worker process: {reason}")
 
     def width(self) -> int:
         return self._workers
 
     def lost_worker(self, error: BaseException) -> bool:
-        return isinstance(error, BrokenExecutor)
-
-    def recover(self) -> None:
-        self.close()
-        self.executor = self._start()
+        return isinstance(error, WorkerError)
 
     def close(self) -> None:
-        # After an interruption, a worker may be minutes from the end of its input.
-        for worker in set(multiprocessing.active_children()) - self._others:
-            worker.kill()
-        self.executor.shutdown(cancel_futures=True)
+        # The workers go first: after an interruption, one may be minutes from the end of its input.
+        self._pool.close()
+        self._threads.shutdown(cancel_futures=True)
 
 
 class Dask:
@@ -109,7 +78,10 @@ class Dask:
             self.close()
             raise
         # Without pure=False, Dask would answer a retry with the failure that it remembers.
-        self.executor: Executor = self._client.get_executor(pure=False)
+        self._executor: Executor = self._client.get_executor(pure=False)
+
+    def submit(self, work: Callable[[], Receipt]) -> Future[Receipt]:
+        return self._executor.submit(work)
 
     def _check_workers(self) -> None:
         shared_file = self._shared_file
@@ -153,15 +125,14 @@ class Dask:
         return self._threads
 
     def width(self) -> int:
+        """How many tasks can run at once. Raises `ClusterError` if none ever will."""
         return max(self._threads if time.monotonic() - self._checked < 2 else self._count_threads(), 1)
 
     def lost_worker(self, error: BaseException) -> bool:
+        """Whether the error says that a worker died. Raises `ClusterError` if a worker is unfit for any task."""
         # A worker that has just joined, and lacks gpubin, fails every input. That must not be blamed on the inputs.
         self._count_threads()
         return isinstance(error, self._killed)
-
-    def recover(self) -> None:
-        """The cluster restarts its own workers."""
 
     def close(self) -> None:
         self._client.close()
