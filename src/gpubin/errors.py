@@ -1,5 +1,6 @@
 """Every error that gpubin raises on purpose."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from gpubin.model import Location, Problem, ProblemKind
@@ -81,6 +82,14 @@ class LimitError(ReadError):
 
 class UnreadableInputError(ReadError, RefusedError):
     """A rewrite is refused because nothing in its input can be read. The command exits as for any damage."""
+
+
+def refusal(why: str, details: Sequence[Problem | str] = ()) -> RefusedError:
+    """For a rewrite that stops before it has changed anything."""
+    error = RefusedError(f"nothing was written, because {why}")
+    for detail in details[:20]:
+        error.add_note(f"  {detail}".replace("\n", "\\n"))
+    return error
 
 
 def as_error(problem: Problem) -> ReadError:

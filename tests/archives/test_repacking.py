@@ -17,7 +17,7 @@ from gpubin.inventory.locate import Options
 from gpubin.io.pieces import joined
 from gpubin.io.source import KeptSources
 from gpubin.packages.marker import Run
-from gpubin.rewrite import repacking
+from gpubin.rewrite.repacking import Repacker
 from tests.support import tools
 from tests.support.builders import cuda, hosts, images
 from tests.support.builders.images import TAG, Hardlink, Layout, tar
@@ -64,8 +64,10 @@ def repacked(path, name, **options):
     with contextlib.closing(Inventory([str(path)], Options(), 1)) as old, contextlib.closing(KeptSources()) as kept:
         root, *parts = old.parts()
         gone = {part for part in parts if part.location.member == name}
-        recording = repacking.Recording(Run(command="prune", gpubin_version="0", gpus={}, **options), {}, str)
-        return joined(repacking.rebuild_archives(old, {}, recording, kept, gone)[root])
+        asked = Run(command="prune", gpubin_version="0", gpus={}, **options)
+        repacker = Repacker(inventory=old, run=asked, retag=str, kept_sources=kept, removed=gone)
+        repacker.repack()
+        return joined(repacker.contents[root])
 
 
 @pytest.fixture(scope="module")

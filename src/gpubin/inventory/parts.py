@@ -121,6 +121,11 @@ class Part(Struct, eq=False):
         return outer is None or (bool(outer.archive and outer.archive.repack) and outer.can_be_written)
 
     @property
+    def root(self) -> "Part":
+        """The file that it is, or lies in."""
+        return self if self.parent is None else self.parent.root
+
+    @property
     def library(self) -> "Part":
         """The part that users think of as one library: the static archive for an object in one, else itself."""
         return self.parent.library if self.parent is not None and self.parent.is_library_archive else self

@@ -23,7 +23,7 @@ from gpubin.model import Kind, Location
 _LONGEST_STEM = 150
 
 
-class Extracted(Struct, frozen=True):
+class Extracted(Struct, frozen=True, kw_only=True):
     id: int
     file: str
     member: str | None
@@ -71,7 +71,13 @@ def extract(
 
         written = [
             Extracted(
-                found.id, found.file, found.member, found.kind, found.target, paths.shown(destination[found]), size
+                id=found.id,
+                file=found.file,
+                member=found.member,
+                kind=found.kind,
+                target=found.target,
+                path=paths.shown(destination[found]),
+                bytes=size,
             )
             for found, size in inventory.run((found, partial(_write, destination[found])) for found in wanted)
             if size is not None
@@ -110,7 +116,7 @@ def _file_names(inventory: Inventory) -> dict[CodeObject, str]:
 
 
 def _stem(location: Location, folders: list[str]) -> str:
-    folder = next((each for each in folders if location.file.startswith(os.path.join(each, ""))), None)
+    folder = next((folder for folder in folders if location.file.startswith(os.path.join(folder, ""))), None)
     file = os.path.basename(location.file) if folder is None else os.path.relpath(location.file, folder)
     stem = "--".join(map(safe_name, [file, *(location.member.split("!") if location.member else ())]))
     if len(stem) > _LONGEST_STEM:

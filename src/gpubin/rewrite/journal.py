@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, structs
 
-from gpubin.errors import OutputError
+from gpubin.errors import OutputError, refusal
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
 from gpubin.io.output import is_within, writing
@@ -23,19 +23,18 @@ from gpubin.packages.package import Contents, FileChange
 from gpubin.packages.tree import Folder, read_file, tree_path
 from gpubin.packages.update import Updated, update
 from gpubin.rewrite import files
-from gpubin.rewrite.readback import refusal
 
 _VERSION = 2
 # All that a journal of version 1 names outside its folder: the records of packages, and markers.
 _RECORD = re.compile(r".*(\.dist-info/RECORD|/gpubin-prune\.json|/conda-meta/(gpubin/)?[^/]+\.json)")
 
 
-class _File(Struct, frozen=True):
+class _File(Struct, frozen=True, kw_only=True):
     bytes: int
     sha256: str
 
 
-class _Step(Struct):
+class _Step(Struct, kw_only=True):
     path: str
     """Relative to the journal, so that a folder can be moved between two runs."""
     was: tuple[int, int] | None
@@ -44,7 +43,7 @@ class _Step(Struct):
     removed: Mapping[str, str]
 
 
-class _Journal(Struct):
+class _Journal(Struct, kw_only=True):
     format: Literal["gpubin-journal"]
     version: Literal[2]
     run: Run
@@ -53,7 +52,7 @@ class _Journal(Struct):
     """Those that wait too. They are worked out anew, since other runs may have changed them."""
 
 
-class _StepOfVersion1(Struct):
+class _StepOfVersion1(Struct, kw_only=True):
     path: str
     was: tuple[int, int] | None
     remove: bool
@@ -100,7 +99,7 @@ def _sync_folders(paths: Iterable[str]) -> None:
 
 
 def _described(contents: Contents | None) -> _File | None:
-    return _File(contents.size, contents.hash()) if contents else None
+    return _File(bytes=contents.size, sha256=contents.hash()) if contents else None
 
 
 class Replacement:
@@ -111,44 +110,42 @@ class Replacement:
         self._states: dict[str, tuple[int, int] | None] = {}
         self._going: set[str] = set()
 
-    def _add(self, path: str) -> str:
+    def add(self, path: str) -> str:
+        """Returns where to write the new file."""
         self._states[path] = _state(path)
         discard(waiting_name(path))
+        os.makedirs(os.path.dirname(path), exist_ok=True)
         return waiting_name(path)
 
-    def write(self, path: str, data: Iterable[bytes], model: str | None = None) -> Contents:
-        with writing(path):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            return files.write_like(self._add(path), data, model or (path if os.path.exists(path) else None))
-
-    def link(self, path: str, written: str) -> None:
-        with writing(path):
-            os.link(waiting_name(written), self._add(path))
-
     def remove(self, path: str) -> None:
-        self._add(path)
+        self.add(path)
         self._going.add(path)
 
     def update_records(self, changes: Mapping[str, FileChange], run: Run) -> Updated:
-        tree = Folder(lambda path, data: self.remove(path) if data is None else self.write(path, [data]))
-        return update(tree, {tree_path(path): change for path, change in changes.items()}, run, shown_as=str)
+        def put(path: str, data: bytes | None) -> None:
+            if data is None:
+                return self.remove(path)
+            with writing(path):
+                files.write_like(self.add(path), [data], path if os.path.exists(path) else None)
+
+        return update(Folder(put), {tree_path(path): change for path, change in changes.items()}, run, shown_as=str)
 
     def commit(self, changes: Mapping[str, FileChange], run: Run) -> None:
         """`changes` has all but the records."""
         if not changes:
             return
         home = os.path.dirname(self._journal)
-        steps = [
-            _Step(os.path.relpath(path, home), self._states[path], _described(old), _described(new), removed)
-            for path, (old, new, removed, _) in sorted(changes.items(), key=lambda item: item[1].new is None)
-        ]
+        steps = []
+        for path, change in sorted(changes.items(), key=lambda item: item[1].new is None):
+            name, old, new = os.path.relpath(path, home), _described(change.old), _described(change.new)
+            steps.append(_Step(path=name, was=self._states[path], old=old, new=new, removed=change.removed))
         for path in (path for path, state in self._states.items() if _state(path) != state):
             raise refusal(f"{path} changed while it was being read")
         with writing(home):
             _sync_folders(self._states)
             records = [os.path.relpath(path, home) for path in self._states if path not in changes]
-            document = msgspec.to_builtins(_Journal("gpubin-journal", 2, run, steps, records))
-            files.write_like(waiting_name(self._journal), [json.dumps(document).encode()], None)
+            journal = _Journal(format="gpubin-journal", version=2, run=run, steps=steps, records=records)
+            files.write_like(waiting_name(self._journal), [json.dumps(msgspec.to_builtins(journal)).encode()], None)
             os.replace(waiting_name(self._journal), self._journal)
             _sync_folders([self._journal])
         self.rename()

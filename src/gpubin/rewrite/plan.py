@@ -1,5 +1,7 @@
 """What a rewrite will change, worked out before anything is written, and what the result must read back as."""
 
+import threading
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -7,8 +9,32 @@ from msgspec import Struct
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.parts import Container, Part
 from gpubin.io.pieces import Piece
-from gpubin.model import Kind
-from gpubin.rewrite.spool import Spool
+from gpubin.io.source import KeptSources, Source
+from gpubin.io.span import Span
+from gpubin.model import Kind, Location
+
+_SMALL = 1024
+
+
+class Spool:
+    """Keeps the new bytes of a whole environment readable: the first in memory, and the rest in one nameless file."""
+
+    def __init__(self) -> None:
+        self._sources = KeptSources()
+        self._lock = threading.Lock()
+
+    def hold(self, pieces: Iterable[Piece], origin: Location) -> list[Piece]:
+        held = list(pieces)
+        for index, piece in enumerate(held):
+            if isinstance(piece, bytes) and len(piece) > _SMALL:
+                source = Source(piece)
+                with self._lock:
+                    self._sources.keep(source)
+                held[index] = Span(source, origin)
+        return held
+
+    def __del__(self) -> None:
+        self._sources.close()
 
 
 class NewImage(NamedTuple):
@@ -17,7 +43,7 @@ class NewImage(NamedTuple):
     sha256: str
 
 
-class Plan(Struct):
+class Plan(Struct, kw_only=True):
     containers: dict[Container, list[Piece]] = {}
     """New contents, for those that change."""
     dropped: set[CodeObject] = set()

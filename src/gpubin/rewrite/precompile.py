@@ -5,25 +5,24 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from gpubin.analysis.check.check import literal_verdicts
-from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import parse_driver, resolve, vendor_of, with_software
 from gpubin.analysis.check.precompiling import Task
-from gpubin.errors import RefusedError, UsageError
-from gpubin.inventory.inventory import Inventory
+from gpubin.errors import UsageError, refusal
 from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import entry_of
+from gpubin.inventory.parts import unpacked_size
 from gpubin.inventory.select import Patterns
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
 from gpubin.packages.names import parse_label
-from gpubin.rewrite import applying, precompileplan
-from gpubin.rewrite.naming import Tags
+from gpubin.rewrite import precompileplan
+from gpubin.rewrite.plan import Plan, Spool
 from gpubin.rewrite.precompileplan import Left, Made, left_module
-from gpubin.rewrite.readback import refusal
-from gpubin.rewrite.spool import Spool
+from gpubin.rewrite.request import Original, Request, Tags, opened
+from gpubin.rewrite.run import Rewritten, rewrite
+from gpubin.rewrite.scope import Scope, root_of
 from gpubin.toolchain import precompiling
 from gpubin.toolchain.precompiling import Program
 from gpubin.vendors.history import Step
@@ -32,7 +31,7 @@ from gpubin.version import __version__
 _REASONS_SHOWN = 10
 
 
-class PrecompiledModule(Struct, frozen=True):
+class PrecompiledModule(Struct, frozen=True, kw_only=True):
     file: str
     member: str | None
     module: int
@@ -47,16 +46,16 @@ class PrecompiledModule(Struct, frozen=True):
     """None after a dry run."""
 
 
-class Precompiled(Struct, frozen=True):
-    path: str | None
+class Precompiled(Struct, frozen=True, kw_only=True):
+    path: str | None = None
     """None after a dry run."""
     rows: tuple[PrecompiledModule, ...]
     """One for each image that was added, or would be."""
     left: tuple[Left, ...]
-    old_bytes: int | None
-    new_bytes: int | None
+    old_bytes: int | None = None
+    new_bytes: int | None = None
     """None, like `old_bytes`, after a dry run."""
-    warnings: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
     verified: tuple[str, ...] = ()
     reinstall: str | None = None
     tags: tuple[str, ...] = ()
@@ -87,57 +86,58 @@ def precompile(
     run = Run(
         command="precompile",
         gpubin_version=__version__,
-        gpus={each.name: each.target for each in gpus},
+        gpus={named.name: named.target for named in gpus},
         driver=parse_driver(driver),
         local_version=parse_label(local_version),
     )
-    options, step = (
-        Options(search, deep_search, limits or Limits(), platform=platform),
-        Step(run.command, __version__, tuple(run.gpus)),
+    step = Step(run.command, __version__, tuple(run.gpus))
+    request = Request(
+        source=os.fspath(source),
+        output=output,
+        in_place=in_place,
+        force=force,
+        run=run,
+        gpus=gpus,
+        tags=Tags(tag, ["precompiled", *step.wanted]),
+        options=Options(search, deep_search, limits or Limits(), platform=platform, report_packed=False),
+        jobs=jobs,
+        progress=progress,
     )
-    job = applying.Job(
-        os.fspath(source), options, run, Tags(tag, ["precompiled", *step.wanted]), output, in_place, force
-    )
-    with applying.opened(job, jobs, progress) as (old, scope):
-        evidence = Evidence(old)
-        _refuse_if_unfit(old, gpus)
-        before = literal_verdicts(old, gpus, evidence)
-        tasks, left = precompileplan.survey(old, gpus, evidence)
-        _refuse_if_unfit(old, gpus)
-        chosen, found = {}, {each: precompiling.programs(each, ptxas) for each in {task.compiler for task in tasks}}
-        for task in tasks:
-            if isinstance(program := precompiling.choose(task.compiler, found[task.compiler], task.order), str):
-                left.append(left_module(task.source, tasks[task], program))
-            else:
-                chosen[task] = program
-        if left and not chosen:
-            raise _nothing_to_add(left)
-        if output is None and not in_place:
-            rows = tuple(_row(task, program, None) for task, program in chosen.items())
-            return Precompiled(None, rows, tuple(left), None, None, ())
+    rows: list[PrecompiledModule] = []
+    left: list[Left] = []
+    if output is None and not in_place:
+        # Nothing is compiled, so there is nothing to build.
+        with opened(request, Scope(request.source, root_of(request.source))) as original:
+            rows += (_row(task, program, None) for task, program in _choose(original, ptxas, left)[1].items())
+            return Precompiled(rows=tuple(rows), left=tuple(left))
 
+    def plan(original: Original) -> Plan:
+        tasks, chosen = _choose(original, ptxas, left)
         spool, runner = Spool(), precompiling.Runner(cache_dir)
-        results = precompileplan.compile_all(chosen, old, runner, spool)
+        results = precompileplan.compile_all(chosen, original.inventory, runner, spool)
         runner.trim()
-        left += [left_module(task.source, tasks[task], why) for task, why in results.items() if isinstance(why, str)]
-        made = {task: each for task, each in results.items() if isinstance(each, Made)}
-        if left and not made:
-            raise _nothing_to_add(left)
-        plan = precompileplan.plan_adding(made, old, spool, evidence, step)
-        plan.warnings += [f"the build cache was not updated: {runner.cache_trouble}"] if runner.cache_trouble else []
-        rows = tuple(_row(task, chosen[task], each.was_cached) for task, each in made.items())
-        with applying.applied(old, scope, plan, job, evidence, gpus, before) as done:
-            return Precompiled(
-                done.path,
-                rows,
-                tuple(left),
-                done.old_bytes,
-                done.new_bytes,
-                tuple(done.warnings),
-                done.verified,
-                done.reinstall,
-                job.tags.names,
-            )
+        left.extend(left_module(task.source, tasks[task], why) for task, why in results.items() if isinstance(why, str))
+        made = {task: result for task, result in results.items() if isinstance(result, Made)}
+        _refuse_if_only_left(left, len(made))
+        rows.extend(_row(task, chosen[task], result.was_cached) for task, result in made.items())
+        adding = precompileplan.plan_adding(made, original.inventory, spool, original.evidence, step)
+        adding.warnings += [f"the build cache was not updated: {runner.cache_trouble}"] if runner.cache_trouble else []
+        return adding
+
+    def report(original: Original, done: Rewritten) -> Precompiled:
+        return Precompiled(
+            path=done.path,
+            rows=tuple(rows),
+            left=tuple(left),
+            old_bytes=unpacked_size(original.inventory.parts()),
+            new_bytes=done.verified.new_bytes,
+            warnings=done.warnings,
+            verified=done.verified.claims,
+            reinstall=done.reinstall,
+            tags=request.tags.names,
+        )
+
+    return rewrite(request, plan, report)
 
 
 def _gpus(named: Patterns, driver: int | str | None) -> list[Gpu]:
@@ -154,21 +154,33 @@ def _gpus(named: Patterns, driver: int | str | None) -> list[Gpu]:
     return list({gpu.target: gpu for gpu in reversed(gpus)}.values())[::-1]
 
 
-def _refuse_if_unfit(inventory: Inventory, gpus: Sequence[Gpu]) -> None:
-    present = {each.vendor for each in inventory.objects()}
-    applying.refuse_if_damaged(inventory)
+def _choose(original: Original, ptxas: StrPath | None, left: list[Left]) -> tuple[dict[Task, Gpu], dict[Task, Program]]:
+    """What there is to compile, and with which program. What cannot be compiled is added to `left`."""
+    inventory, gpus = original.inventory, original.request.gpus
+    present = {image.vendor for image in inventory.objects()}
     for gpu in (gpu for gpu in gpus if gpu.vendor not in present):
         raise refusal(f"{inventory.inputs[0]!s} has no {vendor_of(gpu).platform} code to compile for {gpu.name}")
+    tasks, unfit = precompileplan.survey(inventory, gpus, original.evidence)
+    original.refuse_if_damaged()
+    left += unfit
+    found = {compiler: precompiling.programs(compiler, ptxas) for compiler in {task.compiler for task in tasks}}
+    chosen = {}
+    for task, gpu in tasks.items():
+        if isinstance(program := precompiling.choose(task.compiler, found[task.compiler], task.order), str):
+            left.append(left_module(task.source, gpu, program))
+        else:
+            chosen[task] = program
+    _refuse_if_only_left(left, len(chosen))
+    return tasks, chosen
 
 
 def describe(left: Sequence[Left]) -> list[str]:
     """A line for each library, GPU and reason, up to a screenful."""
     groups: dict[tuple[str, str, str], list[str]] = {}
-    for each in left:
-        modules = groups.setdefault((each.member or each.file, each.gpu, each.reason), [])
-        modules += (
-            [] if each.module is None else [f"{each.module} ({each.source})" if each.source else str(each.module)]
-        )
+    for row in left:
+        modules = groups.setdefault((row.member or row.file, row.gpu, row.reason), [])
+        if row.module is not None:
+            modules.append(f"{row.module} ({row.source})" if row.source else str(row.module))
     lines = []
     for (library, gpu, reason), modules in groups.items():
         more = f" and {len(modules) - 3:,} more" if modules[3:] else ""
@@ -177,15 +189,21 @@ def describe(left: Sequence[Left]) -> list[str]:
     return lines[:_REASONS_SHOWN] + ([f"and {len(lines) - _REASONS_SHOWN:,} more"] if lines[_REASONS_SHOWN:] else [])
 
 
-def _nothing_to_add(left: Sequence[Left]) -> RefusedError:
-    error = refusal("no machine code can be added")
-    for line in describe(left):
-        error.add_note(f"  {line}".replace("\n", "\\n"))
-    return error
+def _refuse_if_only_left(left: Sequence[Left], added: int) -> None:
+    if left and not added:
+        raise refusal("no machine code can be added", describe(left))
 
 
 def _row(task: Task, program: Program, cached: bool | None) -> PrecompiledModule:
-    image = task.source
-    source = entry_of(image).identifier, image.target, image.decoded_bytes or 0
-    made = task.order.target, program.path, program.release.level
-    return PrecompiledModule(image.file, image.member, image.id, *source, *made, cached)
+    return PrecompiledModule(
+        file=task.source.file,
+        member=task.source.member,
+        module=task.source.id,
+        source=entry_of(task.source).identifier,
+        source_target=task.source.target,
+        source_bytes=task.source.decoded_bytes or 0,
+        target=task.order.target,
+        compiler=program.path,
+        min_driver=program.release.level,
+        cached=cached,
+    )

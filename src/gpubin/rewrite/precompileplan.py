@@ -21,8 +21,7 @@ from gpubin.inventory.parts import Container
 from gpubin.io.span import Span
 from gpubin.io.units import counted, format_size
 from gpubin.model import Gpu
-from gpubin.rewrite.plan import NewImage, Plan
-from gpubin.rewrite.spool import Spool
+from gpubin.rewrite.plan import NewImage, Plan, Spool
 from gpubin.toolchain.precompiling import Program, Runner
 from gpubin.vendors.history import Step
 from gpubin.vendors.interface import Image

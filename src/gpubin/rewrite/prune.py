@@ -1,34 +1,36 @@
 """Making a library, wheel or folder smaller by dropping the code for other GPUs."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from gpubin.analysis.check.check import literal_verdicts
-from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import parse_driver, resolve
-from gpubin.analysis.check.verdicts import Verdict
-from gpubin.errors import UsageError
+from gpubin.analysis.size.download import deflated_size
+from gpubin.errors import UsageError, refusal
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import CodeObject
-from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.parts import Container, Part, package_size, unpacked_size
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
 from gpubin.packages.marker import Run
 from gpubin.packages.names import parse_label
-from gpubin.rewrite import applying, lost, pruneplan
+from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite import keep as keeping
-from gpubin.rewrite.naming import Tags
+from gpubin.rewrite import lost, pruneplan
+from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan
-from gpubin.rewrite.readback import refusal
+from gpubin.rewrite.request import Original, Request, Tags
+from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.vendors.history import Step
 from gpubin.version import __version__
 
+_DOWNLOAD_SAMPLES = 1024
 
-class PrunedLibrary(Struct, frozen=True):
+
+class PrunedLibrary(Struct, frozen=True, kw_only=True):
     file: str
     member: str | None
     old_bytes: int
@@ -40,7 +42,7 @@ class PrunedLibrary(Struct, frozen=True):
     """Why some or all of the freed bytes are zeros on disk, so that only the download shrinks."""
 
 
-class Pruned(Struct, frozen=True):
+class Pruned(Struct, frozen=True, kw_only=True):
     path: str | None
     """None after a dry run."""
     rows: tuple[PrunedLibrary, ...]
@@ -55,10 +57,10 @@ class Pruned(Struct, frozen=True):
     unprunable_bytes: int
     """Other code that is left alone, such as loose objects."""
     warnings: tuple[str, ...]
-    verified: tuple[str, ...] = ()
-    reinstall: str | None = None
+    verified: tuple[str, ...]
+    reinstall: str | None
     """The command that restores the installed packages which changed."""
-    tags: tuple[str, ...] = ()
+    tags: tuple[str, ...]
     """The new names of an image."""
 
 
@@ -88,11 +90,13 @@ def prune(
     if (gpu is None) == (keep is None):
         raise UsageError("name either the GPUs to prune for or the targets to keep")
     gpus, patterns, branch = [] if gpu is None else resolve(gpu), split_list(keep), parse_driver(driver)
-    options = Options(search, deep_search, limits or Limits(), platform=platform, keep_host_files=strip)
+    options = Options(
+        search, deep_search, limits or Limits(), platform=platform, keep_host_files=strip, report_packed=False
+    )
     run = Run(
         command="prune",
         gpubin_version=__version__,
-        gpus={each.name: each.target for each in gpus},
+        gpus={named.name: named.target for named in gpus},
         keep=patterns,
         keep_ptx=keep_ptx,
         strip=strip,
@@ -101,58 +105,90 @@ def prune(
         local_version=parse_label(local_version),
     )
     step = Step(run.command, __version__, tuple(run.gpus or patterns))
-    job = applying.Job(os.fspath(source), options, run, Tags(tag, step.wanted), output, in_place, force)
-    with applying.opened(job, jobs, progress) as (old, scope):
-        is_empty = next(old.objects(), None) is None
-        applying.refuse_if_damaged(old)
-        evidence, wanted = Evidence(old), keeping.Wanted(gpus, target_matcher(keep), keep_ptx, branch)
-        before = literal_verdicts(old, gpus, evidence) if gpus else []
-        applying.refuse_if_damaged(old)
-        if is_empty and allow_empty:
-            plan = Plan()
-        else:
-            _refuse_if_useless(old, wanted, patterns, evidence, before)
-            plan = pruneplan.plan_pruning(
-                old, wanted, evidence, step, scope.is_linked_to, strip=strip, compress=compress
-            )
-        with applying.applied(old, scope, plan, job, evidence, gpus, before) as result:
-            return _result(old, result, evidence, job.tags.names)
+    request = Request(
+        source=os.fspath(source),
+        output=output,
+        in_place=in_place,
+        force=force,
+        run=run,
+        gpus=gpus,
+        tags=Tags(tag, step.wanted),
+        options=options,
+        jobs=jobs,
+        progress=progress,
+    )
+
+    def plan(original: Original) -> Plan:
+        old, wanted = original.inventory, keeping.Wanted(gpus, target_matcher(keep), keep_ptx, branch)
+        if allow_empty and next(old.objects(), None) is None:
+            return Plan()
+        _refuse_if_useless(original, wanted)
+        return pruneplan.plan_pruning(
+            old, wanted, original.evidence, step, original.scope.is_linked_to, strip=strip, compress=compress
+        )
+
+    return rewrite(request, plan, _report)
 
 
 def _containers(inventory: Inventory) -> list[Container]:
     return [container for part in inventory.parts() for container in part.containers]
 
 
-def _result(old: Inventory, result: applying.Applied, evidence: Evidence, tags: tuple[str, ...]) -> Pruned:
-    staying, prunable = set(old.objects()) - result.gone, set(pruneplan.prunable(old))
+def _report(original: Original, done: Rewritten) -> Pruned:
+    old, replaced = original.inventory, done.verified.replaced
+    staying, prunable = set(old.objects()) - done.changes.gone, set(pruneplan.prunable(old))
     others = (container for container in _containers(old) if container not in prunable)
-    alone = [each for container in others for each in container.objects if each in staying]
+    alone = [image for container in others for image in container.objects if image in staying]
+    old.on_progress("estimating the download")
+    same = _download_size((part for part in old.parts() if part not in replaced), old.jobs)
     return Pruned(
-        path=result.path,
-        rows=_libraries(old, result, staying),
-        old_bytes=result.old_bytes,
-        new_bytes=result.new_bytes,
-        old_download_bytes=result.old_download_bytes,
-        new_download_bytes=result.new_download_bytes,
-        download_estimated=result.download_estimated,
-        lost_gpus=lost.lost_gpus(old, staying, evidence),
-        searched_bytes=sum(each.stored_bytes for each in alone if each.found_by == "search"),
-        unprunable_bytes=sum(each.stored_bytes for each in alone if each.found_by != "search"),
-        warnings=tuple(result.warnings),
-        verified=result.verified,
-        reinstall=result.reinstall,
-        tags=tags,
+        path=done.path,
+        rows=_libraries(old, done.changes, staying),
+        old_bytes=unpacked_size(old.parts()),
+        new_bytes=done.verified.new_bytes,
+        old_download_bytes=same + _download_size((part for part in old.parts() if part in replaced), old.jobs),
+        new_download_bytes=same + _download_size(done.verified.new_parts, old.jobs),
+        download_estimated=package_size(old.parts()) is None,
+        lost_gpus=lost.lost_gpus(old, staying, original.evidence),
+        searched_bytes=sum(image.stored_bytes for image in alone if image.found_by == "search"),
+        unprunable_bytes=sum(image.stored_bytes for image in alone if image.found_by != "search"),
+        warnings=done.warnings,
+        verified=done.verified.claims,
+        reinstall=done.reinstall,
+        tags=original.request.tags.names,
     )
 
 
-def _refuse_if_useless(
-    inventory: Inventory, wanted: keeping.Wanted, patterns: list[str], evidence: Evidence, rows: Sequence[Verdict]
-) -> None:
+def _download_size(parts: Iterable[Part], jobs: int) -> int:
+    """A fixed number of samples lie at even steps through the files, so a small one stands for those stepped over."""
+    roots = [part for part in parts if part.parent is None]
+    exact = sum(part.size for part in roots if part.archive and part.archive.is_package)
+    spans = [part.span for part in roots if part.span and not (part.archive and part.archive.is_package)]
+    step = sum(span.size for span in spans) // _DOWNLOAD_SAMPLES + 1
+    chosen, passed = [], 0
+    for span in spans:
+        if span.size >= step:
+            chosen.append((span, span.size))
+        elif (passed := passed + span.size) >= step:
+            chosen.append((span, step))
+            passed -= step
+
+    def share(index: int) -> int:
+        span, weight = chosen[index]
+        return deflated_size(span, [(0, span.size)], max(weight // step, 2)) * weight // span.size
+
+    return exact + sum(ordered_map(share, range(len(chosen)), jobs, lambda index: chosen[index][1]))
+
+
+def _refuse_if_useless(original: Original, wanted: keeping.Wanted) -> None:
+    inventory, patterns = original.inventory, original.request.run.keep
     containers, present = _containers(inventory), targets_of(inventory.objects())
     has = f"it has {' '.join(present)}" if present else "it has no GPU code (--allow-empty accepts that)"
     for gpu in wanted.gpus:
-        fits = any(keeping.useful(each, wanted._replace(gpus=[gpu]), evidence) for each in containers)
-        if not fits or all(row.verdict == "none" for row in rows if row.gpu == gpu.name):
+        fits = any(
+            keeping.useful(container, wanted._replace(gpus=[gpu]), original.evidence) for container in containers
+        )
+        if not fits or all(row.verdict == "none" for row in original.verdicts if row.gpu == gpu.name):
             raise refusal(f"nothing in {inventory.inputs[0]!s} runs on {gpu.name} ({gpu.target}); {has}")
     # A mistyped target would otherwise drop the very code that was meant to stay.
     for pattern in patterns or ([] if wanted.gpus else [""]):
@@ -160,21 +196,25 @@ def _refuse_if_useless(
             raise refusal(f"nothing in {inventory.inputs[0]!s} is for {pattern!r}; {has}")
 
 
-def _libraries(inventory: Inventory, result: applying.Applied, staying: set[CodeObject]) -> tuple[PrunedLibrary, ...]:
-    files = result.files
-    grouped: dict[Part, list[Part]] = {part.library: [] for part in result.sizes if not part.unpacks}
+def _libraries(inventory: Inventory, changes: Changes, staying: set[CodeObject]) -> tuple[PrunedLibrary, ...]:
+    files = changes.rebuilt
+    grouped: dict[Part, list[Part]] = {part.library: [] for part in changes.sizes if not part.unpacks}
     for part in inventory.parts():
         grouped.get(part.library, []).append(part)
     rows = []
     for library, parts in grouped.items():
-        everything = [each for part in parts for each in part.objects]
-        kept = targets_of(each for each in everything if each in staying)
+        everything = [image for part in parts for image in part.objects]
+        kept = targets_of(image for image in everything if image in staying)
         doubts = dict.fromkeys(doubt for part in parts if part in files for doubt in files[part].doubts)
         removed = tuple(target for target in targets_of(everything) if target not in kept)
-        location, new_size = library.location, result.sizes[library]
-        rows.append(
-            PrunedLibrary(
-                location.file, location.member, library.size, new_size, kept, removed, "; ".join(doubts) or None
-            )
+        row = PrunedLibrary(
+            file=library.location.file,
+            member=library.location.member,
+            old_bytes=library.size,
+            new_bytes=changes.sizes[library],
+            kept=kept,
+            removed=removed,
+            in_place="; ".join(doubts) or None,
         )
+        rows.append(row)
     return tuple(rows)

@@ -13,8 +13,7 @@ from gpubin.inventory.parts import Container, Part
 from gpubin.io.units import counted
 from gpubin.rewrite import compressing, revising, sets
 from gpubin.rewrite import keep as keeping
-from gpubin.rewrite.plan import Plan
-from gpubin.rewrite.spool import Spool
+from gpubin.rewrite.plan import Plan, Spool
 from gpubin.vendors.history import Step
 
 
@@ -68,7 +67,7 @@ def plan_pruning(
             own_codecs = {image: codecs[image] for image in images if image in codecs}
             if strip or own_codecs or container in thinned:
                 history = evidence.history_after(step, Unit(container.objects, history=container.history))
-                jobs.append(revising.Job(container, images, strip, own_codecs, history))
+                jobs.append(revising.ContainerJob(container, images, strip, own_codecs, history))
 
     unstripped = Counter[str]()
     for job, result in zip(jobs, revising.revise_all(jobs, inventory, spool), strict=True):

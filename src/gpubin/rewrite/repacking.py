@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpubin.archives.interface import FolderChanges, Repacking
 from gpubin.archives.membertree import MemberTree
-from gpubin.errors import RefusedError
+from gpubin.errors import refusal
 from gpubin.inventory import paths
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.parts import Part
@@ -20,28 +20,59 @@ from gpubin.packages.marker import Run
 from gpubin.packages.package import Contents, FileChange
 from gpubin.packages.update import refuse_damage, update
 
-NewContents = Mapping[Part, Sequence[Piece]]
 
+class Repacker(Struct, kw_only=True):
+    """Packs archives again, and brings the records inside them up to date."""
 
-class Recording(Struct):
-    """What the records inside archives are told, and what comes of that."""
-
+    inventory: Inventory
     run: Run
-    removed_from: Mapping[Part, Mapping[str, str]]
-    """The targets that each file or member loses."""
     retag: Callable[[str], str]
+    kept_sources: KeptSources
+    removed: Set[Part]
+    lost_targets: Mapping[Part, Mapping[str, str]] = {}
+    contents: dict[Part, Sequence[Piece]] = {}
+    """The new files and members. `repack` adds the archives around them."""
+    folders: dict[Part, FolderChanges] = {}
+    """The changes to each folder that is one archive."""
     warnings: list[str] = []
     vouched: int = 0
     relabelled: set[Part] = set()
     retagged: set[Part] = set()
 
-    def new_tag(self, archive: Part, old: str) -> str:
-        while archive.parent is not None:
-            archive = archive.parent
-        self.retagged.add(archive)
+    def repack(self) -> None:
+        members: dict[Part, list[Part]] = {part: [] for part in self.inventory.parts() if part.archive}
+        for part in self.inventory.parts():
+            if part.parent is not None:
+                members.setdefault(part.parent, []).append(part)
+        # Backwards, each archive comes after its members.
+        for part in reversed(members):
+            if not _is_folder(part) and (repacking := self._repacking(part, members[part])):
+                self.contents[part] = _repacked(part, repacking)
+        for part in filter(_is_folder, members):
+            if part.archive and part.archive.repack_folder and (repacking := self._repacking(part, members[part])):
+                files = paths.plain_files(part.location.file)
+                found = [file.path for file in files if isinstance(file, paths.File) and not file.is_leftover]
+                self.folders[part] = part.archive.repack_folder(found, part.location.file, repacking)
+
+    def _repacking(self, part: Part, members: list[Part]) -> Repacking | None:
+        """None if nothing in the archive changes."""
+        inventory, staying = self.inventory, (member for member in members if member not in self.removed)
+        gone = frozenset(member.position for member in members if member in self.removed)
+        new = {member.position: self.contents[member] for member in staying if member in self.contents}
+        if part.hidden and _is_at_hand(part):
+            # A hidden file is emptied and not removed, so that links to it and whiteouts of it still find it.
+            new |= {tree[0].position: [] for tree in part.hidden}
+        if not new and not gone:
+            return None
+        inventory.on_progress(f"packing {part.location.path}")
+        records = RECORDS.search, partial(self._update_records, part, members), partial(self._new_tag, part)
+        return Repacking(new, *records, self.kept_sources, inventory.limits, inventory.jobs, gone, inventory.platform)
+
+    def _new_tag(self, archive: Part, old: str) -> str:
+        self.retagged.add(archive.root)
         return self.retag(old)
 
-    def update(self, archive: Part, members: list[Part], tree: MemberTree) -> None:
+    def _update_records(self, archive: Part, members: list[Part], tree: MemberTree) -> None:
         by_position, changed = {member.position: member for member in members}, tree.changed()
         outcomes = {
             position: self._change(by_position[position], tree.contents.get(position)) for position in changed.values()
@@ -62,81 +93,20 @@ class Recording(Struct):
     def _change(self, member: Part, pieces: Sequence[Piece] | None) -> FileChange:
         old = Contents(member.size, member.span.chunks if member.span else None)
         new = None if pieces is None else Contents(length(pieces), partial(chunks, pieces))
-        return FileChange(old, new, self.removed_from.get(member, {}))
+        return FileChange(old, new, self.lost_targets.get(member, {}))
 
 
-def rebuild_archives(
-    inventory: Inventory, files: NewContents, recording: Recording, kept_sources: KeptSources, removed: Set[Part]
-) -> dict[Part, Sequence[Piece]]:
-    """The new contents of these files and of every archive around them, but for those that are folders."""
-    contents, members = dict(files), _members(inventory)
-    # Backwards, each archive comes after its members.
-    for part in reversed(members):
-        repacking = _repacking(inventory, part, members[part], contents, recording, kept_sources, removed)
-        if repacking is None or _is_folder(part):
-            continue
-        inventory.on_progress(f"packing {part.location.path}")
-        cannot_remove = repacking.removed and (part.is_library_archive or (part.archive and part.archive.inner_head))
-        if part.span is None or part.archive is None or part.archive.repack is None or cannot_remove:
-            what = "remove members from" if cannot_remove else "write"
-            why = f"{part.location.path} is a {part.format} archive, which gpubin cannot {what}"
-            raise RefusedError(f"nothing was written, because {why}")
-        contents[part] = part.archive.repack(part.span, repacking)
-    return contents
-
-
-def rebuild_folders(
-    inventory: Inventory, contents: NewContents, recording: Recording, kept_sources: KeptSources, removed: Set[Part]
-) -> dict[Part, FolderChanges]:
-    """The changes to each folder that is one archive. `contents` is what `rebuild_archives` gave."""
-    changes = {}
-    for part, members in _members(inventory).items():
-        if not (_is_folder(part) and part.archive and part.archive.repack_folder):
-            continue
-        if repacking := _repacking(inventory, part, members, contents, recording, kept_sources, removed):
-            inventory.on_progress(f"packing {part.location.path}")
-            folder = part.location.file
-            found = [
-                file.path for file in paths.plain_files(folder) if isinstance(file, paths.File) and not file.is_leftover
-            ]
-            changes[part] = part.archive.repack_folder(found, folder, repacking)
-    return changes
+def _repacked(part: Part, repacking: Repacking) -> list[Piece]:
+    cannot_remove = repacking.removed and (part.is_library_archive or (part.archive and part.archive.inner_head))
+    if part.span is None or part.archive is None or part.archive.repack is None or cannot_remove:
+        what = "remove members from" if cannot_remove else "write"
+        raise refusal(f"{part.location.path} is a {part.format} archive, which gpubin cannot {what}")
+    return part.archive.repack(part.span, repacking)
 
 
 def _is_folder(part: Part) -> bool:
     return part.parent is None and part.span is None and os.path.isdir(part.location.file)
 
 
-def _members(inventory: Inventory) -> dict[Part, list[Part]]:
-    members: dict[Part, list[Part]] = {}
-    for part in inventory.parts():
-        if part.archive is not None:
-            members[part] = []
-        if part.parent is not None:
-            members.setdefault(part.parent, []).append(part)
-    return members
-
-
 def _is_at_hand(part: Part | None) -> bool:
     return part is None or ((part.span is not None or _is_folder(part)) and _is_at_hand(part.parent))
-
-
-def _repacking(
-    inventory: Inventory,
-    part: Part,
-    members: list[Part],
-    contents: NewContents,
-    recording: Recording,
-    kept_sources: KeptSources,
-    removed: Set[Part],
-) -> Repacking | None:
-    """None if nothing in the archive changes."""
-    gone = frozenset(member.position for member in members if member in removed)
-    new = {member.position: contents[member] for member in members if member in contents and member not in removed}
-    if part.hidden and _is_at_hand(part):
-        # A hidden file is emptied and not removed, so that links to it and whiteouts of it still find it.
-        new |= {tree[0].position: [] for tree in part.hidden}
-    if not new and not gone:
-        return None
-    records = RECORDS.search, partial(recording.update, part, members), partial(recording.new_tag, part)
-    return Repacking(new, *records, kept_sources, inventory.limits, inventory.jobs, gone, inventory.platform)

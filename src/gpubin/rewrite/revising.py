@@ -14,7 +14,7 @@ from gpubin.io.limits import Limits
 from gpubin.io.pieces import Piece, length
 from gpubin.io.span import Span
 from gpubin.parallel.threads import ordered_map
-from gpubin.rewrite.spool import Spool
+from gpubin.rewrite.plan import Spool
 from gpubin.vendors.history import History
 from gpubin.vendors.revision import Revision
 
@@ -22,7 +22,7 @@ from gpubin.vendors.revision import Revision
 _ROOM = 128 << 20
 
 
-class Job(NamedTuple):
+class ContainerJob(NamedTuple):
     container: Container
     kept: set[CodeObject]
     strip: bool
@@ -58,10 +58,10 @@ class _Room:
                 self._changed.notify_all()
 
 
-def revise_all(jobs: Sequence[Job], inventory: Inventory, spool: Spool) -> Iterator[Revised]:
+def revise_all(jobs: Sequence[ContainerJob], inventory: Inventory, spool: Spool) -> Iterator[Revised]:
     room = _Room()
 
-    def revise(job: Job) -> Revised:
+    def revise(job: ContainerJob) -> Revised:
         with room.taking(_work(job)):
             result = _revise(job, inventory.limits)
             return result._replace(pieces=result.pieces and spool.hold(result.pieces, job.container.span.location()))
@@ -69,18 +69,18 @@ def revise_all(jobs: Sequence[Job], inventory: Inventory, spool: Spool) -> Itera
     return ordered_map(revise, jobs, inventory.jobs, _work)
 
 
-def _work(job: Job) -> int:
+def _work(job: ContainerJob) -> int:
     """The bytes to decode. Dropping an image takes none, unless it shares its stream."""
-    entries = (entry_of(each) for each in job.kept if job.strip or each in job.codecs or each.stored_estimated)
+    entries = (entry_of(image) for image in job.kept if job.strip or image in job.codecs or image.stored_estimated)
     return sum(stream.size for stream in {entry.stream for entry in entries})
 
 
-def _revise(job: Job, limits: Limits) -> Revised:
+def _revise(job: ContainerJob, limits: Limits) -> Revised:
     span, form, images = job.container.span, job.container.format, job.container.objects
     assert form is not None and form.rewrite is not None
     outcomes = dict(_stripped(job, limits)) if job.strip else {}
-    unstripped = [each for each in outcomes.values() if isinstance(each, str)]
-    replaced = {index: each for index, each in outcomes.items() if isinstance(each, bytes)}
+    unstripped = [why for why in outcomes.values() if isinstance(why, str)]
+    replaced = {index: code for index, code in outcomes.items() if isinstance(code, bytes)}
     keep = [image in job.kept for image in images]
     codecs = {index: job.codecs[image] for index, image in enumerate(images) if image in job.codecs}
     # Compressing again can, rarely, lose more than was gained. Less is then tried, and at last the container stays.
@@ -101,7 +101,7 @@ def _revise(job: Job, limits: Limits) -> Revised:
     return Revised(None, {}, unstripped)
 
 
-def _stripped(job: Job, limits: Limits) -> Iterator[tuple[int, bytes | str | None]]:
+def _stripped(job: ContainerJob, limits: Limits) -> Iterator[tuple[int, bytes | str | None]]:
     decoder, stream, decoded = Decoder(), None, memoryview(b"")
     for index, image in enumerate(job.container.objects):
         entry, strip = entry_of(image), kind_of(image).strip

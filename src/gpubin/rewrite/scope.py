@@ -1,13 +1,14 @@
 """Which files of an input may be changed: its own, and none that other environments share."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from gpubin.errors import UsageError
+from gpubin.errors import UsageError, refusal
+from gpubin.inventory import paths
 from gpubin.inventory.parts import Part
 from gpubin.io.atomic import LEFTOVER
-from gpubin.io.output import is_within
+from gpubin.io.output import is_within, writing
 from gpubin.io.units import listed
 from gpubin.packages.environment import Installed
 from gpubin.packages.tree import Folder, folders_above, names_in, tree_path
@@ -43,7 +44,7 @@ def _with_real_folder(path: str) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
-def root_of(source: str, *, in_place: bool) -> str:
+def root_of(source: str, *, in_place: bool = False) -> str:
     """The real path of the input. A link to a file is followed only as far as it stays in its environment or folder."""
     around = _environment_around(source)
     home = around and os.path.realpath(f"{around}/")
@@ -63,11 +64,12 @@ def root_of(source: str, *, in_place: bool) -> str:
 
 class Scope:
     def __init__(self, source: str, root: str) -> None:
+        """`root` is what `root_of` gives."""
         self._source, self.root = source, root
         self.is_folder = os.path.isdir(root)
         self.files: list[str] = [] if self.is_folder else [root]
         """Every name of a file that may be replaced."""
-        self.leftovers: list[str] = []
+        self._leftovers: list[str] = []
         self._left_alone: list[str] = []
         self.notes: list[str] = []
         links = list(self._walk()) if self.is_folder else []
@@ -93,11 +95,33 @@ class Scope:
                 if os.path.islink(path := os.path.join(folder, name)):
                     yield path
                 else:
-                    (self.leftovers if LEFTOVER.fullmatch(name) else self.files).append(path)
+                    (self._leftovers if LEFTOVER.fullmatch(name) else self.files).append(path)
 
     def real(self, walked: str) -> str:
         """Of a path as the walk of the input spells it."""
         return os.path.normpath(os.path.join(self.root, os.path.relpath(walked, self._source)))
+
+    def paths_of(self, files: Sequence[Part]) -> dict[Part, list[str]]:
+        """The real path of each hard link. The walk knows only one name for a file, and only as text to show."""
+        if not self.is_folder:
+            return {part: [self.root] for part in files}
+        found: dict[Part, list[str]] = {part: [] for part in files}
+        by_identity = {part.identity: part for part in files}
+        with writing(self.root):
+            for path in self.files if files else ():
+                status = os.stat(path)
+                if part := by_identity.get((status.st_dev, status.st_ino)):
+                    found[part].append(path)
+        for part in (part for part, own in found.items() if not own):
+            raise refusal(f"{part.location.path} changed while it was being read")
+        return found
+
+    def as_walked(self, part: Part, own: Sequence[str]) -> str:
+        """Of a file's paths, the one that it was read under."""
+        return next((path for path in own if paths.shown(path) == paths.shown(self.real(part.location.file))), own[0])
+
+    def left_over(self, ending: str) -> list[str]:
+        return [path for path in self._leftovers if path.endswith(ending)]
 
     def admits(self, walked: str, is_link: bool) -> bool:
         return self.real(walked) in self._standing_in if is_link else self.real(walked) not in self._left_alone

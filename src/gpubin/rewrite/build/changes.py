@@ -1,0 +1,170 @@
+"""From a plan to the files on disk that change."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from gpubin.archives.interface import FolderChanges
+from gpubin.errors import ReadError, refusal
+from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.objects import CodeObject, kind_of
+from gpubin.inventory.parts import Part
+from gpubin.inventory.select import targets_of
+from gpubin.io.output import writing
+from gpubin.io.pieces import Piece, length
+from gpubin.io.source import KeptSources
+from gpubin.packages import names
+from gpubin.packages.marker import Run
+from gpubin.packages.package import Contents, FileChange
+from gpubin.packages.tree import Folder, tree_path
+from gpubin.packages.update import refuse_damage
+from gpubin.parallel.threads import ordered_map
+from gpubin.rewrite.plan import Plan
+from gpubin.rewrite.rebuild import Rebuilt, rebuild_file
+from gpubin.rewrite.repacking import Repacker
+from gpubin.rewrite.request import Original
+
+
+class DiskChange(Struct, frozen=True, kw_only=True):
+    """One file of the input."""
+
+    paths: Sequence[str]
+    """The real path of each hard link to it."""
+    new_paths: Sequence[str]
+    old: Contents | None
+    """None for a new layer of an image."""
+    pieces: Sequence[Piece] | None
+    """None if it is removed."""
+    lost_targets: Mapping[str, str] = {}
+    """A package has its receipt inside, and none here."""
+
+
+class Changes(Struct, frozen=True, kw_only=True):
+    run: Run
+    """The request's, with the targets that stay and those that go."""
+    on_disk: dict[Part, list[DiskChange]]
+    """One for a file, and several for each of the `folders` that is one archive."""
+    folders: set[Part]
+    rebuilt: dict[Part, Rebuilt]
+    sizes: dict[Part, int]
+    """The new size of each file, member and archive that changes. One that is removed has 0."""
+    gone: set[CodeObject]
+    label: str | None
+    """What the input's version gains, if it is one wheel."""
+    vouched: int
+    """How many of the old files have the hash that a package records."""
+    warnings: list[str]
+
+    @property
+    def files(self) -> list[DiskChange]:
+        return [change for own in self.on_disk.values() for change in own]
+
+
+def build(original: Original, plan: Plan) -> Changes:
+    old, request = original.inventory, original.request
+    touched = {part for part in old.parts() if not plan.containers.keys().isdisjoint(part.containers)}
+    original.refuse_if_damaged(part for part in old.parts() if part in touched or part in plan.removed)
+    rebuilt = dict(_rebuilt(old, plan, touched))
+    gone = plan.dropped.union(*(file.dropped for file in rebuilt.values()))
+    packed = Repacker(
+        inventory=old,
+        run=structs.replace(request.run, targets=list(targets_of(set(old.objects()) - gone)), removed=_targets(gone)),
+        retag=request.tags.retag,
+        kept_sources=original.cleanup.enter_context(contextlib.closing(KeptSources())),
+        removed=plan.removed,
+        lost_targets=_lost_targets(old, gone),
+        contents={part: file.pieces for part, file in rebuilt.items()},
+        warnings=[*original.scope.notes, *plan.warnings],
+    )
+    with writing("a temporary file"):
+        packed.repack()
+
+    files = [part for part in plan.removed if part.parent is None]
+    for part in (part for part in packed.contents if part.parent is None):
+        # An image's archive also grows if another platform keeps a layer that it shared.
+        if length(packed.contents[part]) <= part.size or plan.added or part in packed.relabelled | packed.retagged:
+            files.append(part)
+        else:
+            packed.warnings.append(f"{part.location.path} would have come out larger, so it is left as it was")
+    on_disk = {part: [_file(original, part, own, packed)] for part, own in original.scope.paths_of(files).items()}
+    for part, new in packed.folders.items():
+        on_disk[part] = list(_in_folder(original.scope.real(part.location.file), new))
+
+    inside = [part for part in old.parts() if part.root in on_disk]
+    rebuilt = {part: file for part, file in rebuilt.items() if part.root in on_disk}
+    new_parts = packed.contents.keys() | plan.removed
+    return Changes(
+        run=packed.run,
+        on_disk=on_disk,
+        folders=set(packed.folders),
+        rebuilt=rebuilt,
+        sizes={part: length(packed.contents.get(part, ())) for part in inside if part in new_parts},
+        gone=gone & {image for part in inside for image in part.objects},
+        label=request.run.local_version if packed.relabelled and not original.scope.is_folder else None,
+        vouched=packed.vouched + _vouched_for(original, [change for own in on_disk.values() for change in own]),
+        warnings=[*packed.warnings, *_costs_of_editing(rebuilt)],
+    )
+
+
+def _rebuilt(inventory: Inventory, plan: Plan, touched: set[Part]) -> Iterator[tuple[Part, Rebuilt]]:
+    for part in inventory.parts():
+        planned = part in touched
+        if part.span and part not in plan.removed and (planned or (plan.strip and part.host and part.can_be_written)):
+            inventory.on_progress(f"rebuilding {part.location.path}")
+            try:
+                file = rebuild_file(part, part.span, plan)
+            except ReadError:
+                # A file that was only to be stripped, and is too odd for that, stays as it is.
+                if planned:
+                    raise
+                continue
+            if planned or length(file.pieces) < part.size:
+                yield part, file
+
+
+def _costs_of_editing(rebuilt: Mapping[Part, Rebuilt]) -> Iterator[str]:
+    for part, file in rebuilt.items():
+        yield from (f"{part.location.path} keeps {why}" for why in file.unstripped)
+        if part.host and part.span and (cost := part.host.cost_of_editing(part.span)):
+            yield f"{part.location.path} was changed, so {cost}"
+
+
+def _targets(images: Iterable[CodeObject]) -> dict[str, str]:
+    """As a receipt lists them: each target with its kind of code. What no runtime loads is left out."""
+    loaded = (image for image in images if kind_of(image).role != "link")
+    return dict(sorted({(image.target, image.kind) for image in loaded if image.target}))
+
+
+def _lost_targets(inventory: Inventory, gone: set[CodeObject]) -> dict[Part, dict[str, str]]:
+    by_library: dict[Part, list[CodeObject]] = {}
+    for part in inventory.parts():
+        by_library.setdefault(part.library, []).extend(gone.intersection(part.objects))
+    return {library: _targets(images) for library, images in by_library.items() if images}
+
+
+def _file(original: Original, part: Part, paths: list[str], packed: Repacker) -> DiskChange:
+    scope, label = original.scope, packed.run.local_version if part in packed.relabelled else None
+    new = [os.path.join(home, names.labelled_wheel(name, label) or name) for home, name in map(os.path.split, paths)]
+    if taken := [path for path in new if scope.is_folder and path not in paths and os.path.lexists(path)]:
+        raise refusal(f"{part.location.path} would be renamed to {taken[0]}, another file of the input; move that away")
+    if new != paths and scope.is_linked_to(part) and (scope.is_folder or original.request.in_place):
+        raise refusal(f"{part.location.path} would be renamed, and a symbolic link leads to it")
+    old, pieces, lost = Contents.of_file(paths[0], part.size), packed.contents.get(part), packed.lost_targets.get(part)
+    return DiskChange(paths=paths, new_paths=new, old=old, pieces=pieces, lost_targets=lost or {})
+
+
+def _in_folder(folder: str, new: FolderChanges) -> Iterator[DiskChange]:
+    for path, pieces in {os.path.normpath(os.path.join(folder, name)): pieces for name, pieces in new.items()}.items():
+        old = Contents.of_file(path, os.path.getsize(path)) if os.path.exists(path) else None
+        yield DiskChange(paths=[path], new_paths=[path], old=old, pieces=pieces)
+
+
+def _vouched_for(original: Original, changes: Sequence[DiskChange]) -> int:
+    olds = {tree_path(path): FileChange(change.old, None) for change in changes for path in change.paths}
+    with writing(original.request.source):
+        # Records, receipts and the journal all ask for these hashes, and one at a time.
+        contents = [change.old for change in changes if change.old]
+        list(ordered_map(Contents.hash, contents, original.inventory.jobs, lambda old: old.size))
+        return refuse_damage(Folder(), olds)

@@ -1,0 +1,1 @@
+"""Where a rewrite's result goes: to a copy, in place, or nowhere."""
