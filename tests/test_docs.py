@@ -20,6 +20,12 @@ ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```(console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 ALL_PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in ALL_PAGES if BLOCK.search(page.read_text())]
+COMPILERS = [
+    ("nvcc", tools.nvcc, "build"),
+    ("clang++", tools.clang, "build"),
+    ("ptxas", lambda: tools.nvcc().with_name("ptxas"), "precompile"),
+]
+"""Each compiler's name, how to find it, and the gpubin command that runs it."""
 
 
 def commands(block):
@@ -31,8 +37,8 @@ def environment(folder, text):
     """Puts this gpubin, and the compilers that the page calls by their usual names, on the PATH."""
     programs = folder / ".programs"
     programs.mkdir()
-    for name, find in (("nvcc", tools.nvcc), ("clang++", tools.clang)):
-        if re.search(rf"^\$ .*({re.escape(name)}|gpubin build)", text, re.MULTILINE):
+    for name, find, command in COMPILERS:
+        if re.search(rf"^\$ .*({re.escape(name)}|gpubin {command})", text, re.MULTILINE):
             (programs / name).write_text(f'#!/bin/sh\nexec "{find()}" "$@"\n')
             (programs / name).chmod(0o755)
     path = os.pathsep.join([str(programs), os.path.dirname(sys.executable), os.environ["PATH"]])
