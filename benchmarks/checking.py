@@ -1,6 +1,6 @@
 """`check` on a large published library, and on a whole environment."""
 
-from benchmarks.timing import GPUBIN, Row, faster, first_release, in_turn, speedup
+from benchmarks.timing import GPUBIN, Row, in_turn, speedup, time_within
 from tests.support import corpus, tools
 
 GPUS = "T4,A100,H100,B200,RTX5090,V100"
@@ -24,10 +24,9 @@ def torch_check(runs, scratch):
 
 
 def environment_check(runs, scratch):
-    words = ["check", corpus.torch_environment(), "--gpu", "h100"]
-    # The first release fails this environment, which works.
-    costs = in_turn(runs, [GPUBIN, *words], ["sh", "-c", EXPECT_NO, "sh", *first_release(scratch), *words])
-    yield faster("`check --gpu h100`, the torch environment", "the first release", *costs, 3)
+    path = corpus.torch_environment()
+    costs = in_turn(runs, [GPUBIN, "check", path, "--gpu", "h100"], [GPUBIN, "list", path])
+    yield time_within("`check --gpu h100`, the torch environment", "`list`", *costs, 2)
 
 
 BENCHMARKS = {"torch-check": torch_check, "environment-check": environment_check}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
-from benchmarks.timing import GPUBIN, faster, first_release, in_turn, memory_within, smaller, time_within
+from benchmarks.timing import GPUBIN, faster, in_turn, memory_within, smaller, time_within
 from tests.support import corpus, tools
 from tests.support.oracles import llvm
 from tests.support.oracles.sections import section_bytes
@@ -135,8 +135,8 @@ def torch_name(runs, scratch):
 
 def startup(runs, scratch):
     path = HERE.parent / "tests/samples/minimal/both-vendors.so"
-    costs = in_turn(10 * runs, ["env", GPUBIN, "list", path], [*first_release(scratch), "list", path])
-    yield time_within("`list`, a 1 KB library", "the first release", *costs, 1)
+    costs = in_turn(10 * runs, [GPUBIN, "list", path], [sys.executable, "-c", "import argparse, msgspec"])
+    yield time_within("`list`, a 1 KB library", "Python, importing argparse and msgspec", *costs, 3)
 
 
 def _tenfold(runs, scratch, what, containers):

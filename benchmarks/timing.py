@@ -1,6 +1,5 @@
 """Whole-process wall time and peak memory, and the table rows that compare them with a target."""
 
-import compileall
 import re
 import subprocess
 import sys
@@ -10,11 +9,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support import ROOT, tools
+from tests.support import tools
 from tests.support.processes import children_by_parent
 
 GPUBIN = Path(sys.executable).with_name("gpubin")
-FIRST_RELEASE = "081b85d"
 HEADER = "| Work | Compared with | gpubin | Peer | Result | Target | Met |\n|---|---|--:|--:|---|---|---|"
 
 
@@ -70,13 +68,6 @@ def _kibibytes_under(pid, children):
     except OSError:
         return 0
     return (int(own[1]) if own else 0) + sum(_kibibytes_under(child, children) for child in children[pid])
-
-
-def first_release(scratch):
-    """The command as it was at the commit of the first release, with today's dependencies."""
-    tools.output("sh", "-ec", f'git archive {FIRST_RELEASE} src | tar -x -C "$1"', "sh", scratch, cwd=ROOT)
-    compileall.compile_dir(scratch / "src", quiet=1)
-    return ["env", f"PYTHONPATH={scratch / 'src'}", GPUBIN]
 
 
 def in_turn(runs, *commands) -> list[Cost]:
