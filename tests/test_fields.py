@@ -5,7 +5,7 @@ import json
 import pytest
 
 import gpubin
-from gpubin.fields import NUMBER_FIELDS
+from gpubin.fields import KERNEL_FIELDS, ROW_FIELDS
 from tests.support import ROOT, tools
 from tests.support.cli import rows, run, save
 
@@ -39,7 +39,7 @@ def test_only_the_fields_that_both_sides_hold_are_compared(clusters, tmp_path):
     assert "max_cluster_blocks" not in json.loads(later)["fields"]
 
 
-@pytest.mark.parametrize("field", NUMBER_FIELDS)
+@pytest.mark.parametrize("field", [name for name in ROW_FIELDS if KERNEL_FIELDS[name].type is int])
 def test_every_number_sorts(field):
     values = [row[field] for row in rows("kernels", DEMO)]
     known = sorted((value for value in values if value is not None), reverse=True)

@@ -28,7 +28,6 @@ def _described(name: str, annotation: Any) -> KernelField:
 
 KERNEL_FIELDS = {name: _described(name, annotation) for name, annotation in Kernel.__annotations__.items()}
 ROW_FIELDS = tuple(name for name, field in KERNEL_FIELDS.items() if not field.use.on_request)
-NUMBER_FIELDS = tuple(name for name in ROW_FIELDS if KERNEL_FIELDS[name].type is int)
 RECORD_LIST_FIELDS = tuple(
     name
     for name in ROW_FIELDS

@@ -144,12 +144,6 @@ def test_extras_are_imported_late_and_named_when_missing():
     script = """
 import sys, gpubin
 assert not {"numpy", "wgpu"} & set(sys.modules)
-sys.modules["numpy"] = None
-try:
-    import gpubin.array
-except gpubin.GpubinError as error:
-    print(error)
-del sys.modules["numpy"]
 from gpubin.array import *
 HostArray.zeros(Layout("f32", 2))
 assert "wgpu" not in sys.modules
@@ -159,5 +153,5 @@ try:
 except ImportError as error:
     print(error)
 """
-    hint = "this needs {}, which is not installed: pip install 'gpubin[webgpu]'"
-    assert tools.output(sys.executable, "-c", script).splitlines() == [hint.format("numpy"), hint.format("wgpu")]
+    hint = "this needs wgpu, which is not installed: pip install 'gpubin[webgpu]'"
+    assert tools.output(sys.executable, "-c", script).splitlines() == [hint]

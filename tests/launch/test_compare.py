@@ -258,7 +258,6 @@ def test_bad_words_write_nothing(folder, words, message):
     [
         ("numpy", ["run", "--help"], "has not been run on real hardware"),
         ("numpy", ["compare", "--help"], "has not been run on real hardware"),
-        ("numpy", ["compare", "a", "b"], "needs numpy, which is not installed: pip install 'gpubin[webgpu]'"),
         ("wgpu", ["run", SAXPY, "out:f32:1", "--grid=1", "-o."], "pip install 'gpubin[webgpu]'"),
         ("cuda", ["run", SAXPY.with_name("libdemo.so"), "out:f32:1", "--grid=1", "-o."], "pip install 'gpubin[cuda]'"),
     ],

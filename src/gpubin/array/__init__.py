@@ -1,12 +1,5 @@
 """Strided arrays in host memory or in a WebGPU buffer. wgpu is imported only when a device is opened."""
 
-from gpubin.errors import MissingExtraError
-
-try:
-    import numpy  # noqa: F401
-except ImportError as error:
-    raise MissingExtraError("numpy", "webgpu", error) from error
-
 from gpubin.array.device import DeviceArray, open_device
 from gpubin.array.host import HostArray
 from gpubin.array.layout import Layout

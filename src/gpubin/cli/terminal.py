@@ -6,7 +6,6 @@ import os
 import re
 import sys
 import time
-import unicodedata
 from collections.abc import Callable
 
 from gpubin.errors import OutputError, cause
@@ -35,7 +34,11 @@ def width() -> int | None:
 
 
 def cells(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
+    if text.isascii():
+        return len(text)
+    from wcwidth import wcswidth
+
+    return wcswidth(printable(text))
 
 
 def cut(text: str, room: int | None, *, keep_end: bool = False) -> str:

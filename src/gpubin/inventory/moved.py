@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpubin.errors import ReadError
 from gpubin.inventory.parts import Container, Part
+from gpubin.io.output import start_of
 from gpubin.model import Problem
 from gpubin.vendors.interface import Outsourcing, Reference
 
@@ -109,8 +110,7 @@ class MovedCode:
         if part.problems or part.size > _LARGEST_MANIFEST:
             return b""
         if part.parent is None:
-            with open(part.location.file, "rb") as file:
-                return file.read(_LARGEST_MANIFEST)
+            return start_of(part.location.file, _LARGEST_MANIFEST)
         return part.kept_text() or b""
 
     def problem(self, library: Part) -> Problem | None:

@@ -1,6 +1,5 @@
 """Turning the paths that a user gave into regular files."""
 
-import codecs
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 from gpubin.errors import InputError, cause
 from gpubin.io.atomic import LEFTOVER
-from gpubin.io.span import text
+from gpubin.io.span import saved_text, text
 from gpubin.model import Location, Problem
 
 Admits = Callable[[str, bool], bool]
@@ -116,10 +115,11 @@ def _as_one(folder: str, identity: tuple[int, int], marker: str) -> Iterator[Fil
 
 def from_list(data: bytes, name: str) -> list[str]:
     """The paths in a list file, however it was saved. Blank lines and `#` comments are skipped."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", "replace").encode()
-    if b"\0" in data:
-        raise InputError(f"{shown(name)}: not a list of paths: it holds a NUL at byte {data.index(0):,}")
-    lines = [os.fsdecode(line) for line in data.removeprefix(codecs.BOM_UTF8).splitlines()]
+    try:
+        lines = saved_text(data, "surrogateescape").split("\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{shown(name)}: not a list of paths: {error}") from None
+    if binary := [number for number, line in enumerate(lines, 1) if "\0" in line]:
+        raise InputError(f"{shown(name)}: not a list of paths: line {binary[0]:,} holds a NUL")
     # Spaces around a path are an editor's, unless the file is really called that.
     return [line if os.path.lexists(line) else line.strip() for line in lines if line.strip()[:1] not in ("", "#")]

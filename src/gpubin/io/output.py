@@ -57,6 +57,13 @@ def start_of(path: StrPath, size: int = 4096) -> bytes:
         return file.read(size)
 
 
+def read_or_empty(path: StrPath, size: int = -1) -> bytes:
+    try:
+        return start_of(path, size)
+    except OSError:
+        return b""
+
+
 def same_file(one: StrPath, other: StrPath | int) -> bool:
     try:
         return os.path.samefile(one, other)

@@ -1,5 +1,6 @@
 """A checked view of bytes that knows where it came from."""
 
+import io
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -119,6 +120,14 @@ def text(raw: bytes) -> str:
 def escaped(name: str) -> str:
     """As `text`, for a name in which Python's surrogates stand for the bytes that are not UTF-8."""
     return name if name.isascii() else text(name.encode("utf-8", "surrogateescape"))
+
+
+def saved_text(data: bytes, errors: str = "replace") -> str:
+    """A file as an editor or a shell saved it: UTF-8 or UTF-16, with any line endings."""
+    import json
+
+    # JSON's rules for telling the encodings apart hold for any text that starts with ASCII.
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
 
 
 def align_up(value: int, alignment: int) -> int:

@@ -34,7 +34,7 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def listed(names: Iterable[object], most: int) -> str:
+def listed(names: Iterable[object], most: int = 8) -> str:
     """The first few different names, and how many more there are."""
     unique = list(dict.fromkeys(map(str, names)))
     return ", ".join(unique[:most]) + (f" and {len(unique) - most:,} more" if len(unique) > most else "")

@@ -1,12 +1,5 @@
 """Check a kernel's arguments, launch it on arrays, and compare its results with those of another."""
 
-from gpubin.errors import MissingExtraError
-
-try:
-    import numpy  # noqa: F401
-except ImportError as error:
-    raise MissingExtraError("numpy", "webgpu", error) from error
-
 from gpubin.launch.arguments import InOut, Out
 from gpubin.launch.binding import Binding, bind
 from gpubin.launch.comparing import Comparison, Difference, compare

@@ -8,7 +8,7 @@ from gpubin.inventory.decoding import file_bytes
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import demangle, name_matcher, template_name
 from gpubin.inventory.objects import CodeObject, kind_of
-from gpubin.launch.interface import listed
+from gpubin.io.units import listed
 from gpubin.model import Contents, Detail, Fit, Kernel
 from gpubin.vendors.nvidia import compat
 from gpubin.vendors.nvidia.ptxtext import as_utf8

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from gpubin.errors import InputError, UsageError
 from gpubin.inventory.binary import opened
 from gpubin.inventory.names import demangle
+from gpubin.io.units import listed
 from gpubin.launch import cuda, cudaimage
 from gpubin.launch.arguments import as_list
 from gpubin.launch.binding import checked
-from gpubin.launch.interface import Launch, Origin, extent, listed, source_name
+from gpubin.launch.interface import Launch, Origin, extent, source_name
 from gpubin.launch.running import check_writable
 from gpubin.launch.shader import Shader
 from gpubin.launch.sides import destination
@@ -63,7 +64,7 @@ def _cuda(launch: Launch, given: Sequence[object]) -> Origin:
         raise faults[0]
     if launch.block is None and any(each.kernel.required_threads is None for each in images):
         warnings.append("a launch also needs the block size, which this kernel does not declare")
-    name = f"{source}: {demangle(images[0].kernel.name)} ({listed(list(dict.fromkeys(fitting)))})"
+    name = f"{source}: {demangle(images[0].kernel.name)} ({listed(fitting)})"
     return Origin(name, _DEVICE, _DRIVER, tuple(dict.fromkeys(warnings)))
 
 

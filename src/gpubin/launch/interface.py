@@ -70,7 +70,3 @@ def extent(given: Extent, what: str) -> tuple[int, int, int]:
         raise UsageError(f"the {what} must be one to three whole numbers from 1 to {(1 << 31) - 1:,}, not {given!r}")
     x, y, z = [*sizes, 1, 1][:3]
     return x, y, z
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")

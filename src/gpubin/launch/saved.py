@@ -18,7 +18,7 @@ import numpy as np
 from gpubin.errors import InputError, UsageError
 from gpubin.inventory.paths import cannot_open
 from gpubin.io.atomic import atomic_file
-from gpubin.io.output import StrPath
+from gpubin.io.output import StrPath, read_or_empty
 from gpubin.launch.arguments import Argument, Array, fingerprint, leaves, memories
 from gpubin.launch.guards import Observed, Results
 from gpubin.launch.interface import Origin
@@ -66,11 +66,7 @@ def write(path: StrPath, results: Results, inputs: str) -> None:
 
 def is_saved(path: StrPath) -> bool:
     """By the name in the first local header, so that a file that was cut short is still known for what it is."""
-    try:
-        with open(path, "rb") as file:
-            start = file.read(30 + len(_HEADER))
-    except OSError:
-        return False
+    start = read_or_empty(path, 30 + len(_HEADER))
     return start.startswith(b"PK\x03\x04") and start[30:] == _HEADER.encode()
 
 

@@ -1,9 +1,16 @@
 """Names and versions of packages, which come from the input and so may be anything."""
 
+import contextlib
 import re
+from typing import TYPE_CHECKING
 
 from gpubin.errors import UsageError
 
+if TYPE_CHECKING:
+    from packaging.tags import Tag
+    from packaging.version import Version
+
+_LONGEST_FILE_NAME = 255
 _METADATA_FOLDER = re.compile(r"(.+?)(?:-(\d[^-]*)(?:-.*)?)?\.(dist|egg)-info")
 _PLAIN = re.compile(r"\w[\w.+-]* \w[\w.+!~:-]*", re.ASCII)
 
@@ -13,9 +20,21 @@ def of_metadata_folder(folder: str) -> tuple[str, str] | None:
     return (found[1].replace("_", "-"), found[2] or "") if found else None
 
 
-def of_wheel(file_name: str) -> tuple[str, str] | None:
-    fields = file_name.split("-")
-    return (fields[0], fields[1]) if file_name.endswith(".whl") and len(fields) >= 5 else None
+def wheel_fields(file_name: str) -> "tuple[str, Version, frozenset[Tag]] | None":
+    """The project, version and tags, in their normal forms. None for a name that no installer would take."""
+    from packaging.utils import parse_wheel_filename
+
+    # Its sets of tags are multiplied out, and a name in an archive can be far longer than any file's.
+    if len(file_name) <= _LONGEST_FILE_NAME:
+        with contextlib.suppress(ValueError):
+            project, version, _, tags = parse_wheel_filename(file_name)
+            return project, version, tags
+    return None
+
+
+def of_wheel(file_name: str) -> list[str] | None:
+    """The project and version, as the name spells them."""
+    return file_name.split("-")[:2] if wheel_fields(file_name) else None
 
 
 def is_plain(name: str, version: str) -> bool:
@@ -27,9 +46,12 @@ def parse_label(written: str | None) -> str | None:
     """A local version label, as packaging tools normalise it."""
     if written is None:
         return None
-    if not re.fullmatch(r"[A-Za-z0-9]+([._-][A-Za-z0-9]+)*", written):
-        raise UsageError(f"{written!r} is not a local version label; use letters, digits and dots")
-    return ".".join(str(int(word)) if word.isdigit() else word for word in re.split(r"[._-]", written.lower()))
+    from packaging.version import Version
+
+    try:
+        return Version(f"0+{written}").local
+    except ValueError:
+        raise UsageError(f"{written!r} is not a local version label; use letters, digits and dots") from None
 
 
 def labelled(version: str, label: str) -> str:
@@ -40,6 +62,7 @@ def labelled(version: str, label: str) -> str:
 
 
 def labelled_wheel(file_name: str, label: str | None) -> str | None:
-    if label is None or not (found := of_wheel(file_name)):
+    if label is None or not wheel_fields(file_name):
         return None
-    return f"{found[0]}-{labelled(found[1], label)}-{file_name.split('-', 2)[2]}"
+    project, version, rest = file_name.split("-", 2)
+    return f"{project}-{labelled(version, label)}-{rest}"

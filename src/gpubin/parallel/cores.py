@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 
 from gpubin.errors import UsageError
+from gpubin.io.output import read_or_empty
 
 _OWN_GROUPS, _GROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
 
@@ -23,7 +24,7 @@ def job_count(jobs: int | None) -> int:
 
 def _quotas() -> Iterator[int]:
     """That of the process's control group, and of each group above it. A container sees its own as the root."""
-    for line in _text(_OWN_GROUPS).splitlines():
+    for line in os.fsdecode(read_or_empty(_OWN_GROUPS)).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
             root, files = _GROUPS, ["cpu.max"]
@@ -34,15 +35,7 @@ def _quotas() -> Iterator[int]:
         names = group.rstrip("/").split("/")
         for depth in range(len(names)):
             folder = root + "/".join(names[: depth + 1])
-            words = [word for file in files for word in _text(f"{folder}/{file}").split()]
+            words = [word for file in files for word in read_or_empty(f"{folder}/{file}").split()]
             # No quota is written as `max` or -1.
-            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
                 yield math.ceil(int(words[0]) / int(words[1]))
-
-
-def _text(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return os.fsdecode(file.read())
-    except OSError:
-        return ""

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin.toolchain import transcript
-from gpubin.toolchain.headers import UncacheableError
+from gpubin.toolchain.headers import UncacheableError, read_input
+from gpubin.toolchain.plan import absolute
 from gpubin.toolchain.transcript import Transcript
 
 # What follows these is no input, though a file in the working folder may have that name.
@@ -49,7 +50,7 @@ def named_files(command: Sequence[str], told: Transcript, hidden: Sequence[Seque
         places += [path for path in candidates if path not in found]
         for path in found:
             # A file that names itself as ./NAME would otherwise gain a new spelling on each turn.
-            path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) if folder else path
+            path = absolute(path) if folder else path
             if path not in options:
                 options[path] = None
                 lines.append(line := _words_in(path))
@@ -62,7 +63,7 @@ def named_files(command: Sequence[str], told: Transcript, hidden: Sequence[Seque
 
 def check_self_contained(path: str) -> None:
     """Refuse a file that sends its reader on to files that nothing lists."""
-    data = _read(path, 1 << 20)
+    data = read_input(path, 1 << 20)
     if (b"\0" not in data or data.startswith(b"!<thin>")) and _LEADS_ON.search(data):
         raise UncacheableError(f"{path} names further files")
 
@@ -113,16 +114,8 @@ def _paths(line: Sequence[str]) -> Iterator[str]:
 
 
 def _words_in(path: str) -> list[str]:
-    text = re.sub(r"(?m)^\s*#.*|\\\r?\n", "", os.fsdecode(_read(path)).removeprefix("\ufeff"))
+    text = re.sub(r"(?m)^\s*#.*|\\\r?\n", "", read_input(path).decode("utf-8-sig", "surrogateescape"))
     if "\0" in text:
         raise UncacheableError(f"the options file {path} is not plain text")
     folder = os.path.dirname(os.path.abspath(path))
     return [word.replace("<CFGDIR>", folder + os.sep) for word in transcript.words(text)]
-
-
-def _read(path: str, size: int = -1) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(size)
-    except OSError:
-        raise UncacheableError(f"{path} cannot be read") from None

@@ -1,9 +1,10 @@
 """Whether clang's assembler may have read a file. It reports none that it reads, and ptxas has no way to read one."""
 
-import os
+import contextlib
 import re
 from collections.abc import Sequence
 
+from gpubin.parallel.program import run_program
 from gpubin.toolchain import compilers
 from gpubin.toolchain.headers import UncacheableError
 
@@ -29,16 +30,12 @@ def check_reads_nothing(steps: Sequence[Sequence[str]], scratch: str) -> None:
 
 def _preprocessed(step: Sequence[str], scratch: str) -> str:
     """The compile's own step has every argument that the driver and any wrapper gave it."""
-    import subprocess
-
     command = [*(word for word in step if not _ACTION.fullmatch(word)), "-E", "-P", "-o", "-"]
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, env=compilers.environment(scratch), check=True
-        )
-    except (OSError, subprocess.CalledProcessError):
-        raise UncacheableError(f"{step[0]} cannot preprocess the source by itself") from None
-    return os.fsdecode(done.stdout)
+    with contextlib.suppress(OSError):
+        status, text, _ = run_program(command, env=compilers.environment(scratch))
+        if not status:
+            return text
+    raise UncacheableError(f"{step[0]} cannot preprocess the source by itself")
 
 
 def _assembly(text: str, position: int) -> str:

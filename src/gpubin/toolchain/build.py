@@ -15,7 +15,9 @@ from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cau
 from gpubin.inventory.select import Patterns
 from gpubin.io.atomic import PendingFiles
 from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, writing
+from gpubin.io.span import escaped
 from gpubin.parallel.cores import job_count
+from gpubin.parallel.program import run_program
 from gpubin.toolchain import compilers, images, plan, transcript
 from gpubin.toolchain.compilers import Recipe
 from gpubin.toolchain.headers import UncacheableError
@@ -203,22 +205,14 @@ def _compile_all(
 
 
 def _run(command: Sequence[str], job: CompileJob, scratch: str) -> transcript.Transcript:
-    import subprocess
-
     try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=compilers.environment(scratch),
-        )
+        status, log, _ = run_program(command, merged=True, env=compilers.environment(scratch))
     except OSError as error:
         raise InputError(f"{command[0]}: cannot run the compiler: {cause(error)}") from None
-    told = transcript.parse(os.fsdecode(done.stdout))
-    told = told._replace(messages=os.fsencode(told.messages).decode(errors="replace"))
-    if done.returncode:
-        how = f"exited with {done.returncode}" if done.returncode > 0 else f"was ended by signal {-done.returncode}"
+    told = transcript.parse(log)
+    told = told._replace(messages=escaped(told.messages))
+    if status:
+        how = f"exited with {status}" if status > 0 else f"was ended by signal {-status}"
         failure = RefusedError(f"{job}: {os.path.basename(command[0])} {how}; nothing was written")
         if told.messages:
             failure.add_note(told.messages)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin.errors import InputError, UsageError
+from gpubin.io.output import read_or_empty
 from gpubin.toolchain.plan import absolute, is_ptx, vendor_of
 
 _IN_ROCM = ("bin/amdclang++", "llvm/bin/clang++", "lib/llvm/bin/clang++", "bin/clang++", "bin/hipcc")
@@ -76,11 +77,7 @@ def _vendor_in(text: str) -> str | None:
 
 def script_text(path: str) -> str:
     """A script less its comment lines; nothing for any other file."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(1 << 20) if file.read(2) == b"#!" else b""
-    except OSError:
-        return ""
+    data = read_or_empty(path, 1 << 20)[2:] if read_or_empty(path, 2) == b"#!" else b""
     return re.sub(r"(?m)^\s*#.*", "", os.fsdecode(data))
 
 

@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from gpubin.io.output import start_of
+from gpubin.toolchain.plan import absolute
 from gpubin.toolchain.transcript import Transcript
 
 _COMMENT_OR_STRING = re.compile(r"""(?s)//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')""")
@@ -42,6 +44,13 @@ class Directives(NamedTuple):
     unsteady: str | None
 
 
+def read_input(path: str, size: int = -1) -> bytes:
+    try:
+        return start_of(path, size)
+    except OSError:
+        raise UncacheableError(f"{path} cannot be read") from None
+
+
 def directives_in(text: str) -> Directives:
     text = _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", re.sub(r"\\\r?\n", "", text))
     includes = _INCLUDE.findall(text)
@@ -61,7 +70,7 @@ def places(read: Sequence[str], directives: Mapping[str, Directives], told: Tran
         if asked.unsteady:
             raise UncacheableError(f"{path or 'a flag'} uses {asked.unsteady}")
     # Compilers spell one file in several ways, such as /usr/lib/gcc/../../include and /usr/include.
-    known = set(map(_resolved, read))
+    known = set(map(absolute, read))
     folders = [(folder, os.path.realpath(folder)) for folder in told.search]
     roots = {os.path.join(root, "") for pair in folders for root in pair}
     names = {path[len(root) :] for path in {*read, *known} for root in roots if path.startswith(root)}
@@ -87,12 +96,8 @@ def places(read: Sequence[str], directives: Mapping[str, Directives], told: Tran
     return found
 
 
-def _resolved(path: str) -> str:
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-
-
 def _is_among(path: str, known: set[str]) -> bool:
-    return path in known or (os.path.isfile(path) and (_resolved(path) in known or os.path.realpath(path) in known))
+    return path in known or (os.path.isfile(path) and (absolute(path) in known or os.path.realpath(path) in known))
 
 
 def _tested(directives: Mapping[str, Directives]) -> Iterator[tuple[str, str]]:

@@ -125,7 +125,7 @@ class Recorder:
         self._start = time.time_ns()
         time.sleep(_TICK_NS / 1e9)
         self._observe = Observer().observe
-        self._directives = functools.cache(_read_directives)
+        self._directives = functools.cache(lambda path: headers.directives_in(os.fsdecode(headers.read_input(path))))
 
     def facts(
         self, command: Sequence[str], source: str, read: Sequence[str], told: Transcript, scratch: str
@@ -182,14 +182,6 @@ class Recorder:
         # A file system that keeps whole seconds may have rounded down by two.
         if changed + (0 if changed % 10**9 else 2 * 10**9) >= self._start:
             raise UncacheableError(f"{path} changed during the compile")
-
-
-def _read_directives(path: str) -> headers.Directives:
-    try:
-        with open(path, "rb") as file:
-            return headers.directives_in(os.fsdecode(file.read()))
-    except OSError:
-        raise UncacheableError(f"{path} cannot be read") from None
 
 
 def _as_directives(words: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpubin.errors import InputError, cause
 from gpubin.io.output import start_of
-from gpubin.vendors.nvidia.ptxtext import as_utf8
+from gpubin.io.span import saved_text
 
 NAME = "d4r-kernels.txt"
 VERSION = 1
@@ -43,17 +43,16 @@ def render(
 
 def is_earlier(path: str) -> bool:
     """One of gpubin's, even if damaged, or one that d4r's own tool wrote."""
-    return _VERSION.search(start_of(path).decode(errors="replace")) is not None or bool(read(path).hashes)
+    return _VERSION.search(saved_text(start_of(path))) is not None or bool(read(path).hashes)
 
 
 def read(path: str) -> ManifestFile:
     try:
-        with open(path, "rb") as file:
-            data = file.read()
+        data = start_of(path, -1)
     except OSError as error:
         raise InputError(f"{path}: cannot open: {cause(error)}; write it first, without --check") from None
     stored = ManifestFile({}, {})
-    for number, line in enumerate(map(str.strip, as_utf8(data).decode(errors="replace").splitlines()), 1):
+    for number, line in enumerate(map(str.strip, saved_text(data).splitlines()), 1):
         if (version := _VERSION.fullmatch(line)) and int(version[1]) > VERSION:
             raise InputError(
                 f"{path}: manifest version {version[1]} is newer than this gpubin reads ({VERSION}); upgrade gpubin"

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +10,8 @@ from typing import NamedTuple
 
 from gpubin.errors import OutputError, RefusedError, UsageError, cause
 from gpubin.io.output import StrPath, writing
+from gpubin.io.span import escaped
+from gpubin.parallel.program import run_program
 from gpubin.toolchain import tools
 from gpubin.toolchain.inputs import Observer, digest
 from gpubin.toolchain.store import Record, Settings, Store
@@ -29,10 +30,9 @@ class Compiled(NamedTuple):
 
 def _answer(path: str, flag: str) -> str:
     try:
-        done = subprocess.run([path, flag], stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=False)
-    except (OSError, subprocess.TimeoutExpired):
+        return escaped(run_program([path, flag], timeout=60)[1])
+    except OSError:
         return ""
-    return done.stdout.decode("utf-8", "replace")
 
 
 def programs(compiler: Precompiler, named: StrPath | None) -> list[Program]:
@@ -86,15 +86,13 @@ class Runner:
         with writing("a temporary file"), tempfile.TemporaryDirectory(prefix="gpubin-") as folder:
             Path(folder, "in").write_bytes(source)
             try:
-                done = subprocess.run(
-                    [program.path, *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False
-                )
+                status, output, errors = run_program([program.path, *arguments], cwd=folder)
             except OSError as error:
                 raise RefusedError(f"cannot run {program.path}: {cause(error)}") from None
-            messages, result = (done.stderr + done.stdout).decode("utf-8", "replace"), Path(folder, "out")
-            if done.returncode < 0:
-                return f"{compiler.tool.name} was ended by signal {-done.returncode}; if memory ran out, lower --jobs"
-            if failure := compiler.failure(messages, done.returncode == 0 and result.exists()):
+            messages, result = escaped(errors + output), Path(folder, "out")
+            if status < 0:
+                return f"{compiler.tool.name} was ended by signal {-status}; if memory ran out, lower --jobs"
+            if failure := compiler.failure(messages, status == 0 and result.exists()):
                 return failure
             code = result.read_bytes()
         try:

@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from gpubin.errors import InputError, UsageError
 from gpubin.io.atomic import LEFTOVER, write_file
-from gpubin.io.output import StrPath, writing
+from gpubin.io.output import StrPath, start_of, writing
 from gpubin.io.units import parse_size
 from gpubin.toolchain.inputs import Observations, Observer, digest
 
@@ -85,8 +85,7 @@ class _EntryFile(NamedTuple):
 def read_entry(path: str) -> CachedCompile | None:
     """None unless the entry is whole."""
     try:
-        with open(path, "rb") as file:
-            opening, checksum, body = file.read().split(b"\n", 2)
+        opening, checksum, body = start_of(path, -1).split(b"\n", 2)
         if opening != _OPENING or checksum != digest(body).encode():
             return None
         record, _, code = body.partition(b"\n")

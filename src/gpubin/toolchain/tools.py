@@ -5,12 +5,13 @@ import os
 import re
 import shutil
 import site
-import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpubin.errors import MissingToolError, OutputError, UnsupportedError, cause
+from gpubin.io.span import escaped
 from gpubin.model import Location
+from gpubin.parallel.program import run_program
 from gpubin.vendors.listing import Tool
 
 _MOST_SECONDS = 600
@@ -76,14 +77,10 @@ def run_on(location: Location, tool: Tool, arguments: Sequence[str], data: memor
 def _attempt(command: list[str], tool: Tool) -> tuple[str, str | None]:
     """The output, and why it is of no use."""
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_MOST_SECONDS, check=False
-        )
+        status, output, errors = run_program(command, timeout=_MOST_SECONDS)
     except OSError as error:
         return "", cause(error)
-    except subprocess.TimeoutExpired:
-        return "", f"did not finish in {_MOST_SECONDS} seconds"
-    output, errors = (each.decode("utf-8", "backslashreplace") for each in (done.stdout, done.stderr))
+    output, errors = escaped(output), escaped(errors)
     if tool.refusal and (said := re.search(f"(?m)^(?:; )?({tool.refusal})", f"{errors}\n{output}")):
         return "", said[1]
-    return output, (errors.strip() or f"exited with status {done.returncode}") if done.returncode else None
+    return output, (errors.strip() or f"exited with status {status}") if status else None

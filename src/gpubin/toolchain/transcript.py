@@ -8,6 +8,8 @@ import re
 import shlex
 from typing import NamedTuple
 
+from gpubin.io.output import read_or_empty
+
 _SETTING = re.compile(r"#\$ (\w+)=(.*)")
 # nvcc's steps, clang's steps, and the one step of the gcc that preprocesses for nvcc.
 _STEP = re.compile(r'#\$ (?!--)(.*)| ("[^"]+" -.*)| (\S+/cc1(?:plus)? -.*)')
@@ -87,11 +89,7 @@ def words(line: str) -> list[str]:
 
 def dependencies(path: str) -> list[str]:
     """The files that a makefile's first rule depends on; none if there is no such makefile."""
-    try:
-        with open(path, "rb") as file:
-            text = os.fsdecode(file.read())
-    except OSError:
-        return []
+    text = os.fsdecode(read_or_empty(path))
     rule = re.sub(r"\\\r?\n", " ", text).partition("\n")[0].partition(": ")[2]
     names = (re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in _DEPENDENCY.findall(rule))
     return list(dict.fromkeys(names))

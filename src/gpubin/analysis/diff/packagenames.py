@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable
 
-_WHEEL = re.compile(r"(?P<project>.*?[^-/]+)-\d[^-+/]*(?P<local>\+[^-/]*)?(?:-\d[^-/]*)?(?P<tags>(?:-[^-/]+){3})\.whl")
+from gpubin.packages.names import wheel_fields
+
 _OTHER_VERSION = re.compile(r"[-_]v?\d+(?:\.\d+)+\w*(?:-\d+(?=_))?|h[0-9a-f]{7}_\d+")
 _COMMIT_OR_DATE = re.compile(r"(?<=[+.])(?:(?:g|git)?[0-9a-f]{6,}|git|dirty)(?:\.|$)")
 _PLATFORM_LEVEL = re.compile(r"(?<=linux)(?:_\d+_\d+|\d+)|(?<=macosx)_\d+_\d+")
@@ -11,13 +12,13 @@ _PLATFORM_LEVEL = re.compile(r"(?<=linux)(?:_\d+_\d+|\d+)|(?<=macosx)_\d+_\d+")
 
 def _identity(name: str, local: Callable[[str], str], *, any_level: bool) -> str:
     """A package's name without what changes from one release to the next."""
-    wheel = _WHEEL.fullmatch(name)
+    folder, _, file_name = name.rpartition("/")
+    wheel = wheel_fields(file_name)
     if wheel is None:
         return _OTHER_VERSION.sub("", name)
-    interpreter, _, platforms = wheel["tags"].rpartition("-")
-    if any_level:
-        platforms = ".".join(sorted(set(_PLATFORM_LEVEL.sub("", platforms).split("."))))
-    return f"{wheel['project'].lower()}+{local(wheel['local'] or '').strip('+.')}{interpreter}-{platforms}"
+    project, version, tags = wheel
+    spelled = {_PLATFORM_LEVEL.sub("", str(tag)) if any_level else str(tag) for tag in tags}
+    return f"{folder.lower()}/{project}+{local('+' + (version.local or '')).strip('+.')} {sorted(spelled)}"
 
 
 def _without_commit(local: str) -> str:

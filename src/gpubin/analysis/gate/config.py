@@ -1,8 +1,6 @@
 """The gate's settings: finding them, and rejecting every mistake in them before any input is read."""
 
 import difflib
-import io
-import json
 import os
 import re
 import tomllib
@@ -21,6 +19,7 @@ from gpubin.errors import UsageError
 from gpubin.inventory.paths import cannot_open, shown
 from gpubin.inventory.select import split_list
 from gpubin.io.output import StrPath
+from gpubin.io.span import saved_text
 from gpubin.io.units import parse_size
 
 _OWN_FILE, _PROJECT_FILE = "gpubin.toml", "pyproject.toml"
@@ -135,8 +134,7 @@ def _read(name: str) -> tuple[str, dict[str, Any]]:
         data = Path(name).read_bytes()
     except OSError as error:
         raise cannot_open(name, error) from None
-    # JSON's rules for telling UTF-8, -16 and -32 apart hold for any text that starts with ASCII.
-    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+    text = saved_text(data)
     try:
         # As a float, the version 6.10 would be 6.1.
         return text, tomllib.loads(text, parse_float=str)

@@ -3,13 +3,14 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 from typing import NamedTuple
 
 import msgspec
 
+from gpubin.io.span import escaped
 from gpubin.model import Gpu, Version
+from gpubin.parallel.program import run_program
 from gpubin.vendors import names
 from gpubin.vendors.nvidia.vendor import NVIDIA
 from gpubin.vendors.tables import gpu_table
@@ -37,10 +38,10 @@ class _Listed(NamedTuple):
 def _run(*command: str) -> tuple[bool, str]:
     """Whether it succeeded, and its output or its complaint."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30, check=False)
-    except (OSError, subprocess.TimeoutExpired) as error:
+        status, output, errors = run_program(command, timeout=30)
+    except OSError as error:
         return False, f"it did not run: {error}"
-    return (True, done.stdout) if done.returncode == 0 else (False, done.stderr or done.stdout)
+    return not status, escaped(errors or output if status else output)
 
 
 def _ask_libcuda() -> _Libcuda:

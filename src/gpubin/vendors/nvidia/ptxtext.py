@@ -1,9 +1,8 @@
 """Telling PTX from other text, however an editor saved it. Every file is asked, so this is apart from the parser."""
 
-import codecs
 import re
 
-from gpubin.io.span import Span
+from gpubin.io.span import Span, saved_text
 
 # Groups are made atomic rather than possessive, which Python before 3.11.5 gets wrong.
 _GAP = rb"(?>(?:\s++|//[^\r\n]*+|/\*.*?\*/)*)"
@@ -26,12 +25,8 @@ def is_for_optix(code: bytes) -> bool:
 
 def as_utf8(data: bytes) -> bytes:
     """The text without a byte-order mark or terminator, whichever way an editor saved it."""
-    for mark, encoding in ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (b"\xfe\xff", "utf-16")):
-        if data.startswith(mark):
-            data = data.decode(encoding, "replace").encode()
-            break
-    end = data.find(b"\0")
-    return (data if end < 0 else data[:end]).removeprefix(codecs.BOM_UTF8)
+    # Compilers write no mark, and their hundreds of megabytes are not worth decoding.
+    return (data if data[:1].isascii() else saved_text(data).encode()).partition(b"\0")[0]
 
 
 def sniff(span: Span) -> tuple[str, str | None] | None:
