@@ -29,7 +29,7 @@ int main() { dl_iterate_phdr(show, 0); }
 def with_segment(data, address, text):
     draft = Draft(Span.of(data, Location("program")))
     offset = align_up(len(data), 4096)
-    used = make_room(draft, Place(offset, address, 1 << 20))
+    used = make_room(draft, Place(offset=offset, address=address, size=1 << 20))
     draft.append(offset + used, [text])
     last = max(index for index, each in enumerate(draft.segments) if each.p_type == PT_LOAD)
     size = used + len(text)

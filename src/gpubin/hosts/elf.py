@@ -4,19 +4,19 @@ Specification: https://refspecs.linuxfoundation.org/elf/gabi4+/contents.html
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpubin.hosts.interface import Dependencies, HostFormat, Section, Strippable, debug_sections, file_name_at
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, align_up, text
 
 MAGIC = b"\x7fELF"
-ET_REL, ET_DYN = 1, 3
+ET_REL, ET_EXEC, ET_DYN = 1, 2, 3
 SHT_SYMTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 7, 8, 9, 11
 SHF_ALLOC, SHF_EXECINSTR = 2, 4
-PT_LOAD, PT_DYNAMIC, PT_NOTE = 1, 2, 4
+PT_NULL, PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_PHDR, PT_GNU_PROPERTY = 0, 1, 2, 3, 4, 6, 0x6474E553
 DT_NEEDED, DT_STRTAB, DT_SONAME = 1, 5, 14
 # Real dynamic tables have under a hundred entries.
 _MOST_DYNAMIC_ENTRIES = 4096
@@ -28,7 +28,8 @@ SECTION64 = struct.Struct("<IIQQQQIIQQ")
 _BRIEF_SECTION64 = struct.Struct("<IIQ8xQQ4xI16x")
 SEGMENT64 = struct.Struct("<IIQQQQQQ")
 SYMBOL64 = struct.Struct("<IBBHQQ")
-_DYNAMIC64 = struct.Struct("<QQ")
+DYNAMIC64 = struct.Struct("<QQ")
+RELA64 = struct.Struct("<QIIq")
 
 
 class Header(NamedTuple):
@@ -65,6 +66,18 @@ class SectionHeader(NamedTuple):
     sh_addralign: int
     sh_entsize: int
 
+    @property
+    def end(self) -> int:
+        return self.sh_offset + self.sh_size
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self.sh_flags & SHF_ALLOC)
+
+    @property
+    def has_bytes(self) -> bool:
+        return self.sh_size > 0 and self.sh_type != SHT_NOBITS
+
 
 class Segment(NamedTuple):
     p_type: int
@@ -75,6 +88,13 @@ class Segment(NamedTuple):
     p_filesz: int
     p_memsz: int
     p_align: int
+
+    @property
+    def end(self) -> int:
+        return self.p_offset + self.p_filesz
+
+    def holds(self, offset: int) -> bool:
+        return self.p_offset <= offset < self.end
 
 
 # (st_name, st_info, st_other, st_shndx, st_value, st_size): a plain tuple, as there can be millions.
@@ -165,25 +185,29 @@ class Elf:
 
     def dependencies(self) -> Dependencies:
         """Read through the segments, as the loader does, so that a file with no section table has them too."""
-        segments, layout = self.segments(), self._layout(_DYNAMIC64, "II")
-        dynamic = next((each for each in segments if each.p_type == PT_DYNAMIC), None)
+        segments, layout = self.segments(), self._layout(DYNAMIC64, "II")
+        dynamic = next((segment for segment in segments if segment.p_type == PT_DYNAMIC), None)
         if dynamic is None:
             return Dependencies()
         count = min(dynamic.p_filesz // layout.size, _MOST_DYNAMIC_ENTRIES)
         table = self.span.read(dynamic.p_offset, count * layout.size, "dynamic table")
         entries = list(takewhile(lambda entry: entry[0], layout.iter_unpack(table)))
         values = dict(entries)
-        address = values.get(DT_STRTAB, -1)
-        for each in segments:
-            if each.p_type == PT_LOAD and 0 <= address - each.p_vaddr < each.p_filesz:
-                names = self.span.sub(each.p_offset + address - each.p_vaddr, what="dynamic string table")
-                own_name = file_name_at(names, values[DT_SONAME]) if DT_SONAME in values else None
-                return Dependencies(own_name, tuple(file_name_at(names, at) for tag, at in entries if tag == DT_NEEDED))
-        raise self.span.damage("the dynamic table's names lie in no segment", dynamic.p_offset)
+        if (start := offset_of(values.get(DT_STRTAB, -1), segments)) is None:
+            raise self.span.damage("the dynamic table's names lie in no segment", dynamic.p_offset)
+        names = self.span.sub(start, what="dynamic string table")
+        own_name = file_name_at(names, values[DT_SONAME]) if DT_SONAME in values else None
+        return Dependencies(own_name, tuple(file_name_at(names, at) for tag, at in entries if tag == DT_NEEDED))
+
+    def whole_rows(self, layout: struct.Struct, offset: int, size: int, what: str) -> Span:
+        return self.span.sub(offset, size - size % layout.size, what)
+
+    def rows(self, layout: struct.Struct, table: SectionHeader, what: str) -> Iterator[tuple[Any, ...]]:
+        return layout.iter_unpack(self.whole_rows(layout, table.sh_offset, table.sh_size, what).view())
 
     def symbols(self, offset: int, size: int) -> list[Symbol]:
         layout = self._layout(SYMBOL64, "IIIBBH")
-        rows = layout.iter_unpack(self.span.sub(offset, size - size % layout.size, "symbol table").view())
+        rows = layout.iter_unpack(self.whole_rows(layout, offset, size, "symbol table").view())
         return list(rows) if self.wide else [(row[0], row[3], row[4], row[5], row[1], row[2]) for row in rows]
 
     def symbol_bytes(self, table_offset: int, index: int) -> bytes:
@@ -197,14 +221,20 @@ class Elf:
 
     def extent(self, meter: Meter, empty_types: frozenset[int] = frozenset()) -> int:
         """Where an embedded file ends, which no field says. `empty_types` are further section types with no bytes."""
-        header, table = self.header, self.section_table()
+        header, table, no_bytes = self.header, self.section_table(), {0, SHT_NOBITS, *empty_types}
         meter.spend(table.size)
         ends = [header.e_ehsize, header.e_shoff + table.size, header.e_phoff + header.e_phnum * header.e_phentsize]
-        ends += [
-            s.sh_offset + s.sh_size for s in self.section_headers() if s.sh_type not in {0, SHT_NOBITS, *empty_types}
-        ]
+        ends += [section.end for section in self.section_headers() if section.sh_type not in no_bytes]
         self.span.check(0, max(ends), "ELF file")
         return max(ends)
+
+
+def offset_of(address: int, segments: Iterable[Segment], size: int = 1) -> int | None:
+    """Where the file holds the `size` bytes that are loaded at this address."""
+    for segment in segments:
+        if segment.p_type == PT_LOAD and 0 <= address - segment.p_vaddr <= segment.p_filesz - size:
+            return segment.p_offset + address - segment.p_vaddr
+    return None
 
 
 def string_at(table: bytes, offset: int) -> bytes:
@@ -244,7 +274,7 @@ def _strippable(span: Span, sections: list[Section]) -> Strippable:
     # An object that is still to be linked needs its symbols.
     if Elf(span).header.e_type == ET_REL:
         return found
-    return found._replace(symbols=tuple(each[1:] for each in sections if each.name in (".symtab", ".strtab")))
+    return found._replace(symbols=tuple(table[1:] for table in sections if table.name in (".symtab", ".strtab")))
 
 
 FORMAT = HostFormat(

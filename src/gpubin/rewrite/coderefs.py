@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from gpubin.hosts.elf import SHF_EXECINSTR, SHT_NOBITS, Elf, SectionHeader
+from gpubin.hosts.elf import DYNAMIC64, SHF_EXECINSTR, SHT_NOBITS, Elf, SectionHeader
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -62,7 +62,7 @@ def _x86_suspects(code: bytes, base: int, got: int | None, starts: Sequence[int]
     far = np.flatnonzero(before & 0xF8 == 0xB8)
     # A distance of 2 GiB or more does not show in four bytes, so then every such instruction is suspect.
     if abs(got - base) >> 40 or any(abs(start - got) >> 31 for start in (starts[0], starts[-1])):
-        return near(relative, relative + 5) + [int(each) + 1 for each in far]
+        return near(relative, relative + 5) + [int(place) + 1 for place in far]
     return near(relative, relative + 5) + near(far, got - base)
 
 
@@ -72,7 +72,7 @@ def _x86_uses(code: bytes, base: int, got: int | None, floor: int, starts: Seque
 
 
 def _x86_uses_between(code: bytes, first: int, last: int, base: int, got: int | None) -> Iterator[Use]:
-    for match in itertools.chain(*(each.finditer(code, first, last) for each in (_X86, _X86_COMPARE, _X86_READ))):
+    for match in itertools.chain(*(form.finditer(code, first, last) for form in (_X86, _X86_COMPARE, _X86_READ))):
         start, end = match.span()
         # The distance is from the end of the instruction, which is after any constant.
         constant = {0x80: 1, 0x83: 1, 0x81: 2 if code[start - 1] == 0x66 else 4}.get(code[start], 0)
@@ -94,7 +94,7 @@ def _arm_uses(code: bytes, base: int, got: int | None, floor: int, starts: Seque
             page = (address & ~0xFFF) + (distance << 12)
             # The section's first page also holds the end of other data, which code has every reason to address.
             if page < floor <= page + 0xFFF and (offsets := _arm_page_offsets(code, 4 * match.start() + 4, word & 31)):
-                yield from ((address, page + each - _REACH, page + each) for each in offsets)
+                yield from ((address, page + offset - _REACH, page + offset) for offset in offsets)
             else:
                 yield address, page - _REACH, page + 0xFFF
         else:
@@ -120,18 +120,12 @@ def _arm_page_offsets(code: bytes, start: int, register: int) -> list[int]:
 _SCANNERS = {X86_64: _x86_uses, AARCH64: _arm_uses}
 
 
-def _got_address(elf: Elf, sections: Sequence[SectionHeader]) -> int | None:
-    for section in sections:
-        if section.sh_type == _SHT_DYNAMIC:
-            table = elf.span.read(section.sh_offset, section.sh_size - section.sh_size % 16, "dynamic section")
-            return next((value for tag, value in struct.iter_unpack("<QQ", table) if tag == _DT_PLTGOT), None)
-    return None
-
-
 def find(elf: Elf, sections: Sequence[SectionHeader], addresses: Sequence[int], floor: int) -> int | None:
     """The address of an instruction that may refer to one of these containers, whose section starts at `floor`."""
     starts, uses = sorted(addresses), _SCANNERS[elf.header.e_machine]
-    got = _got_address(elf, sections)
+    dynamic = next((section for section in sections if section.sh_type == _SHT_DYNAMIC), None)
+    tags = elf.rows(DYNAMIC64, dynamic, "dynamic section") if dynamic else ()
+    got = next((value for tag, value in tags if tag == _DT_PLTGOT), None)
     for section in sections:
         if not section.sh_flags & SHF_EXECINSTR or section.sh_type == SHT_NOBITS:
             continue
@@ -139,10 +133,6 @@ def find(elf: Elf, sections: Sequence[SectionHeader], addresses: Sequence[int], 
         for offset in range(0, code.size, _WINDOW):
             window = code.peek(_WINDOW + 16, offset)
             for address, lowest, highest in uses(window, section.sh_addr + offset, got, floor, starts):
-                if (
-                    highest >= starts[0]
-                    and lowest <= starts[-1]
-                    and starts[bisect.bisect_left(starts, lowest)] <= highest
-                ):
+                if lowest <= starts[-1] and starts[bisect.bisect_left(starts, lowest)] <= highest:
                     return address
     return None

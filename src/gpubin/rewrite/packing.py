@@ -1,13 +1,14 @@
 """The two ways to lay out a section whose containers have changed their length."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpubin.io.pieces import Edit, Piece, Zeros, length
 from gpubin.io.span import align_up
 
 
-class Slot(NamedTuple):
+class Slot(Struct, frozen=True, kw_only=True):
     """A container's old place in its file, and its new contents."""
 
     offset: int
@@ -17,7 +18,7 @@ class Slot(NamedTuple):
     """The most that its format ever needs."""
 
 
-class Packed(NamedTuple):
+class Packed(Struct, frozen=True, kw_only=True):
     pieces: list[Piece]
     size: int
     moves: dict[int, int]
@@ -25,14 +26,6 @@ class Packed(NamedTuple):
     sizes: dict[int, int]
     """The new size of the container at each old offset."""
     old_sizes: dict[int, int]
-
-
-class NotProvedError(Exception):
-    """It is not certain that moving the containers is safe. The message says why."""
-
-
-def any_grows(slots: Sequence[Slot]) -> bool:
-    return any(length(slot.pieces) > slot.size for slot in slots)
 
 
 def in_place(slots: Sequence[Slot]) -> list[Edit]:
@@ -49,4 +42,5 @@ def packed(slots: Sequence[Slot], start: int, alignment: int = 1) -> Packed:
         moves[old], sizes[old] = new, length(slot.pieces)
         pieces += [Zeros(new - position), *slot.pieces]
         position = new + sizes[old]
-    return Packed(pieces, position, moves, sizes, {slot.offset - start: slot.size for slot in slots})
+    old_sizes = {slot.offset - start: slot.size for slot in slots}
+    return Packed(pieces=pieces, size=position, moves=moves, sizes=sizes, old_sizes=old_sizes)
