@@ -1,6 +1,7 @@
 """Writing one file as the stand-in for another, with its owner, mode and holes."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import stat
@@ -14,8 +15,6 @@ _HOLE = bytes(64 << 10)
 
 def write_like(path: str, data: Iterable[bytes], model: str | None) -> Contents:
     """Write a new file, and wait for the disk. `model` is the file that it will replace."""
-    import hashlib
-
     digest = hashlib.sha256()
 
     def hashed() -> Iterator[bytes]:

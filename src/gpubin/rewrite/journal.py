@@ -5,6 +5,7 @@ next run on any of them settles the journal, and works out the package records a
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -59,8 +60,6 @@ class _StepOfVersion1(Struct, kw_only=True):
 
 
 def _beside(path: str, ending: str) -> str:
-    import hashlib
-
     folder, name = os.path.split(path)
     return os.path.join(folder, f".gpubin-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.{ending}")
 

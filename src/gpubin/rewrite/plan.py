@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -37,7 +36,7 @@ class Spool:
         self._sources.close()
 
 
-class NewImage(NamedTuple):
+class NewImage(Struct, frozen=True, kw_only=True):
     kind: Kind
     target: str
     sha256: str

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gpubin.analysis.check.gpus import parse_driver, resolve, vendor_of, with_software
 from gpubin.analysis.check.precompiling import Task
@@ -14,15 +14,18 @@ from gpubin.inventory.parts import unpacked_size
 from gpubin.inventory.select import Patterns
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
+from gpubin.io.units import listed
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
 from gpubin.packages.names import parse_label
 from gpubin.rewrite import precompileplan
+from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan, Spool
 from gpubin.rewrite.precompileplan import Left, Made, left_module
 from gpubin.rewrite.request import Original, Request, Tags, opened
 from gpubin.rewrite.run import Rewritten, rewrite
-from gpubin.rewrite.scope import Scope, root_of
+from gpubin.rewrite.scope import Scope
+from gpubin.rewrite.verify import Verified
 from gpubin.toolchain import precompiling
 from gpubin.toolchain.precompiling import Program
 from gpubin.vendors.history import Step
@@ -46,20 +49,13 @@ class PrecompiledModule(Struct, frozen=True, kw_only=True):
     """None after a dry run."""
 
 
-class Precompiled(Struct, frozen=True, kw_only=True):
-    path: str | None = None
-    """None after a dry run."""
+class Precompiled(Rewritten, frozen=True, kw_only=True):
     rows: tuple[PrecompiledModule, ...]
     """One for each image that was added, or would be."""
     left: tuple[Left, ...]
     old_bytes: int | None = None
     new_bytes: int | None = None
     """None, like `old_bytes`, after a dry run."""
-    warnings: tuple[str, ...] = ()
-    verified: tuple[str, ...] = ()
-    reinstall: str | None = None
-    tags: tuple[str, ...] = ()
-    """These three are as for `prune`."""
 
 
 def precompile(
@@ -99,7 +95,7 @@ def precompile(
         run=run,
         gpus=gpus,
         tags=Tags(tag, ["precompiled", *step.wanted]),
-        options=Options(search, deep_search, limits or Limits(), platform=platform, report_packed=False),
+        options=Options(search, deep_search, limits or Limits(), platform=platform),
         jobs=jobs,
         progress=progress,
     )
@@ -107,7 +103,7 @@ def precompile(
     left: list[Left] = []
     if output is None and not in_place:
         # Nothing is compiled, so there is nothing to build.
-        with opened(request, Scope(request.source, root_of(request.source))) as original:
+        with opened(request, Scope(request.source)) as original:
             rows += (_row(task, program, None) for task, program in _choose(original, ptxas, left)[1].items())
             return Precompiled(rows=tuple(rows), left=tuple(left))
 
@@ -124,18 +120,9 @@ def precompile(
         adding.warnings += [f"the build cache was not updated: {runner.cache_trouble}"] if runner.cache_trouble else []
         return adding
 
-    def report(original: Original, done: Rewritten) -> Precompiled:
-        return Precompiled(
-            path=done.path,
-            rows=tuple(rows),
-            left=tuple(left),
-            old_bytes=unpacked_size(original.inventory.parts()),
-            new_bytes=done.verified.new_bytes,
-            warnings=done.warnings,
-            verified=done.verified.claims,
-            reinstall=done.reinstall,
-            tags=request.tags.names,
-        )
+    def report(original: Original, _: Changes, verified: Verified, done: Rewritten) -> Precompiled:
+        old, new = unpacked_size(original.inventory.parts()), verified.new_bytes
+        return Precompiled(**structs.asdict(done), rows=tuple(rows), left=tuple(left), old_bytes=old, new_bytes=new)
 
     return rewrite(request, plan, report)
 
@@ -183,8 +170,7 @@ def describe(left: Sequence[Left]) -> list[str]:
             modules.append(f"{row.module} ({row.source})" if row.source else str(row.module))
     lines = []
     for (library, gpu, reason), modules in groups.items():
-        more = f" and {len(modules) - 3:,} more" if modules[3:] else ""
-        named = f", module{'s' * (len(modules) > 1)} {', '.join(modules[:3])}{more}" if modules else ""
+        named = f", module{'s' * (len(modules) > 1)} {listed(modules, 3)}" if modules else ""
         lines.append(f"{library}{named}, on {gpu}: {reason}")
     return lines[:_REASONS_SHOWN] + ([f"and {len(lines) - _REASONS_SHOWN:,} more"] if lines[_REASONS_SHOWN:] else [])
 

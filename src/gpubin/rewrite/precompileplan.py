@@ -138,7 +138,7 @@ def plan_adding(made: Mapping[Task, Made], inventory: Inventory, spool: Spool, e
             held, target = made[task].code, task.order.target
             code = held if isinstance(held, bytes) else held.read(0, held.size)
             additions.append(task.compiler.addition(code, target, task.source.compression))
-            new = NewImage(task.compiler.writes, target, hashlib.sha256(code).hexdigest())
+            new = NewImage(kind=task.compiler.writes, target=target, sha256=hashlib.sha256(code).hexdigest())
             plan.added.setdefault(container, []).append(new)
         assert container.format is not None and container.format.rewrite is not None
         history = evidence.history_after(step, Unit(container.objects, history=container.history))

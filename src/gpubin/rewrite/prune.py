@@ -1,9 +1,9 @@
 """Making a library, wheel or folder smaller by dropping the code for other GPUs."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gpubin.analysis.check.gpus import parse_driver, resolve
 from gpubin.analysis.size.download import deflated_size
@@ -11,7 +11,7 @@ from gpubin.errors import UsageError, refusal
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import CodeObject
-from gpubin.inventory.parts import Container, Part, package_size, unpacked_size
+from gpubin.inventory.parts import Part, package_size, unpacked_size
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
@@ -24,6 +24,7 @@ from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan
 from gpubin.rewrite.request import Original, Request, Tags
 from gpubin.rewrite.run import Rewritten, rewrite
+from gpubin.rewrite.verify import Verified
 from gpubin.vendors.history import Step
 from gpubin.version import __version__
 
@@ -42,9 +43,7 @@ class PrunedLibrary(Struct, frozen=True, kw_only=True):
     """Why some or all of the freed bytes are zeros on disk, so that only the download shrinks."""
 
 
-class Pruned(Struct, frozen=True, kw_only=True):
-    path: str | None
-    """None after a dry run."""
+class Pruned(Rewritten, frozen=True, kw_only=True):
     rows: tuple[PrunedLibrary, ...]
     old_bytes: int
     new_bytes: int
@@ -56,12 +55,6 @@ class Pruned(Struct, frozen=True, kw_only=True):
     """Code found by search, which is left alone."""
     unprunable_bytes: int
     """Other code that is left alone, such as loose objects."""
-    warnings: tuple[str, ...]
-    verified: tuple[str, ...]
-    reinstall: str | None
-    """The command that restores the installed packages which changed."""
-    tags: tuple[str, ...]
-    """The new names of an image."""
 
 
 def prune(
@@ -90,9 +83,6 @@ def prune(
     if (gpu is None) == (keep is None):
         raise UsageError("name either the GPUs to prune for or the targets to keep")
     gpus, patterns, branch = [] if gpu is None else resolve(gpu), split_list(keep), parse_driver(driver)
-    options = Options(
-        search, deep_search, limits or Limits(), platform=platform, keep_host_files=strip, report_packed=False
-    )
     run = Run(
         command="prune",
         gpubin_version=__version__,
@@ -113,7 +103,7 @@ def prune(
         run=run,
         gpus=gpus,
         tags=Tags(tag, step.wanted),
-        options=options,
+        options=Options(search, deep_search, limits or Limits(), platform=platform, keep_host_files=strip),
         jobs=jobs,
         progress=progress,
     )
@@ -130,32 +120,24 @@ def prune(
     return rewrite(request, plan, _report)
 
 
-def _containers(inventory: Inventory) -> list[Container]:
-    return [container for part in inventory.parts() for container in part.containers]
-
-
-def _report(original: Original, done: Rewritten) -> Pruned:
-    old, replaced = original.inventory, done.verified.replaced
-    staying, prunable = set(old.objects()) - done.changes.gone, set(pruneplan.prunable(old))
-    others = (container for container in _containers(old) if container not in prunable)
+def _report(original: Original, changes: Changes, verified: Verified, done: Rewritten) -> Pruned:
+    old, replaced = original.inventory, verified.replaced
+    staying, prunable = set(old.objects()) - changes.gone, set(pruneplan.prunable(old))
+    others = (container for part in old.parts() for container in part.containers if container not in prunable)
     alone = [image for container in others for image in container.objects if image in staying]
     old.on_progress("estimating the download")
     same = _download_size((part for part in old.parts() if part not in replaced), old.jobs)
     return Pruned(
-        path=done.path,
-        rows=_libraries(old, done.changes, staying),
+        **structs.asdict(done),
+        rows=tuple(_libraries(old, changes, staying)),
         old_bytes=unpacked_size(old.parts()),
-        new_bytes=done.verified.new_bytes,
+        new_bytes=verified.new_bytes,
         old_download_bytes=same + _download_size((part for part in old.parts() if part in replaced), old.jobs),
-        new_download_bytes=same + _download_size(done.verified.new_parts, old.jobs),
+        new_download_bytes=same + _download_size(verified.new_parts, old.jobs),
         download_estimated=package_size(old.parts()) is None,
         lost_gpus=lost.lost_gpus(old, staying, original.evidence),
         searched_bytes=sum(image.stored_bytes for image in alone if image.found_by == "search"),
         unprunable_bytes=sum(image.stored_bytes for image in alone if image.found_by != "search"),
-        warnings=done.warnings,
-        verified=done.verified.claims,
-        reinstall=done.reinstall,
-        tags=original.request.tags.names,
     )
 
 
@@ -182,12 +164,12 @@ def _download_size(parts: Iterable[Part], jobs: int) -> int:
 
 def _refuse_if_useless(original: Original, wanted: keeping.Wanted) -> None:
     inventory, patterns = original.inventory, original.request.run.keep
-    containers, present = _containers(inventory), targets_of(inventory.objects())
+    containers = [container for part in inventory.parts() for container in part.containers]
+    present = targets_of(inventory.objects())
     has = f"it has {' '.join(present)}" if present else "it has no GPU code (--allow-empty accepts that)"
     for gpu in wanted.gpus:
-        fits = any(
-            keeping.useful(container, wanted._replace(gpus=[gpu]), original.evidence) for container in containers
-        )
+        alone = wanted._replace(gpus=[gpu])
+        fits = any(keeping.useful(container, alone, original.evidence) for container in containers)
         if not fits or all(row.verdict == "none" for row in original.verdicts if row.gpu == gpu.name):
             raise refusal(f"nothing in {inventory.inputs[0]!s} runs on {gpu.name} ({gpu.target}); {has}")
     # A mistyped target would otherwise drop the very code that was meant to stay.
@@ -196,25 +178,20 @@ def _refuse_if_useless(original: Original, wanted: keeping.Wanted) -> None:
             raise refusal(f"nothing in {inventory.inputs[0]!s} is for {pattern!r}; {has}")
 
 
-def _libraries(inventory: Inventory, changes: Changes, staying: set[CodeObject]) -> tuple[PrunedLibrary, ...]:
-    files = changes.rebuilt
+def _libraries(inventory: Inventory, changes: Changes, staying: set[CodeObject]) -> Iterator[PrunedLibrary]:
     grouped: dict[Part, list[Part]] = {part.library: [] for part in changes.sizes if not part.unpacks}
     for part in inventory.parts():
         grouped.get(part.library, []).append(part)
-    rows = []
     for library, parts in grouped.items():
         everything = [image for part in parts for image in part.objects]
         kept = targets_of(image for image in everything if image in staying)
-        doubts = dict.fromkeys(doubt for part in parts if part in files for doubt in files[part].doubts)
-        removed = tuple(target for target in targets_of(everything) if target not in kept)
-        row = PrunedLibrary(
+        doubts = dict.fromkeys(doubt for part in parts for doubt in changes.doubts.get(part, ()))
+        yield PrunedLibrary(
             file=library.location.file,
             member=library.location.member,
             old_bytes=library.size,
             new_bytes=changes.sizes[library],
             kept=kept,
-            removed=removed,
+            removed=tuple(target for target in targets_of(everything) if target not in kept),
             in_place="; ".join(doubts) or None,
         )
-        rows.append(row)
-    return tuple(rows)

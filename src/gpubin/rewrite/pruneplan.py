@@ -11,9 +11,10 @@ from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.io.units import counted
-from gpubin.rewrite import compressing, revising, sets
+from gpubin.rewrite import compressing, sets
 from gpubin.rewrite import keep as keeping
 from gpubin.rewrite.plan import Plan, Spool
+from gpubin.rewrite.revising import ContainerJob, revise_all
 from gpubin.vendors.history import Step
 
 
@@ -67,10 +68,11 @@ def plan_pruning(
             own_codecs = {image: codecs[image] for image in images if image in codecs}
             if strip or own_codecs or container in thinned:
                 history = evidence.history_after(step, Unit(container.objects, history=container.history))
-                jobs.append(revising.ContainerJob(container, images, strip, own_codecs, history))
+                job = ContainerJob(container=container, kept=images, strip=strip, codecs=own_codecs, history=history)
+                jobs.append(job)
 
     unstripped = Counter[str]()
-    for job, result in zip(jobs, revising.revise_all(jobs, inventory, spool), strict=True):
+    for job, result in zip(jobs, revise_all(jobs, inventory, spool), strict=True):
         unstripped.update(result.unstripped)
         if result.pieces is not None:
             plan.containers[job.container] = result.pieces

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gpubin.analysis.check.check import literal_verdicts
 from gpubin.analysis.check.evidence import Evidence
@@ -32,7 +32,7 @@ class Tags:
             raise UsageError(f"{asked!r} is not a tag for an image; write it like slim or app:slim")
         self._asked = asked
         self._suffix = "-".join(re.sub(r"[^a-z0-9_.]", "", word.lower()) for word in words)[:64]
-        self.given: dict[str, None] = {}
+        self._given: dict[str, None] = {}
 
     def retag(self, old: str) -> str:
         repository, tag = _split(old.partition("@")[0])
@@ -45,13 +45,13 @@ class Tags:
         if not (old or repository):
             return ""
         new = f"{repository}:{tag or 'latest'}"
-        self.given[new] = None
+        self._given[new] = None
         return new
 
     @property
     def names(self) -> tuple[str, ...]:
         """A tag with no repository is given only where it is all that the image has."""
-        return tuple(name for name in self.given if name[0] != ":") or tuple(name[1:] for name in self.given)
+        return tuple(name for name in self._given if name[0] != ":") or tuple(name[1:] for name in self._given)
 
 
 def _split(reference: str) -> tuple[str, str]:
@@ -59,7 +59,7 @@ def _split(reference: str) -> tuple[str, str]:
     return (repository, tag) if colon and "/" not in tag else (reference, "")
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class Request(Struct, kw_only=True):
     """With no output, and not in place, it is a dry run."""
 
     source: str
@@ -77,6 +77,7 @@ class Request(Struct, frozen=True, kw_only=True):
         if self.in_place and self.output is not None:
             raise UsageError("choose between an output and rewriting in place")
         paths.check_input(self.source)
+        self.options = structs.replace(self.options, report_packed=False)
 
 
 class Original:

@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, entry_of, kind_of
@@ -22,7 +23,7 @@ from gpubin.vendors.revision import Revision
 _ROOM = 128 << 20
 
 
-class ContainerJob(NamedTuple):
+class ContainerJob(Struct, frozen=True, kw_only=True):
     container: Container
     kept: set[CodeObject]
     strip: bool
@@ -30,7 +31,7 @@ class ContainerJob(NamedTuple):
     history: History
 
 
-class Revised(NamedTuple):
+class Revised(Struct, kw_only=True):
     pieces: list[Piece] | None
     """None if the container stays as it is."""
     altered: dict[CodeObject, str]
@@ -64,7 +65,8 @@ def revise_all(jobs: Sequence[ContainerJob], inventory: Inventory, spool: Spool)
     def revise(job: ContainerJob) -> Revised:
         with room.taking(_work(job)):
             result = _revise(job, inventory.limits)
-            return result._replace(pieces=result.pieces and spool.hold(result.pieces, job.container.span.location()))
+            result.pieces = result.pieces and spool.hold(result.pieces, job.container.span.location())
+            return result
 
     return ordered_map(revise, jobs, inventory.jobs, _work)
 
@@ -93,12 +95,12 @@ def _revise(job: ContainerJob, limits: Limits) -> Revised:
     for new, history in attempts:
         if all(keep) and not new and not codecs:
             break
-        pieces = form.rewrite(
-            span, job.container.entries, Revision(keep, new, codecs, history=history), limits.meter(span)
-        )
+        revision = Revision(keep, new, codecs, history=history)
+        pieces = form.rewrite(span, job.container.entries, revision, limits.meter(span))
         if length(pieces) < span.size or (length(pieces) == span.size and not all(keep)):
-            return Revised(pieces, {images[i]: hashlib.sha256(data).hexdigest() for i, data in new.items()}, unstripped)
-    return Revised(None, {}, unstripped)
+            altered = {images[index]: hashlib.sha256(data).hexdigest() for index, data in new.items()}
+            return Revised(pieces=pieces, altered=altered, unstripped=unstripped)
+    return Revised(pieces=None, altered={}, unstripped=unstripped)
 
 
 def _stripped(job: ContainerJob, limits: Limits) -> Iterator[tuple[int, bytes | str | None]]:

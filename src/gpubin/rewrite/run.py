@@ -9,8 +9,8 @@ from msgspec import Struct
 from gpubin.io.span import escaped
 from gpubin.rewrite.build.changes import Changes, build
 from gpubin.rewrite.output.copy import Copy
+from gpubin.rewrite.output.dry_run import DryRun
 from gpubin.rewrite.output.in_place import InPlace
-from gpubin.rewrite.output.interface import DryRun
 from gpubin.rewrite.plan import Plan
 from gpubin.rewrite.request import Original, Request, opened
 from gpubin.rewrite.verify import Verified, verify
@@ -19,14 +19,23 @@ R = TypeVar("R")
 
 
 class Rewritten(Struct, frozen=True, kw_only=True):
-    path: str | None
-    changes: Changes
-    verified: Verified
-    warnings: tuple[str, ...]
-    reinstall: str | None
+    """What every rewrite reports."""
+
+    path: str | None = None
+    """None after a dry run."""
+    warnings: tuple[str, ...] = ()
+    verified: tuple[str, ...] = ()
+    reinstall: str | None = None
+    """The command that restores the installed packages which changed."""
+    tags: tuple[str, ...] = ()
+    """The new names of an image."""
 
 
-def rewrite(request: Request, make_plan: Callable[[Original], Plan], report: Callable[[Original, Rewritten], R]) -> R:
+def rewrite(
+    request: Request,
+    make_plan: Callable[[Original], Plan],
+    report: Callable[[Original, Changes, Verified, Rewritten], R],
+) -> R:
     """Nothing that a user can see changes before the commit. `report` comes before it, and so can read the original."""
     with contextlib.ExitStack() as cleanup:
         output = (InPlace if request.in_place else DryRun if request.output is None else Copy)(request, cleanup)
@@ -37,11 +46,14 @@ def rewrite(request: Request, make_plan: Callable[[Original], Plan], report: Cal
             verified = verify(original, plan, changes, staged)
             records = output.update_records(changes.run)
 
-            warnings = tuple(map(escaped, [*changes.warnings, *records.warnings]))
             done = Rewritten(
-                path=output.path, changes=changes, verified=verified, warnings=warnings, reinstall=records.reinstall
+                path=output.path,
+                warnings=tuple(map(escaped, [*changes.warnings, *records.warnings])),
+                verified=verified.claims,
+                reinstall=records.reinstall,
+                tags=request.tags.names,
             )
-            result = report(original, done)
+            result = report(original, changes, verified, done)
         # The original has been closed, since Windows cannot replace a file that is open.
         output.commit(changes.run)
     return result

@@ -63,8 +63,8 @@ def root_of(source: str, *, in_place: bool = False) -> str:
 
 
 class Scope:
-    def __init__(self, source: str, root: str) -> None:
-        """`root` is what `root_of` gives."""
+    def __init__(self, source: str, root: str | None = None) -> None:
+        root = root or root_of(source)
         self._source, self.root = source, root
         self.is_folder = os.path.isdir(root)
         self.files: list[str] = [] if self.is_folder else [root]
@@ -133,10 +133,7 @@ class Scope:
     def _linked_to(self) -> set[tuple[int, int]]:
         """The device and inode of each file that a link needs: one in the input, beside it, or in its environment."""
         folder, around = os.path.dirname(self.root), _environment_around(self.root)
-        links = [
-            *self._links,
-            *(path for name in names_in(folder) if os.path.islink(path := os.path.join(folder, name))),
-        ]
+        links = self._links + [path for name in names_in(folder) if os.path.islink(path := os.path.join(folder, name))]
         links += Scope(around, around)._links if around else ()
         found = (os.stat(link) for link in links if link != self.root and os.path.isfile(link))
         return {(status.st_dev, status.st_ino) for status in found}

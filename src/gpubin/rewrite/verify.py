@@ -1,6 +1,7 @@
 """Reading the changed files again, to see that they hold what the plan says and nothing else."""
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -132,15 +133,13 @@ def _unmatched(
         twins = unmatched.get(key, []) if key else []
         fresh += images[len(twins) :]
         del twins[: len(images)]
-    fresh.sort(key=lambda image: image.id)
-    expected = _hashes(
-        old, sorted((image for rest in unmatched.values() for image in rest), key=lambda image: image.id)
-    )
+    expected = _hashes(old, (image for rest in unmatched.values() for image in rest))
     expected.update((*_identity(old, image), plan.altered[image]) for image in staying if image in plan.altered)
     for part in kept:
         place = _place(old, part.location.file, part.location.member)
-        expected.update((*place, *image) for container in part.containers for image in plan.added.get(container, ()))
-    return expected, fresh
+        added = (image for container in part.containers for image in plan.added.get(container, ()))
+        expected.update((*place, image.kind, image.target, image.sha256) for image in added)
+    return expected, sorted(fresh, key=lambda image: image.id)
 
 
 def _refuse_worse_verdicts(original: Original, new: Inventory, after: list[Verdict], skipped: set[_Key]) -> None:
@@ -166,12 +165,12 @@ def _identity(inventory: Inventory, image: CodeObject) -> _Key:
 
 
 def _hashes(inventory: Inventory, wanted: Iterable[CodeObject]) -> Counter[_Key]:
-    return Counter((*_identity(inventory, image), digest) for image, digest in inventory.map(wanted, decoding.sha256))
+    digests = inventory.map(sorted(wanted, key=lambda image: image.id), decoding.sha256)
+    return Counter((*_identity(inventory, image), digest) for image, digest in digests)
 
 
 def _by_stored_bytes(inventory: Inventory, images: list[CodeObject]) -> dict[_Key, list[CodeObject]]:
     """Equal stored bytes decode alike. Images that share a compressed stream have none, and get the empty key."""
-    import hashlib
 
     def key(image: CodeObject) -> _Key:
         entry, digest = entry_of(image), hashlib.sha256()

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, structs
 
@@ -47,7 +47,8 @@ class Changes(Struct, frozen=True, kw_only=True):
     on_disk: dict[Part, list[DiskChange]]
     """One for a file, and several for each of the `folders` that is one archive."""
     folders: set[Part]
-    rebuilt: dict[Part, Rebuilt]
+    doubts: dict[Part, list[str]]
+    """Why a file or member is as large on disk as it was."""
     sizes: dict[Part, int]
     """The new size of each file, member and archive that changes. One that is removed has 0."""
     gone: set[CodeObject]
@@ -60,6 +61,12 @@ class Changes(Struct, frozen=True, kw_only=True):
     @property
     def files(self) -> list[DiskChange]:
         return [change for own in self.on_disk.values() for change in own]
+
+    def to_write(self, progress: Callable[[str], object]) -> Iterator[tuple[DiskChange, Sequence[Piece]]]:
+        for number, change in enumerate(files := self.files, 1):
+            if change.pieces is not None:
+                progress(f"writing {number} of {len(files)}: {change.paths[0]}")
+                yield change, change.pieces
 
 
 def build(original: Original, plan: Plan) -> Changes:
@@ -99,7 +106,7 @@ def build(original: Original, plan: Plan) -> Changes:
         run=packed.run,
         on_disk=on_disk,
         folders=set(packed.folders),
-        rebuilt=rebuilt,
+        doubts={part: file.doubts for part, file in rebuilt.items()},
         sizes={part: length(packed.contents.get(part, ())) for part in inside if part in new_parts},
         gone=gone & {image for part in inside for image in part.objects},
         label=request.run.local_version if packed.relabelled and not original.scope.is_folder else None,

@@ -49,7 +49,6 @@ class Copy(Output):
         if not self.scope.is_folder:
             members = (part for part in original.inventory.parts() if part.parent is part.root)
             _refuse_misnamed_wheel(path, source, members, changes.label)
-        changes.warnings.extend(_nesting_warning(source, os.fspath(self._request.output or ""), path))
 
         self._temporary = temporary_name(os.path.join(os.path.realpath(os.path.dirname(path)), ""))
         self._cleanup.callback(_remove, self._temporary)
@@ -68,13 +67,17 @@ class Copy(Output):
 
         if not self.scope.is_folder:
             return Updated([], None)
+        source, asked = self._request.source, os.fspath(self._request.output or "")
         changed = {tree_path(self._in_copy(path)): change for path, change in self._written.items()}
         with writing(self.path):
-            for script, old, new in _moved_scripts(self._temporary, self._request.source, self.path):
+            for script, old, new in _moved_scripts(self._temporary, source, self.path):
                 _put(script, new)
                 changed[tree_path(script)] = FileChange(Contents.of_bytes(old), Contents.of_bytes(new), is_code=False)
             records = update(Folder(_put, self._temporary), changed, run, shown_as=final)
-        return Updated(list(map(final, records.warnings)), records.reinstall)
+            # The same command, run twice, makes `out` and then `out/in`.
+            is_nested = os.path.isdir(asked) and set(os.listdir(asked)) & set(os.listdir(source))
+        nested = f"{asked} already exists, so the result is in {self.path}; the rest of {asked} is as it was"
+        return Updated([*([nested] if is_nested else []), *map(final, records.warnings)], records.reinstall)
 
     def commit(self, run: Run) -> None:
         with writing(self.path):
@@ -101,12 +104,6 @@ def _output_path(request: Request, label: str | None) -> str:
     if os.path.exists(path) and not (os.path.isfile(path) and os.path.isfile(source)):
         raise OutputError(f"{path} already exists, and only a file is ever replaced")
     return path
-
-
-def _nesting_warning(source: str, folder: str, path: str) -> Iterator[str]:
-    """The same command, run twice, makes `out` and then `out/in`."""
-    if os.path.isdir(source) and os.path.isdir(folder) and set(os.listdir(folder)) & set(os.listdir(source)):
-        yield f"{folder} already exists, so the result is in {path}; the rest of {folder} is as it was"
 
 
 def _refuse_misnamed_wheel(path: str, source: str, members: Iterable[Part], label: str | None) -> None:
@@ -190,9 +187,8 @@ def _link_in_copy(link: str, source: str) -> str:
 def _moved_scripts(copy: str, source: str, path: str) -> Iterator[tuple[str, bytes, bytes]]:
     """The old and new text of the scripts of each environment in the copy that name the original, as `bin/pip` does."""
     spellings = sorted({os.path.abspath(source), os.path.realpath(source)}, key=len, reverse=True)
-    old = re.compile(
-        rb"(?<![\w./-])(?:%b)(?=[/\"'\s]|$)" % b"|".join(re.escape(os.fsencode(name)) for name in spellings)
-    )
+    either = b"|".join(re.escape(os.fsencode(spelling)) for spelling in spellings)
+    old = re.compile(rb"(?<![\w./-])(?:%b)(?=[/\"'\s]|$)" % either)
     new = os.fsencode(os.path.abspath(path))
     for folder, inner, listed in os.walk(copy):
         scripts = os.path.join(folder, "bin")

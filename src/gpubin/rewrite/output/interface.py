@@ -3,24 +3,23 @@
 import contextlib
 import filecmp
 import os
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.locate import Options
 from gpubin.inventory.parts import Part
 from gpubin.io.output import refuse_replacing, writing
-from gpubin.io.pieces import Piece, chunks
+from gpubin.io.pieces import chunks
 from gpubin.packages import marker
 from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange
 from gpubin.packages.update import Updated
 from gpubin.rewrite import files
-from gpubin.rewrite.build.changes import Changes, DiskChange
+from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.request import Original, Request
-from gpubin.rewrite.scope import Scope, root_of
+from gpubin.rewrite.scope import Scope
 
 
 class Output(ABC):
@@ -35,7 +34,7 @@ class Output(ABC):
         self.scope = self._open()
 
     def _open(self) -> Scope:
-        return Scope(self._request.source, root_of(self._request.source))
+        return Scope(self._request.source)
 
     @abstractmethod
     def stage(self, original: Original, changes: Changes) -> dict[str, str]:
@@ -56,7 +55,7 @@ class Output(ABC):
         for change in changes.files:
             self._written |= dict.fromkeys(change.paths, FileChange(change.old, None, change.lost_targets))
         staged = {}
-        for change, pieces in _announced(original, changes):
+        for change, pieces in changes.to_write(original.inventory.on_progress):
             (first, *others), model = change.new_paths, change.paths[0] if change.old else None
             with writing(blamed or first):
                 staged[change.paths[0]] = written = waiting(first)
@@ -66,31 +65,6 @@ class Output(ABC):
             for path in change.new_paths:
                 self._written[path] = FileChange(change.old if path in change.paths else None, new, change.lost_targets)
         return staged
-
-
-class DryRun(Output):
-    def stage(self, original: Original, changes: Changes) -> dict[str, str]:
-        staged: dict[str, str] = {}
-        with writing("a temporary file"):
-            folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpubin-"))
-            for change, pieces in _announced(original, changes):
-                staged[change.paths[0]] = os.path.join(folder, str(len(staged)))
-                with open(staged[change.paths[0]], "xb") as file:
-                    file.writelines(chunks(pieces))
-        return staged
-
-    def update_records(self, run: Run) -> Updated:
-        return Updated([], None)
-
-    def commit(self, run: Run) -> None:
-        pass
-
-
-def _announced(original: Original, changes: Changes) -> Iterator[tuple[DiskChange, Sequence[Piece]]]:
-    for number, change in enumerate(every := changes.files, 1):
-        if change.pieces is not None:
-            original.inventory.on_progress(f"writing {number} of {len(every)}: {change.paths[0]}")
-            yield change, change.pieces
 
 
 def refuse_replacing_other(original: Original, path: str, new: str) -> None:
