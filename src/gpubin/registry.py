@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from gpubin.archives import ar, compressed, conda, deb, tar, zip
 from gpubin.archives.interface import Archive
-from gpubin.hosts import elf, pe
+from gpubin.hosts import pe
+from gpubin.hosts.elf import read as elf
 from gpubin.hosts.interface import HostFormat
 from gpubin.vendors import portable
 from gpubin.vendors.amd.vendor import AMD

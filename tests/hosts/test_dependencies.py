@@ -3,7 +3,8 @@
 import pytest
 
 from gpubin.errors import DamageError
-from gpubin.hosts import elf, pe
+from gpubin.hosts import pe
+from gpubin.hosts.elf import read as elf
 from gpubin.io.span import Span
 from gpubin.model import Location
 from tests.support import tools

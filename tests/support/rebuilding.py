@@ -3,8 +3,8 @@
 from gpubin.inventory.binary import opened
 from gpubin.io.pieces import chunks
 from gpubin.io.span import Span
+from gpubin.rewrite.build.file import rebuild_file
 from gpubin.rewrite.plan import Plan
-from gpubin.rewrite.rebuild import rebuild_file
 from gpubin.vendors.revision import Revision
 
 

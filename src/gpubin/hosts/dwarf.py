@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from gpubin.errors import UnsupportedError
-from gpubin.hosts.elf import string_at
+from gpubin.hosts.elf.read import string_at
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, text
 

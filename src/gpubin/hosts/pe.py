@@ -5,7 +5,7 @@ Specification: https://learn.microsoft.com/en-us/windows/win32/debug/pe-format
 
 import struct
 
-from gpubin.hosts.elf import string_at
+from gpubin.hosts.elf.read import string_at
 from gpubin.hosts.interface import Dependencies, HostFormat, Section, file_name_at
 from gpubin.io.limits import Meter
 from gpubin.io.pieces import Edit, chunks, edited, overwrite

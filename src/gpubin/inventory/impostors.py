@@ -6,7 +6,7 @@ that gpubin does not read. So a file is at fault only if its bytes show what wen
 
 import re
 
-from gpubin.hosts.elf import MAGIC
+from gpubin.hosts.elf.read import MAGIC
 from gpubin.io.span import Span
 
 _ENDINGS = {

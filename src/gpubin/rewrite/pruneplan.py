@@ -13,8 +13,8 @@ from gpubin.inventory.parts import Container, Part
 from gpubin.io.units import counted
 from gpubin.rewrite import compressing, sets
 from gpubin.rewrite import keep as keeping
+from gpubin.rewrite.build.container import ContainerJob, revise_all
 from gpubin.rewrite.plan import Plan, Spool
-from gpubin.rewrite.revising import ContainerJob, revise_all
 from gpubin.vendors.history import Step
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpubin import registry
 from gpubin.errors import ReadError, RefusedError, UsageError
-from gpubin.hosts.elf import Elf
+from gpubin.hosts.elf.read import Elf
 from gpubin.inventory.binary import open as open_binary
 from gpubin.io.limits import Limits
 from gpubin.io.output import start_of

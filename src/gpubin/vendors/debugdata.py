@@ -1,7 +1,7 @@
 """The debug sections of a GPU's ELF file, which both vendors fill with DWARF."""
 
 from gpubin.hosts import dwarf
-from gpubin.hosts.elf import Elf
+from gpubin.hosts.elf.read import Elf
 from gpubin.hosts.interface import is_debug_section
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span

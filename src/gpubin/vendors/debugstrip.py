@@ -1,6 +1,6 @@
 """Emptying the debug sections of a GPU's ELF file. They stay in the table, so that nothing is renumbered."""
 
-from gpubin.hosts import elf
+from gpubin.hosts.elf import read as elf
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpubin.errors import ReadError
-from gpubin.hosts.elf import ET_REL, MAGIC, Elf
+from gpubin.hosts.elf.read import ET_REL, MAGIC, Elf
 from gpubin.io.codecs import Stream
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span

@@ -12,7 +12,7 @@ from gpubin.analysis.check.gpus import oldest_level, vendor_of
 from gpubin.analysis.check.libraries import Library, Unit
 from gpubin.analysis.check.loading import Outcome, fits, is_jit
 from gpubin.analysis.check.verdicts import Verdict
-from gpubin.hosts import elf
+from gpubin.hosts.elf import read as elf
 from gpubin.inventory.objects import CodeObject, entry_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.model import Gpu

@@ -21,9 +21,9 @@ from gpubin.packages.package import Contents, FileChange
 from gpubin.packages.tree import Folder, tree_path
 from gpubin.packages.update import refuse_damage
 from gpubin.parallel.threads import ordered_map
+from gpubin.rewrite.build.archive import Repacker
+from gpubin.rewrite.build.file import Rebuilt, rebuild_file
 from gpubin.rewrite.plan import Plan
-from gpubin.rewrite.rebuild import Rebuilt, rebuild_file
-from gpubin.rewrite.repacking import Repacker
 from gpubin.rewrite.request import Original
 
 

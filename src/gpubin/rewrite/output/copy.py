@@ -17,8 +17,8 @@ from gpubin.packages.marker import Run
 from gpubin.packages.package import Contents, FileChange
 from gpubin.packages.tree import Folder, tree_path
 from gpubin.packages.update import Updated, update
-from gpubin.rewrite import files
 from gpubin.rewrite.build.changes import Changes
+from gpubin.rewrite.output import files
 from gpubin.rewrite.output.interface import Output, refuse_replacing_other
 from gpubin.rewrite.request import Original, Request
 from gpubin.rewrite.scope import Scope

@@ -12,8 +12,8 @@ from gpubin.packages.environment import Installed
 from gpubin.packages.marker import Run
 from gpubin.packages.tree import Folder, folders_above, names_in, tree_path
 from gpubin.packages.update import Updated
-from gpubin.rewrite import journal
 from gpubin.rewrite.build.changes import Changes
+from gpubin.rewrite.output import journal
 from gpubin.rewrite.output.interface import Output, refuse_replacing_other
 from gpubin.rewrite.request import Original
 from gpubin.rewrite.scope import Scope, root_of

@@ -16,8 +16,8 @@ from gpubin.packages import marker
 from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange
 from gpubin.packages.update import Updated
-from gpubin.rewrite import files
 from gpubin.rewrite.build.changes import Changes
+from gpubin.rewrite.output import files
 from gpubin.rewrite.request import Original, Request
 from gpubin.rewrite.scope import Scope
 

@@ -3,7 +3,7 @@
 import re
 
 from gpubin.hosts import dwarf
-from gpubin.hosts.elf import Elf
+from gpubin.hosts.elf.read import Elf
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, text
 from gpubin.model import BuildInfo, Debug

@@ -6,7 +6,7 @@ Specification: https://llvm.org/docs/AMDGPUUsage.html#elf-code-object
 import struct
 from collections.abc import Iterator, Sequence
 
-from gpubin.hosts.elf import (
+from gpubin.hosts.elf.read import (
     PT_NOTE,
     SHT_DYNSYM,
     SHT_NOTE,

@@ -6,7 +6,7 @@ The instructions' syntax: https://llvm.org/docs/AMDGPUInstructionSyntax.html
 import re
 
 from gpubin.errors import UnsupportedError
-from gpubin.hosts.elf import SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, Elf, string_at
+from gpubin.hosts.elf.read import SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, Elf, string_at
 from gpubin.io.span import Span, text
 from gpubin.model import Instruction, Kernel
 from gpubin.vendors.amd import targets

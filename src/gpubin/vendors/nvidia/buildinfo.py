@@ -4,7 +4,7 @@ import re
 import struct
 from typing import NamedTuple
 
-from gpubin.hosts.elf import Elf, notes, string_at
+from gpubin.hosts.elf.read import Elf, notes, string_at
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, text
 from gpubin.model import BuildInfo, Debug

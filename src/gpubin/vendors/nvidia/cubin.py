@@ -10,7 +10,7 @@ from functools import lru_cache
 from msgspec import structs
 
 from gpubin.errors import UnsupportedError
-from gpubin.hosts.elf import ET_REL, SHF_EXECINSTR, SHT_NOTE, SHT_REL, SHT_RELA, SHT_SYMTAB, Elf
+from gpubin.hosts.elf.read import ET_REL, SHF_EXECINSTR, SHT_NOTE, SHT_REL, SHT_RELA, SHT_SYMTAB, Elf
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span
 from gpubin.model import ConstantBank, Contents, Detail, Kernel

@@ -1,6 +1,6 @@
 """NVIDIA's kinds of code. Their parsers are imported on first use: they would take a fifth of `list`'s start-up."""
 
-from gpubin.hosts.elf import Elf
+from gpubin.hosts.elf.read import Elf
 from gpubin.io import codecs
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span

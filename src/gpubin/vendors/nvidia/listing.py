@@ -6,7 +6,7 @@ nvdisasm's output: https://docs.nvidia.com/cuda/cuda-binary-utilities/#nvdisasm
 import re
 
 from gpubin.errors import UnsupportedError
-from gpubin.hosts.elf import Elf
+from gpubin.hosts.elf.read import Elf
 from gpubin.io.span import Span
 from gpubin.model import Instruction, Kernel
 from gpubin.vendors.listing import Listing, Run

@@ -14,7 +14,7 @@ from functools import cache, cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from gpubin.hosts.elf import SHT_REL, SHT_RELA, SHT_SYMTAB, Elf, string_at
+from gpubin.hosts.elf.read import SHT_REL, SHT_RELA, SHT_SYMTAB, Elf, string_at
 from gpubin.io.limits import Meter
 from gpubin.vendors.entry import code_hash
 from gpubin.vendors.nvidia.mix import first_words

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from gpubin.hosts.elf import Elf
+from gpubin.hosts.elf.read import Elf
 from gpubin.io.limits import Limits
 from gpubin.io.span import Span
 from gpubin.model import Location, Version

@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from gpubin.errors import RefusedError
-from gpubin.hosts import elf
+from gpubin.hosts.elf import read as elf
+from gpubin.hosts.elf.edit.draft import Draft
+from gpubin.hosts.elf.edit.references import Pointers
+from gpubin.hosts.elf.edit.resize import resize
+from gpubin.hosts.elf.edit.strip import is_linked_host, strip
+from gpubin.hosts.slots import Slot, in_place, packed
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.io.limits import Limits
 from gpubin.io.pieces import Piece, edited, length
 from gpubin.io.span import Span
-from gpubin.rewrite.elfdraft import Draft
-from gpubin.rewrite.elfrefs import Pointers
-from gpubin.rewrite.elfshrink import resize
-from gpubin.rewrite.elfstrip import is_linked_host, strip
-from gpubin.rewrite.packing import Slot, in_place, packed
 from gpubin.rewrite.plan import Plan
 from gpubin.vendors.revision import Revision
 

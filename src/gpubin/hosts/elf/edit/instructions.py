@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from gpubin.hosts.elf import DYNAMIC64, SHF_EXECINSTR, SHT_NOBITS, Elf, SectionHeader
+from gpubin.hosts.elf.read import DYNAMIC64, SHF_EXECINSTR, SHT_NOBITS, Elf, SectionHeader
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -23,7 +23,7 @@ from gpubin.packages.marker import Run
 from gpubin.packages.package import Contents, FileChange
 from gpubin.packages.tree import Folder, read_file, tree_path
 from gpubin.packages.update import Updated, update
-from gpubin.rewrite import files
+from gpubin.rewrite.output import files
 
 _VERSION = 2
 # All that a journal of version 1 names outside its folder: the records of packages, and markers.

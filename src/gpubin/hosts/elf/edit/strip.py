@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from gpubin.hosts import elf
+from gpubin.hosts.elf import read as elf
+from gpubin.hosts.elf.edit.draft import Draft
 from gpubin.hosts.interface import is_debug_section
 from gpubin.io.span import text
-from gpubin.rewrite.elfdraft import Draft
 
 _SHT_PROGBITS, _SHT_STRTAB, _SHF_INFO_LINK, _SHN_LORESERVE = 1, 3, 0x40, 0xFF00
 # POWER, x86-64, aarch64 and RISC-V. GPU runtimes read the symbol tables of their own ELF files.

@@ -9,7 +9,7 @@ import pytest
 
 import gpubin
 from gpubin.packages.marker import Run
-from gpubin.rewrite import journal
+from gpubin.rewrite.output import journal
 from tests.support import ROOT, tools
 from tests.support.builders import hosts, images
 from tests.support.checking import tree

@@ -7,14 +7,14 @@ import math
 from collections.abc import Sequence
 
 from gpubin.errors import RefusedError
-from gpubin.hosts.elf import ET_REL, PT_LOAD, SectionHeader, Segment
+from gpubin.hosts.elf.edit.draft import Draft, NotProvedError
+from gpubin.hosts.elf.edit.instructions import AARCH64, X86_64
+from gpubin.hosts.elf.edit.references import Pointers, References
+from gpubin.hosts.elf.edit.room import Place, make_room
+from gpubin.hosts.elf.read import ET_REL, PT_LOAD, SectionHeader, Segment
+from gpubin.hosts.slots import Packed, Slot, in_place, packed
 from gpubin.io.pieces import Edit, length
 from gpubin.io.span import Span, align_up
-from gpubin.rewrite.coderefs import AARCH64, X86_64
-from gpubin.rewrite.elfdraft import Draft, NotProvedError
-from gpubin.rewrite.elfrefs import Pointers, References
-from gpubin.rewrite.elfroom import Place, make_room
-from gpubin.rewrite.packing import Packed, Slot, in_place, packed
 
 # The largest page that each machine's Linux uses for ordinary mappings.
 _PAGE = {X86_64: 4 << 10, AARCH64: 64 << 10}

@@ -13,8 +13,8 @@ from gpubin.errors import RefusedError
 from gpubin.inventory.binary import opened
 from gpubin.io.pieces import joined
 from gpubin.io.span import Span
+from gpubin.rewrite.build.file import rebuild_file
 from gpubin.rewrite.plan import Plan
-from gpubin.rewrite.rebuild import rebuild_file
 from gpubin.vendors.revision import Addition, Revision
 from tests.support import compile, corpus, tools, wrappers
 from tests.support.builders import amd, cuda, hosts

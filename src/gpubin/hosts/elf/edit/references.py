@@ -9,18 +9,18 @@ from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
-from gpubin.hosts import elf
+from gpubin.hosts.elf import read as elf
+from gpubin.hosts.elf.edit import instructions
+from gpubin.hosts.elf.edit.draft import NotProvedError
+from gpubin.hosts.slots import Packed
 from gpubin.io.pieces import Edit, overwrite
-from gpubin.rewrite import coderefs
-from gpubin.rewrite.elfdraft import NotProvedError
-from gpubin.rewrite.packing import Packed
 
 _WORD = struct.Struct("<Q")
 _SHT_RELR = 19
 # Relocation tables in encodings that are not read here: REL, CREL, and Android's packed forms.
 _OTHER_RELOCATIONS = (elf.SHT_REL, 0x40000014, 0x60000001, 0x60000002, 0x6FFFFF00)
 # For each machine, the relocation types that store base + addend, symbol + addend, and a symbol's address in the GOT.
-_TYPES = {coderefs.X86_64: (8, 1, 6), coderefs.AARCH64: (1027, 257, 1025)}
+_TYPES = {instructions.X86_64: (8, 1, 6), instructions.AARCH64: (1027, 257, 1025)}
 _UNWIND_TABLES = (b".eh_frame", b".eh_frame_hdr")
 # The loader's string, hash and version tables.
 _LOADER_TABLES = (3, 5, 0x6FFFFFF6, 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF)
@@ -62,7 +62,7 @@ class References:
         moves = self._layout.moves.items()
         moved = [self._base + old for old, new in moves if self._base + old != self._new_base + new]
         if self._linked and moved:
-            if address := coderefs.find(self._elf, self._sections, moved, self._base):
+            if address := instructions.find(self._elf, self._sections, moved, self._base):
                 raise NotProvedError(f"code at {address:#x} refers to a container directly")
             if self._elf.header.e_type == elf.ET_EXEC:
                 self._absolute_pointers(moved)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from gpubin.errors import refusal
-from gpubin.hosts.elf import HEADER64, PT_INTERP, PT_LOAD, SECTION64, SEGMENT64, SHT_NOBITS, Elf, Segment
+from gpubin.hosts.elf.read import HEADER64, PT_INTERP, PT_LOAD, SECTION64, SEGMENT64, SHT_NOBITS, Elf, Segment
 from gpubin.io.pieces import Edit, Piece, Zeros, edited, length, overwrite
 from gpubin.io.span import Span
 

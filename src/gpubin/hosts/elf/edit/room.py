@@ -8,9 +8,9 @@ import struct
 
 from msgspec import Struct
 
-from gpubin.hosts import elf
+from gpubin.hosts.elf import read as elf
+from gpubin.hosts.elf.edit.draft import Draft, NotProvedError
 from gpubin.io.pieces import overwrite
-from gpubin.rewrite.elfdraft import Draft, NotProvedError
 
 _WORD = struct.Struct("<Q")
 # HASH, STRTAB, SYMTAB, RELA, JMPREL, RELR, GNU_HASH, VERSYM, VERDEF and VERNEED.

@@ -2,12 +2,12 @@
 
 import pytest
 
-from gpubin.hosts.elf import PT_LOAD, Segment
+from gpubin.hosts.elf.edit.draft import Draft
+from gpubin.hosts.elf.edit.room import Place, make_room
+from gpubin.hosts.elf.read import PT_LOAD, Segment
 from gpubin.io.pieces import edited, joined
 from gpubin.io.span import Span, align_up
 from gpubin.model import Location
-from gpubin.rewrite.elfdraft import Draft
-from gpubin.rewrite.elfroom import Place, make_room
 from tests.support import tools
 from tests.support.cli import save
 

@@ -1,0 +1,1 @@
+"""ELF files: reading their tables, and editing them."""

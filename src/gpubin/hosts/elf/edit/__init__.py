@@ -1,0 +1,1 @@
+"""Resizing and stripping the sections of an ELF file, so that it still loads."""
