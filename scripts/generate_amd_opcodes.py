@@ -10,7 +10,7 @@ import struct
 import sys
 from collections import defaultdict
 
-from gpubin.vendors.amd.encodings import ENCODINGS, by_leading_bits, opcode_mask
+from gpubin.vendors.amd.mix import ENCODINGS, by_leading_bits, opcode_mask
 
 # The first processor of a line is swept. The others have the same instructions, or some of them.
 FAMILIES = (

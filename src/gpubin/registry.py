@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from gpubin.archives import ar, compressed, conda, deb, tar, zip
+from gpubin.archives import formats
 from gpubin.archives.interface import Archive
 from gpubin.hosts import pe
 from gpubin.hosts.elf import read as elf
@@ -17,7 +17,7 @@ from gpubin.vendors.interface import CodeKind, ContainerFormat, Vendor
 from gpubin.vendors.nvidia.vendor import NVIDIA
 
 # A format that is built on another comes before it.
-ARCHIVES: list[Archive] = [conda.ARCHIVE, zip.ARCHIVE, deb.ARCHIVE, ar.ARCHIVE, tar.ARCHIVE, compressed.ARCHIVE]
+ARCHIVES: list[Archive] = [formats.CONDA, formats.ZIP, formats.DEB, formats.AR, formats.TAR, formats.COMPRESSED]
 HOSTS: list[HostFormat] = [elf.FORMAT, pe.IMAGE, pe.OBJECT]
 VENDORS: list[Vendor] = [NVIDIA, AMD]
 

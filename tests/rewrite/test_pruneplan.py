@@ -17,9 +17,9 @@ from gpubin.io.limits import Limits
 from gpubin.io.pieces import joined
 from gpubin.rewrite.keep import Wanted
 from gpubin.rewrite.pruneplan import plan_pruning
+from gpubin.vendors.entry import Addition, Revision
 from gpubin.vendors.history import Step
 from gpubin.vendors.nvidia import fatbin
-from gpubin.vendors.revision import Addition, Revision
 from tests.support import tools
 from tests.support.builders import amd, cuda, hosts
 from tests.support.cli import save

@@ -5,7 +5,7 @@ from gpubin.io.pieces import chunks
 from gpubin.io.span import Span
 from gpubin.rewrite.build.file import rebuild_file
 from gpubin.rewrite.plan import Plan
-from gpubin.vendors.revision import Revision
+from gpubin.vendors.entry import Revision
 
 
 def rebuilt(old, keep=None, new=None):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gpubin.archives.interface import Archive, Member, Reading, Repacking
+from gpubin.archives.interface import Member, Reading, Repacking
 from gpubin.errors import UnsupportedError
 from gpubin.io.limits import Meter
 from gpubin.io.pieces import Edit, Piece, edited, length, overwrite
@@ -19,18 +19,16 @@ from gpubin.io.span import Span, text
 
 MAGIC = b"!<arch>\n"
 THIN_MAGIC = b"!<thin>\n"
-HEADER_SIZE = 60
+_HEADER_SIZE = 60
 _SIZE_FIELD = slice(48, 58)
 _LONG_NAME = re.compile(rb"[^\n\0]*")
 _TABLES = re.compile(r"/|//|/SYM64/|/<\w+>/|__\.SYMDEF.*")
 
 
-class Record(NamedTuple):
+class _ArEntry(NamedTuple):
     name: str
     header_offset: int
     data: Span
-    declared_size: int
-    """More than the size of `data` when the archive is cut short."""
 
     @property
     def is_table(self) -> bool:
@@ -38,13 +36,13 @@ class Record(NamedTuple):
         return _TABLES.fullmatch(self.name) is not None
 
 
-def records(span: Span, meter: Meter) -> Iterator[Record]:
+def _entries(span: Span, meter: Meter) -> Iterator[_ArEntry]:
     offset, long_names = len(MAGIC), b""
     while offset < span.size:
-        header = span.read(offset, HEADER_SIZE, "archive member header")
+        header = span.read(offset, _HEADER_SIZE, "archive member header")
         if not header.endswith(b"`\n") or not header[_SIZE_FIELD].strip().isdigit():
             raise span.damage(f"archive member header is corrupt; {span.size - offset:,} bytes were not read", offset)
-        name, start = header[:16].rstrip(), offset + HEADER_SIZE
+        name, start = header[:16].rstrip(), offset + _HEADER_SIZE
         end = start + int(header[_SIZE_FIELD])
         if name == b"//":
             long_names = span.read(start, end - start, "archive name table")
@@ -57,16 +55,16 @@ def records(span: Span, meter: Meter) -> Iterator[Record]:
             meter.spend(len(name))
         elif not name.startswith(b"/"):
             name = name.removesuffix(b"/")
-        yield Record(text(name), offset, span.sub(start, min(end, span.size) - start), end - start)
+        yield _ArEntry(text(name), offset, span.sub(start, min(end, span.size) - start))
         span.check(start, end - start, f"archive member {text(name)}")
         offset = end + end % 2
 
 
-def _members(span: Span, reading: Reading) -> Iterator[Member]:
+def members(span: Span, reading: Reading) -> Iterator[Member]:
     if span.peek(len(THIN_MAGIC)) == THIN_MAGIC:
         message = "a thin archive holds only the names of its members; give gpubin those files"
         raise UnsupportedError(structs.replace(span.location(), offset=None), message)
-    for record in records(span, reading.limits.meter(span)):
+    for record in _entries(span, reading.limits.meter(span)):
         reading.budget.members.spend(reading.location, bare=1)
         if not record.is_table:
             yield Member(record.name, record.data.size, record.data.start - span.start, record.data.relocated)
@@ -74,14 +72,14 @@ def _members(span: Span, reading: Reading) -> Iterator[Member]:
 
 def repack(span: Span, repacking: Repacking) -> list[Piece]:
     """The archive with new contents for the members whose data starts at these offsets, and its indexes updated."""
-    replacements, everything = repacking.replacements, list(records(span, repacking.limits.meter(span)))
+    replacements, everything = repacking.replacements, list(_entries(span, repacking.limits.meter(span)))
     edits, moved, shift = [], {}, 0
     for member in everything:
         moved[member.header_offset] = member.header_offset + shift
         start = member.data.start - span.start
         if start in replacements:
             # A BSD name is counted as part of the data.
-            name_size = start - member.header_offset - HEADER_SIZE
+            name_size = start - member.header_offset - _HEADER_SIZE
             size = name_size + length(replacements[start])
             old_end = min(start + member.data.size + (start + member.data.size) % 2, span.size)
             edits.append(overwrite(member.header_offset + _SIZE_FIELD.start, b"%-10d" % size))
@@ -94,7 +92,7 @@ def repack(span: Span, repacking: Repacking) -> list[Piece]:
     return edited(span, edits)
 
 
-def _moved_index(member: Record, position: int, moved: dict[int, int]) -> bytes | None:
+def _moved_index(member: _ArEntry, position: int, moved: dict[int, int]) -> bytes | None:
     """A symbol index, with each member's new offset. None for a table that holds no offsets."""
     data, bsd = bytearray(member.data.read()), member.name.startswith("__.SYMDEF")
     if not bsd and member.name not in ("/", "/SYM64/"):
@@ -114,12 +112,3 @@ def _moved_index(member: Record, position: int, moved: dict[int, int]) -> bytes 
             raise member.data.damage("the archive index names a member that does not exist")
         word.pack_into(data, place, moved[old])
     return bytes(data)
-
-
-ARCHIVE = Archive(
-    name="ar",
-    sniff=lambda _, head: head.startswith((MAGIC, THIN_MAGIC)),
-    members=_members,
-    is_library=True,
-    repack=repack,
-)

@@ -2,23 +2,25 @@
 
 import copy
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from itertools import chain
 from typing import NamedTuple
 
 from gpubin.archives import imagemanifest, tarentries
-from gpubin.archives.filetree import Change, FileTree
-from gpubin.archives.imagemanifest import Choice, LayerName
+from gpubin.archives.filetree import FileTree, TreeEntry
+from gpubin.archives.imagemanifest import ChosenImage, LayerName
 from gpubin.archives.interface import Member, Reading, Settled
 from gpubin.archives.tar import looks_like_tar
-from gpubin.archives.tarentries import BLOCK, TarEntry, installed_name
-from gpubin.archives.unpacking import Unpacking, files_after
-from gpubin.errors import LimitError, ReadError
+from gpubin.archives.tarentries import BLOCK, TarEntry, Unpacking, files_after, installed_name
+from gpubin.errors import LimitError, ReadError, cause
 from gpubin.io import streams
-from gpubin.io.source import CHUNK
+from gpubin.io.source import CHUNK, Source
+from gpubin.io.span import Span, escaped
 from gpubin.io.streams import Reader, StreamReader
-from gpubin.model import Problem
+from gpubin.model import Location, Problem
 from gpubin.parallel.readahead import decoded_ahead
 
 # In a stream the manifest comes last, so layers and documents have to be guessed from their names.
@@ -35,19 +37,19 @@ _LARGEST_DOCUMENT, _ALL_DOCUMENTS = 4 << 20, 64 << 20
 
 
 class _Layer(NamedTuple):
-    changes: list[Change]
+    changes: list[TreeEntry]
     digest: str | None
     """None if it could not be read to its end."""
     is_compressed: bool
     problem: Problem | None
 
 
-class Layout(NamedTuple):
+class TarballLayout(NamedTuple):
     """What a tarball or folder turned out to hold."""
 
-    image: Choice | None
-    top: list[Change]
-    layers: dict[str, list[Change]]
+    image: ChosenImage | None
+    top: list[TreeEntry]
+    layers: dict[str, list[TreeEntry]]
     """The entries of each file that was read as a layer."""
     links: dict[str, str]
     documents: dict[str, bytes]
@@ -60,20 +62,20 @@ class PossibleImage:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._unpacking = Unpacking(reading)
-        self._top: list[Change] = []
+        self._top: list[TreeEntry] = []
         self._layers: dict[str, _Layer] = {}
         self._links: dict[str, str] = {}
         self._documents: dict[str, bytes] = {}
         self._document_bytes = 0
         self._layer_entries: dict[str, TarEntry] = {}
-        self._image: Choice | None = None
+        self._image: ChosenImage | None = None
 
-    def layout(self) -> Layout:
+    def layout(self) -> TarballLayout:
         """Once all members have been listed."""
         layers = {name: layer.changes for name, layer in self._layers.items()}
-        stored = [Change(name, "file", None, entry.place) for name, entry in self._layer_entries.items()]
+        stored = [TreeEntry(name, "file", None, entry.place) for name, entry in self._layer_entries.items()]
         sizes = {name: entry.size for name, entry in self._layer_entries.items()}
-        return Layout(self._image, [*self._top, *stored], layers, self._links, self._documents, sizes)
+        return TarballLayout(self._image, [*self._top, *stored], layers, self._links, self._documents, sizes)
 
     def tarball(self, stored: Reader) -> Iterator[Member | Problem | Settled]:
         reader = streams.decoded(stored, self._reading.budget.spend)
@@ -83,7 +85,8 @@ class PossibleImage:
             self._look_ahead(tarentries.entries(streams.SpanReader(reader.span), budget))
         yield from self._listed(tarentries.entries(reader, self._reading.budget), reader)
 
-    def folder(self, files: list[TarEntry]) -> Iterator[Member | Problem | Settled]:
+    def folder(self, spans: dict[str, Span]) -> Iterator[Member | Problem | Settled]:
+        files = [TarEntry(name, "file", span.size, data=streams.SpanReader(span)) for name, span in spans.items()]
         self._look_ahead(files)
         yield from self._listed(files, None)
 
@@ -108,7 +111,7 @@ class PossibleImage:
                 self._documents[entry.name] = data
                 self._document_bytes += len(data)
 
-    def _paths_of(self, image: Choice | None) -> set[str]:
+    def _paths_of(self, image: ChosenImage | None) -> set[str]:
         paths = {layer.path for layer in image.layers} if image else set()
         return paths | {self._links.get(path, path) for path in paths}
 
@@ -142,7 +145,7 @@ class PossibleImage:
                 digest.update(chunk)
                 yield chunk
 
-        changes: list[Change] = []
+        changes: list[TreeEntry] = []
         problem, whole, source = None, False, stored
         if is_compressed or stored.span is None:
             # Inside a compressed tarball, what was stored is counted by the reader that is underneath.
@@ -188,7 +191,7 @@ class PossibleImage:
             return Problem(location, "damaged", f"layer {wanted.path} has the digest {layer.digest}, not {expected}")
         return layer.problem
 
-    def _is_part_of(self, image: Choice | None, name: str) -> bool:
+    def _is_part_of(self, image: ChosenImage | None, name: str) -> bool:
         """Whether it is packaging, as opposed to a file that lies beside the image or is a layer by itself."""
         if image is None or not image.layers or not name.startswith(image.folder):
             return False
@@ -196,8 +199,8 @@ class PossibleImage:
             return False
         return _PACKAGING.fullmatch(name.removeprefix(image.folder)) is not None or name in self._paths_of(image)
 
-    def _settled(self, image: Choice | None) -> Iterator[Problem | Settled]:
-        tree, applied, top = FileTree(), list[Change](), self._top
+    def _settled(self, image: ChosenImage | None) -> Iterator[Problem | Settled]:
+        tree, applied, top = FileTree(), list[TreeEntry](), self._top
         if image is not None:
             for wanted in image.layers:
                 layer = self._layers.get(wanted.path) or self._layers.get(self._links.get(wanted.path, ""))
@@ -217,6 +220,28 @@ class PossibleImage:
                 if layer.problem:
                     yield layer.problem
         yield self._unpacking.settled_as(visible, [*applied, *top], image.remark if image else None)
+
+
+def from_stream(stored: Reader, reading: Reading) -> Iterator[Member | Problem | Settled]:
+    return PossibleImage(reading).tarball(stored)
+
+
+def from_folder(paths: list[str], folder: str, reading: Reading) -> Iterator[Member | Problem | Settled]:
+    spans, problems = open_files(paths, folder, reading.location)
+    return chain(problems, PossibleImage(reading).folder(spans))
+
+
+def open_files(paths: list[str], folder: str, location: Location) -> tuple[dict[str, Span], list[Problem]]:
+    """A folder's files, by the names that a tar of it would give them."""
+    spans, problems = {}, []
+    for path in paths:
+        name = escaped(os.path.relpath(path, folder)).replace(os.sep, "/")
+        try:
+            spans[name] = Span(Source.from_path(path), location.inside(name))
+            spans[name].source.release_descriptor()
+        except OSError as error:
+            problems.append(Problem(location.inside(name), "unreadable", f"cannot open: {cause(error)}"))
+    return spans, problems
 
 
 def _starts_layer(stored: Reader) -> bool:

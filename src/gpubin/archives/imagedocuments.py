@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpubin.archives.imagemanifest import Choice, digest_in
+from gpubin.archives.imagemanifest import ChosenImage, blob_path, digest_in
 from gpubin.archives.tarentries import installed_name
 from gpubin.io.pieces import Piece, chunks, length
 
@@ -31,17 +31,13 @@ class Blob(NamedTuple):
     plain_digest: str | None = None
 
 
-def is_named_by_hash(path: str) -> bool:
-    return _HASH_IN_NAME.search(path) is not None
-
-
 def blob_for(old_path: str, contents: Sequence[Piece], *, rename: bool = False) -> Blob:
     """A name that was a digest becomes the new digest. Any other stays, unless `rename` is set."""
     digest = hashlib.new((digest_in(old_path) or "sha256").partition(":")[0])
     for chunk in chunks(contents):
         digest.update(chunk)
     path = _HASH_IN_NAME.sub(digest.hexdigest(), old_path)
-    if rename and not is_named_by_hash(old_path):
+    if rename and not _HASH_IN_NAME.search(old_path):
         path = f"{old_path[: old_path.rfind('/') + 1]}{digest.hexdigest()}.tar"
     return Blob(path, contents, f"{digest.name}:{digest.hexdigest()}")
 
@@ -56,7 +52,7 @@ def _described(descriptor: dict[str, Any], blob: Blob | None) -> dict[str, Any]:
 
 
 class Documents:
-    def __init__(self, documents: Mapping[str, bytes], image: Choice, retag: Callable[[str], str]) -> None:
+    def __init__(self, documents: Mapping[str, bytes], image: ChosenImage, retag: Callable[[str], str]) -> None:
         self._documents, self._folder, self._configs = documents, image.folder, image.configs
         self._retag = retag
         self._platform = image.platform
@@ -75,7 +71,7 @@ class Documents:
             return None
 
     def _path(self, descriptor: dict[str, Any]) -> str:
-        return installed_name(f"{self._folder}blobs/{descriptor['digest'].replace(':', '/')}")
+        return blob_path(self._folder, descriptor["digest"])
 
     def _saved_layers(self, saved: dict[str, Any]) -> list[str]:
         return [installed_name(self._folder + path) for path in saved.get("Layers") or ()]

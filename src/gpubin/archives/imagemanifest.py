@@ -8,6 +8,7 @@ import hashlib
 import platform
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -42,7 +43,7 @@ class _Descriptor(Struct, rename="camel"):
     annotations: dict[str, str] | None = None
 
 
-class _Manifest(Struct):
+class _ImageManifest(Struct):
     """An index has `manifests`, and an image the other two."""
 
     manifests: list[_Descriptor] | None = None
@@ -73,7 +74,7 @@ class LayerName(NamedTuple):
     is_tar: bool = True
 
 
-class Image(NamedTuple):
+class _ListedImage(NamedTuple):
     platform: str
     title: str
     layers: list[LayerName] | None
@@ -81,7 +82,7 @@ class Image(NamedTuple):
     config: str = ""
 
 
-class Choice(NamedTuple):
+class ChosenImage(NamedTuple):
     folder: str
     """Where the image lies in the archive: empty, or with a final `/`."""
     layers: list[LayerName]
@@ -90,6 +91,10 @@ class Choice(NamedTuple):
     configs: frozenset[str] = frozenset()
     """The paths of its configuration. Another platform's image may have the very same layers."""
     platform: str = ""
+
+
+def blob_path(folder: str, digest: str) -> str:
+    return installed_name(f"{folder}blobs/{digest.replace(':', '/')}")
 
 
 def digest_in(path: str) -> str | None:
@@ -101,15 +106,13 @@ class _Documents:
     def __init__(self, documents: Mapping[str, bytes], folder: str, reading: Reading) -> None:
         self._documents = documents
         self._folder = folder
+        self._path = partial(blob_path, folder)
         self._reading = reading
         self._visited: set[tuple[str, str]] = set()
         self.problems: list[Problem] = []
 
     def report(self, name: str, kind: ProblemKind, message: str) -> None:
         self.problems.append(Problem(self._reading.location, kind, f"{name} {message}"))
-
-    def _path(self, digest: str) -> str:
-        return installed_name(f"{self._folder}blobs/{digest.replace(':', '/')}")
 
     def _parsed(self, path: str, record: type[T]) -> T | None:
         data = self._documents.get(path)
@@ -131,21 +134,21 @@ class _Documents:
 
     def from_index(
         self, path: str, listed: _Descriptor | None = None, title: str = "", depth: int = 0
-    ) -> Iterator[Image]:
+    ) -> Iterator[_ListedImage]:
         stated = listed and listed.platform
         if (path, str(stated)) in self._visited or depth > _DEEPEST_INDEX:
             return
         self._visited.add((path, str(stated)))
-        manifest = self._parsed(path, _Manifest)
+        manifest = self._parsed(path, _ImageManifest)
         if manifest is None:
-            yield Image(str(stated or ""), title or path, None)
+            yield _ListedImage(str(stated or ""), title or path, None)
         elif manifest.config is not None:
             stated = stated or self._config(self._path(manifest.config.digest))
             layers = [
                 LayerName(self._path(layer.digest), layer.digest, is_tar="tar" in (layer.media_type or "tar"))
                 for layer in manifest.layers or ()
             ]
-            yield Image(str(stated), title, layers, self._path(manifest.config.digest))
+            yield _ListedImage(str(stated), title, layers, self._path(manifest.config.digest))
         for child in (manifest and manifest.manifests) or ():
             names = child.annotations or {}
             name = names.get("io.containerd.image.name") or names.get("org.opencontainers.image.ref.name") or title
@@ -153,13 +156,13 @@ class _Documents:
             if str(child.platform) != "unknown/unknown":
                 yield from self.from_index(self._path(child.digest), child, name, depth + 1)
 
-    def from_saved(self, path: str) -> Iterator[Image]:
+    def from_saved(self, path: str) -> Iterator[_ListedImage]:
         for saved in self._parsed(path, list[_Saved]) or ():
             config = self._config(installed_name(self._folder + saved.config))
             paths = [installed_name(self._folder + layer) for layer in saved.layers or ()]
             plain = dict(enumerate(config.rootfs.diff_ids or ()))
             layers = [LayerName(layer, digest_in(layer), plain.get(place)) for place, layer in enumerate(paths)]
-            yield Image(
+            yield _ListedImage(
                 str(config), " ".join(saved.repo_tags or ()), layers, installed_name(self._folder + saved.config)
             )
 
@@ -173,14 +176,14 @@ def _folder_of_image(documents: Mapping[str, bytes]) -> str | None:
     return None
 
 
-def _matches(image: Image, wanted: str) -> bool:
+def _matches(image: _ListedImage, wanted: str) -> bool:
     """`arm64` and `linux/arm64` both match `linux/arm64/v8`."""
     steps = [_MACHINES.get(step, step) for step in wanted.lower().split("/")]
     own = image.platform.split("/")[len(steps) == 1 :]
     return own[: len(steps)] == steps or (steps[-1] == "v8" and own == steps[:-1])
 
 
-def choose(documents: Mapping[str, bytes], reading: Reading) -> Choice | None:
+def choose(documents: Mapping[str, bytes], reading: Reading) -> ChosenImage | None:
     """None if these are not the documents of an image."""
     folder = _folder_of_image(documents)
     if folder is None:
@@ -192,7 +195,7 @@ def choose(documents: Mapping[str, bytes], reading: Reading) -> Choice | None:
         found.report(
             listed[0].title if listed else "the manifest", "missing", "is missing, so the layers have no order"
         )
-        return Choice(folder, [], found.problems)
+        return ChosenImage(folder, [], found.problems)
 
     platforms = list(dict.fromkeys(image.platform for image in held))
     preferred = [reading.platform] if reading.platform else [f"linux/{platform.machine()}", "linux/amd64", platforms[0]]
@@ -203,7 +206,7 @@ def choose(documents: Mapping[str, bytes], reading: Reading) -> Choice | None:
         )
         if reading.named:
             raise InputError(f"{reading.location.path} {message}")
-        return Choice(folder, [], [Problem(reading.location, "missing", message)])
+        return ChosenImage(folder, [], [Problem(reading.location, "missing", message)])
     first, *others = chosen or held
     rivals = [image for image in others if image.platform == first.platform and image.layers != first.layers]
     if unread := [image.title or "an untagged one" for image in rivals]:
@@ -220,4 +223,4 @@ def choose(documents: Mapping[str, bytes], reading: Reading) -> Choice | None:
             found.report(f"the manifest of {image.title}", "missing", "is in the index, and cannot be read")
     same = [image for image in held if (image.platform, image.layers) == (first.platform, first.layers)]
     configs = frozenset(image.config for image in same)
-    return Choice(folder, first.layers or [], found.problems, remark, configs, first.platform)
+    return ChosenImage(folder, first.layers or [], found.problems, remark, configs, first.platform)

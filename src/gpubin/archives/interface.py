@@ -14,7 +14,7 @@ from gpubin.io.streams import Reader, chunks_of
 from gpubin.model import Location, Problem
 
 if TYPE_CHECKING:
-    from gpubin.archives.membertree import MemberTree
+    from gpubin.archives.filetree import MemberTree
 
 
 class Member(NamedTuple):

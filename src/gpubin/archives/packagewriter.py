@@ -1,16 +1,59 @@
-"""Repacking `.conda` and Debian packages, whose files and records lie in separate tarballs."""
+"""`.conda` and Debian packages: a zip, or an `ar` archive, with one tarball of files and one of records.
+
+Specifications: https://docs.conda.io/projects/conda/en/stable/user-guide/concepts/packages.html and
+https://manpages.debian.org/deb.5. conda's older `.tar.bz2` is an ordinary tarball.
+"""
 
 import re
+from collections.abc import Iterator
 
-from gpubin.archives import ar, wheel
-from gpubin.archives import zip as zip_archive
-from gpubin.archives.filetree import Change
-from gpubin.archives.interface import Member, Repacking
-from gpubin.archives.tarwriter import edited_tar
-from gpubin.archives.treeedits import Survey, TreeEdits
-from gpubin.archives.unpacking import Unpacking
+from gpubin.archives import ar, zipreader, zipwriter
+from gpubin.archives.filetree import TreeEntry
+from gpubin.archives.interface import Member, Reading, Repacking, Settled
+from gpubin.archives.tarentries import Unpacking
+from gpubin.archives.tarwriter import RecordTexts, TreeEdits, edited_tar
+from gpubin.errors import DamageError
 from gpubin.io.pieces import Piece
 from gpubin.io.span import Span
+from gpubin.model import Problem
+
+_CONDA_TARBALL = re.compile(r"(pkg|info)-[^/]+\.tar\.\w+")
+_FIRST_NAME = zipreader.LOCAL_HEADER.size
+
+
+def _what_is_left(span: Span, member: Member) -> Member:
+    """A cut zip member is refused whole, but a tarball that is stored as it is still holds its first files."""
+    lengths = span.peek(4, max(member.position, 0) + _FIRST_NAME - 4)
+    start = (
+        member.position + _FIRST_NAME + int.from_bytes(lengths[:2], "little") + int.from_bytes(lengths[2:], "little")
+    )
+    if member.packed_size != member.size or not 0 < start < span.size < start + member.size:
+        return member
+    left = span.sub(start, span.size - start)
+    return member._replace(size=left.size, open=left.relocated)
+
+
+def conda_members(span: Span, reading: Reading) -> Iterator[Member | Problem | Settled]:
+    unpacking, has_files = Unpacking(reading), False
+    for listed in zipreader.members(span, reading):
+        if isinstance(listed, Problem):
+            yield listed
+        elif isinstance(listed, Member) and (match := _CONDA_TARBALL.fullmatch(listed.name)):
+            has_files |= match[1] == "pkg"
+            yield from unpacking.files_of(_what_is_left(span, listed))
+    if not has_files:
+        yield DamageError(reading.location, "the package has no pkg-*.tar.zst, which holds its files").problem
+    yield unpacking.settled()
+
+
+def deb_members(span: Span, reading: Reading) -> Iterator[Member | Problem | Settled]:
+    for listed in ar.members(span, reading):
+        if isinstance(listed, Member) and listed.name.startswith("data.tar"):
+            unpacking = Unpacking(reading)
+            yield from unpacking.files_of(listed)
+            yield unpacking.settled()
+            return
+    raise DamageError(reading.location, "the package has no data.tar, which holds its files")
 
 
 def _stored(tarball: Member, span: Span, repacking: Repacking) -> Span:
@@ -23,26 +66,28 @@ def _stored(tarball: Member, span: Span, repacking: Repacking) -> Span:
 def _with_new_tarballs(span: Span, tarballs: list[tuple[Member, str]], repacking: Repacking) -> Repacking:
     """What to do to the outer archive. Each tarball comes with the folder that its entries are taken to be in."""
     unpacking = Unpacking(repacking.reading(span.location(), span.size))
-    survey, tars = Survey(span.location(), repacking.is_record), list[list[Change]]()
+    records, tars = RecordTexts(span.location(), repacking.is_record), list[list[TreeEntry]]()
     for tarball, folder in tarballs:
         before = len(unpacking.changes)
-        survey.read(unpacking.files_of(tarball), folder)
+        records.read(unpacking.files_of(tarball), folder)
         tars.append([change._replace(name=folder + change.name) for change in unpacking.changes[before:]])
-    tree, new = TreeEdits(tars, survey, repacking, is_package=True), {}
+    tree, new = TreeEdits(tars, records, repacking, is_package=True), {}
     for (tarball, _), changes in zip(tarballs, tars, strict=True):
         if edits := list(tree.of(changes)):
             new[tarball.position] = edited_tar(_stored(tarball, span, repacking), edits, repacking)
     return repacking._replace(replacements=new, removed=frozenset(), update_records=lambda _: None)
 
 
-def repack_conda(span: Span, repacking: Repacking, names: re.Pattern[str]) -> list[Piece]:
-    listed = zip_archive.ARCHIVE.members(span, repacking.reading(span.location(), span.size))
-    tarballs = [(member, "") for member in listed if isinstance(member, Member) and names.fullmatch(member.name)]
-    return wheel.repack(span, _with_new_tarballs(span, tarballs, repacking))
+def repack_conda(span: Span, repacking: Repacking) -> list[Piece]:
+    listed = zipreader.members(span, repacking.reading(span.location(), span.size))
+    tarballs = [
+        (member, "") for member in listed if isinstance(member, Member) and _CONDA_TARBALL.fullmatch(member.name)
+    ]
+    return zipwriter.repack(span, _with_new_tarballs(span, tarballs, repacking))
 
 
 def repack_deb(span: Span, repacking: Repacking) -> list[Piece]:
-    listed = ar.ARCHIVE.members(span, repacking.reading(span.location(), span.size))
+    listed = ar.members(span, repacking.reading(span.location(), span.size))
     members = [member for member in listed if isinstance(member, Member)]
     # The data comes first, so that its files keep the positions that they were read with.
     tarballs = [(next(member for member in members if member.name.startswith("data.tar")), "")]

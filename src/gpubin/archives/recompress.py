@@ -2,15 +2,22 @@
 
 import bz2
 import lzma
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from zlib_ng import zlib_ng
+
 from gpubin.archives.interface import Repacking
-from gpubin.archives.zipwriter import deflate
 from gpubin.io import streams
 from gpubin.io.pieces import Piece, chunks
 from gpubin.io.source import Source
 from gpubin.io.span import Span
+
+
+def deflate(window_bits: int, *, hard: bool) -> Any:
+    """zlib-ng is several times faster, and zlib at its best level packs a little tighter."""
+    return zlib.compressobj(9, wbits=window_bits) if hard else zlib_ng.compressobj(7, wbits=window_bits)
 
 
 def _encoder(codec: str, jobs: int, *, hard: bool) -> Any:

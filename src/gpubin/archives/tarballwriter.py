@@ -1,25 +1,22 @@
 """Repacking a tarball or folder, and the container image that it may hold."""
 
 import hashlib
-import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin.archives import tarwriter
-from gpubin.archives.image import Layout, PossibleImage
+from gpubin.archives.image import PossibleImage, TarballLayout, open_files
 from gpubin.archives.imagedocuments import Blob, Documents, blob_for
 from gpubin.archives.imagemanifest import digest_in
 from gpubin.archives.interface import FolderChanges, Repacking
 from gpubin.archives.recompress import kept, packed_like
-from gpubin.archives.tarentries import TarEntry
-from gpubin.archives.tarwriter import EntryEdit, edited_tar
-from gpubin.archives.treeedits import Survey, TreeEdits
-from gpubin.errors import RefusedError
+from gpubin.archives.tarwriter import EntryEdit, RecordTexts, TreeEdits, edited_tar
+from gpubin.errors import RefusedError, as_error
 from gpubin.io.pieces import Piece, chunks
 from gpubin.io.source import CHUNK, Source
-from gpubin.io.span import Span, text
+from gpubin.io.span import Span
 from gpubin.io.streams import SpanReader
 from gpubin.model import Location
 
@@ -36,11 +33,9 @@ class _Outcome(NamedTuple):
 
 def repack(span: Span, repacking: Repacking) -> list[Piece]:
     _refuse_stray_blob(span.location().path)
-    listing, survey = (
-        PossibleImage(repacking.reading(span.location(), span.size)),
-        Survey(span.location(), repacking.is_record),
-    )
-    survey.read(listing.tarball(SpanReader(span)))
+    listing = PossibleImage(repacking.reading(span.location(), span.size))
+    records = RecordTexts(span.location(), repacking.is_record)
+    records.read(listing.tarball(SpanReader(span)))
     layout, reader = listing.layout(), tarwriter.opened(span)
     entries = {entry.name: entry for entry in layout.top}
 
@@ -54,7 +49,7 @@ def repack(span: Span, repacking: Repacking) -> list[Piece]:
         data = (reader.read(min(CHUNK, size - done)) for done in range(0, size, CHUNK))
         return kept(Source.from_chunks(data), span, repacking)
 
-    new, unused, edits = _outcome(layout, survey, stored, repacking)
+    new, unused, edits = _outcome(layout, records, stored, repacking)
     written = set(entries) - unused
     for name, entry in entries.items():
         blob, target = new.get(name), new.get(layout.links.get(name, ""))
@@ -73,17 +68,14 @@ def repack(span: Span, repacking: Repacking) -> list[Piece]:
 
 
 def repack_folder(paths: list[str], folder: str, repacking: Repacking) -> FolderChanges:
-    location, spans = Location(folder), {}
-    for path in paths:
-        name, source = text(os.fsencode(os.path.relpath(path, folder))).replace(os.sep, "/"), Source.from_path(path)
-        source.release_descriptor()
-        spans[name] = Span(source, location.inside(name))
+    location = Location(folder)
+    spans, problems = open_files(paths, folder, location)
+    if problems:
+        raise as_error(problems[0])
     listing = PossibleImage(repacking.reading(location, sum(span.size for span in spans.values())))
-    survey = Survey(location, repacking.is_record)
-    survey.read(
-        listing.folder([TarEntry(name, "file", span.size, data=SpanReader(span)) for name, span in spans.items()])
-    )
-    new, unused, edits = _outcome(listing.layout(), survey, spans.__getitem__, repacking)
+    records = RecordTexts(location, repacking.is_record)
+    records.read(listing.folder(spans))
+    new, unused, edits = _outcome(listing.layout(), records, spans.__getitem__, repacking)
     changes: FolderChanges = {}
     for edit in edits:
         changes |= {posixpath.join(posixpath.dirname(edit.entry.name), name): data for name, data in edit.beside}
@@ -99,17 +91,19 @@ def _refuse_stray_blob(path: str) -> None:
         raise RefusedError(f"nothing was written, because {why}; save the image as an OCI layout or with docker save")
 
 
-def _outcome(layout: Layout, survey: Survey, stored: Callable[[str], Span], repacking: Repacking) -> _Outcome:
+def _outcome(
+    layout: TarballLayout, records: RecordTexts, stored: Callable[[str], Span], repacking: Repacking
+) -> _Outcome:
     paths = [layer.path for layer in layout.image.layers] if layout.image else []
     real = {path: path if path in layout.layers else layout.links.get(path, path) for path in paths}
     documents = Documents(layout.documents, layout.image, repacking.retag) if layout.image and paths else None
     shared = {layout.links.get(path, path) for path in documents.layers_of_other_images()} if documents else set()
-    tree = TreeEdits([layout.layers.get(real[path], []) for path in paths], survey, repacking, layered=True)
+    tree = TreeEdits([layout.layers.get(real[path], []) for path in paths], records, repacking, layered=True)
 
     new: dict[str, Blob] = {}
     for name, changes in layout.layers.items():
         is_layer = name in real.values()
-        if edits := list((tree if is_layer else TreeEdits([changes], survey, repacking)).of(changes)):
+        if edits := list((tree if is_layer else TreeEdits([changes], records, repacking)).of(changes)):
             contents, plain_digest = _layer(stored(name), edits, repacking)
             if is_layer:
                 new[name] = blob_for(name, contents, rename=name in shared)._replace(plain_digest=plain_digest)
@@ -117,7 +111,7 @@ def _outcome(layout: Layout, survey: Survey, stored: Callable[[str], Span], repa
                 _refuse_stray_blob(name)
                 new[name] = Blob(name, contents, plain_digest)
     beside = []
-    for edit in TreeEdits([layout.top], survey, repacking).of(layout.top):
+    for edit in TreeEdits([layout.top], records, repacking).of(layout.top):
         if edit.entry.name in paths and edit.contents is not None:
             new[edit.entry.name] = blob_for(edit.entry.name, edit.contents)
         else:

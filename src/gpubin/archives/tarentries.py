@@ -1,15 +1,20 @@
-"""The entries of a tar stream, in the order in which they arrive. `tarfile` parses the headers."""
+"""The entries of a tar stream as they arrive, and the members that they leave. `tarfile` parses the headers."""
 
 import posixpath
 import tarfile
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Literal, NamedTuple, cast
 
-from gpubin.errors import DamageError, LimitError
+from gpubin.archives.filetree import FileTree, TreeEntry
+from gpubin.archives.interface import Member, Reading, Settled
+from gpubin.errors import DamageError, LimitError, ReadError
+from gpubin.io import streams
 from gpubin.io.limits import Budget, MemberMeter
 from gpubin.io.source import CHUNK
+from gpubin.io.span import Span
 from gpubin.io.streams import Reader, SpanReader, StreamReader, read_some
-from gpubin.model import Location
+from gpubin.model import Location, Problem
 
 BLOCK = 512
 _LARGEST_HEADER = 1 << 20
@@ -174,3 +179,64 @@ def _contents(info: tarfile.TarInfo, name: str, reader: Reader, budget: Budget) 
                 reader.read(1)
                 raise _cut(reader, name)
         done = offset + size
+
+
+class Unpacking:
+    """Numbers the files of one archive, however many tars they come from."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._packed_sizes: list[int] = []
+        self.changes: list[TreeEntry] = []
+
+    def files_of(self, tarball: Member) -> Iterator[Member | Problem]:
+        """The members of a tar that is part of a package."""
+        location, budget = self._reading.location.inside(tarball.name), self._reading.budget
+        try:
+            if tarball.damage:
+                raise DamageError(location, tarball.damage)
+            budget.spend(location, tarball.size)
+            reader = streams.decoded(streams.SpanReader(tarball.open(location)), budget.spend)
+            for entry in entries(reader, budget):
+                yield from self.member(entry, self.changes, reader)
+        except ReadError as error:
+            yield error.problem
+
+    def settled(self) -> Settled:
+        """What is left of the tars that `files_of` has read."""
+        return self.settled_as(files_after(self.changes), self.changes)
+
+    def member(self, entry: TarEntry, changes: list[TreeEntry], reader: Reader | None) -> Iterator[Member]:
+        """Adds the entry to `changes`, and yields it if it is a file. `reader` is what it came from."""
+        if entry.data is None:
+            changes.append(TreeEntry(entry.name, entry.kind, entry.target or None, entry.place))
+            return
+        position = len(self._packed_sizes)
+        changes.append(TreeEntry(entry.name, entry.kind, position, entry.place))
+        self._packed_sizes.append(entry.size)
+        yield Member(entry.name, entry.size, position, partial(self._opened, entry.data))
+        if reader is not None and entry.data.span is None:
+            self._packed_sizes[position] = max(round(reader.stored_position - entry.stored_start), 0)
+
+    def _opened(self, data: Reader, location: Location) -> Span:
+        return self._reading.held(data, location) if data.span is None else data.span.relocated(location)
+
+    def settled_as(
+        self, visible: list[tuple[int, str]], changes: list[TreeEntry], remark: str | None = None
+    ) -> Settled:
+        """The files of `changes` that are not visible are hidden."""
+        files = {change.value for change in changes if isinstance(change.value, int)}
+        hidden = sorted(files - {position for position, _ in visible})
+        return Settled(visible, hidden, self._packed_sizes, remark, _linked_to(changes))
+
+
+def _linked_to(changes: list[TreeEntry]) -> frozenset[int]:
+    links, tree = [change.name for change in changes if change.kind == "symlink"], FileTree()
+    tree.apply(changes if links else ())
+    return frozenset(position for link in links if (position := tree.position_of(link, links=8)) is not None)
+
+
+def files_after(changes: list[TreeEntry]) -> list[tuple[int, str]]:
+    tree = FileTree()
+    tree.apply(changes)
+    return list(tree.files())

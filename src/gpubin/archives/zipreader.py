@@ -3,22 +3,23 @@
 `zipfile` reads the directory. The members are read here, by position, so that threads can inflate several at once.
 """
 
-import io
 import re
 import struct
 import zipfile
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import IO, cast
 
 from zlib_ng import zlib_ng
 
+from gpubin.archives.interface import Member, Reading
 from gpubin.archives.zip import LOCAL_MAGIC
 from gpubin.errors import DamageError, ReadError, UnsupportedError, cause
 from gpubin.io.codecs import Inflater
 from gpubin.io.limits import MemberMeter
 from gpubin.io.source import CHUNK, Source
 from gpubin.io.span import Span
-from gpubin.model import Location
+from gpubin.model import Location, Problem
 
 LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 _ENCRYPTED, _SIZES_FOLLOW = 0x1, 0x8
@@ -30,7 +31,7 @@ _LENGTHS = struct.Struct("<IHHH")
 _HEADER_BYTES = 30 + 16 + 46 + 2
 
 
-class _SeekableSpan(io.RawIOBase):
+class _SeekableSpan:
     """A span as the seekable file that `zipfile` wants."""
 
     def __init__(self, span: Span, meter: MemberMeter | None) -> None:
@@ -38,8 +39,8 @@ class _SeekableSpan(io.RawIOBase):
         self._meter, self._location = meter, span.location()
         self._position = 0
 
-    def seekable(self) -> bool:
-        return True
+    def tell(self) -> int:
+        return self._position
 
     def seek(self, offset: int, whence: int = 0) -> int:
         position = (0, self._position, self._span.size)[whence] + offset
@@ -48,14 +49,9 @@ class _SeekableSpan(io.RawIOBase):
         self._position = position
         return position
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._span.peek(len(buffer), self._position)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
     def read(self, size: int = -1) -> bytes:
-        data = super().read(min(size, self._span.size)) or b""
+        data = self._span.peek(self._span.size if size < 0 else size, self._position)
+        self._position += len(data)
         if self._meter and _ENTRY.match(data):
             # Charged here, because `zipfile` parses the whole directory before it says how long it is.
             for entry in _ENTRY.finditer(data):
@@ -69,15 +65,31 @@ def _charge(meter: MemberMeter, location: Location, size: int, text_bytes: int) 
     meter.spend(location, bare=1, padding=0 if size else _HEADER_BYTES + text_bytes)
 
 
+def members(span: Span, reading: Reading) -> Iterator[Member | Problem]:
+    try:
+        infos = directory(span, reading.budget.members)
+    except DamageError as error:
+        yield error.problem
+        infos = _salvage(span, reading.budget.members)
+    infos = [info for info in infos if info.file_size or not info.filename.endswith("/")]
+    overlapping = _overlapping(infos)
+    for info in infos:
+        opener = partial(open_member, span, info)
+        member = Member(info.filename, info.file_size, info.header_offset, opener, info.compress_size)
+        if info in overlapping:
+            member = member._replace(packed_size=0, damage="zip member overlaps another one, as in a zip bomb")
+        yield member
+
+
 def directory(span: Span, meter: MemberMeter | None = None) -> list[zipfile.ZipInfo]:
     try:
-        with zipfile.ZipFile(_SeekableSpan(span, meter)) as archive:
+        with zipfile.ZipFile(cast(IO[bytes], _SeekableSpan(span, meter))) as archive:
             return archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, OverflowError, struct.error) as error:
         raise span.damage(f"zip directory is missing or corrupt, as in a cut-off download ({error})") from None
 
 
-def salvage(span: Span, meter: MemberMeter) -> list[zipfile.ZipInfo]:
+def _salvage(span: Span, meter: MemberMeter) -> list[zipfile.ZipInfo]:
     """The members that can be found from the front of a zip with no usable directory."""
     found, offset = [], 0
     while len(header := span.peek(LOCAL_HEADER.size, offset)) == LOCAL_HEADER.size:
@@ -93,11 +105,10 @@ def salvage(span: Span, meter: MemberMeter) -> list[zipfile.ZipInfo]:
     return found
 
 
-def overlapping(members: list[zipfile.ZipInfo]) -> set[zipfile.ZipInfo]:
+def _overlapping(infos: list[zipfile.ZipInfo]) -> set[zipfile.ZipInfo]:
     """Members whose bytes belong to an earlier one, which is how a small zip claims terabytes."""
     found, end = set(), 0
-    ordered = sorted(members, key=lambda info: info.header_offset)
-    for info in ordered:
+    for info in sorted(infos, key=lambda info: info.header_offset):
         if info.header_offset < end:
             found.add(info)
         else:

@@ -1,19 +1,25 @@
-"""Writing a zip whose unchanged members are copied as stored, which `zipfile` cannot do."""
+"""Repacking a wheel, or any zip. Unchanged members are copied as stored, which `zipfile` cannot do."""
 
 import copy
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from zlib_ng import zlib_ng
 
+from gpubin.archives import zipreader
+from gpubin.archives.filetree import FileTree, MemberTree, TreeEntry
+from gpubin.archives.interface import Repacking
+from gpubin.archives.recompress import deflate
 from gpubin.archives.zip import LOCAL_MAGIC
 from gpubin.archives.zipreader import LOCAL_HEADER
-from gpubin.io.pieces import Piece
+from gpubin.io.pieces import Piece, chunks, length
 from gpubin.io.source import Source
+from gpubin.io.span import Span
+from gpubin.parallel.threads import ordered_map
 
+_Members = dict[zipfile.ZipInfo, Sequence[Piece] | None]
+"""In order, with None for those that are copied as stored."""
 _CENTRAL = struct.Struct("<4sBBHHHHHIIIHHHHHII")
 _END = struct.Struct("<4s4HIIH")
 _END64 = struct.Struct("<4sQHHIIQQQQ")
@@ -22,9 +28,53 @@ _MAX32, _MAX16 = 0xFFFFFFFF, 0xFFFF
 _UTF8_NAME, _SIZES_FOLLOW = 0x800, 0x8
 
 
-def deflate(window_bits: int, *, hard: bool) -> Any:
-    """zlib-ng is several times faster, and zlib at its best level packs a little tighter."""
-    return zlib.compressobj(9, wbits=window_bits) if hard else zlib_ng.compressobj(7, wbits=window_bits)
+def repack(span: Span, repacking: Repacking) -> list[Piece]:
+    """Members go by the offsets of their headers."""
+    infos, files = {info.header_offset: info for info in zipreader.directory(span)}, FileTree()
+    files.apply(TreeEntry(info.filename, "file", position) for position, info in infos.items())
+
+    def read(position: int) -> bytes:
+        return b"".join(zipreader.contents(span, infos[position], span.location().inside(infos[position].filename)))
+
+    is_wheel = sum(name.endswith(".dist-info") for name in files.names("")) == 1
+    tree = MemberTree(files, read, repacking.replacements, repacking.removed, is_wheel=is_wheel)
+    repacking.update_records(tree)
+    beside: dict[object, list[tuple[str, bytes]]] = {}
+    for path, (data, like) in tree.added.items():
+        beside.setdefault(tree.key(like), []).append((path, data))
+    members: _Members = {}
+    for position, info in infos.items():
+        for path, data in beside.get(position, ()):
+            members[_named(info, tree.renamed(path), is_new=True)] = [data]
+        if position not in tree.removed:
+            members[_named(info, tree.renamed(info.filename))] = tree.contents.get(position)
+    pieces = _written(span, members, repacking, hard=False)
+    if length(pieces) > span.size:
+        pieces = min(pieces, _written(span, members, repacking, hard=True), key=length)
+    return pieces
+
+
+def _written(span: Span, members: _Members, repacking: Repacking, *, hard: bool) -> list[Piece]:
+    location = span.location()
+
+    def packed(info: zipfile.ZipInfo) -> tuple[zipfile.ZipInfo, Span]:
+        new, source = compress(info, chunks(members[info] or ()), hard=hard)
+        return new, Span(source, location)
+
+    changed, written = [info for info in members if members[info] is not None], {}
+    for info, pair in zip(changed, ordered_map(packed, changed, repacking.jobs), strict=True):
+        repacking.kept_sources.keep(pair[1].source)
+        written[info] = pair
+    return write([written.get(info) or (info, zipreader.stored_data(span, info, location)) for info in members])
+
+
+def _named(info: zipfile.ZipInfo, name: str, *, is_new: bool = False) -> zipfile.ZipInfo:
+    new = copy.copy(info)
+    if is_new:
+        new.external_attr &= ~(0o7111 << 16)
+    if name != info.filename:
+        new.filename = new.orig_filename = name
+    return new
 
 
 def compress(like: zipfile.ZipInfo, data: Iterable[bytes], *, hard: bool = False) -> tuple[zipfile.ZipInfo, Source]:

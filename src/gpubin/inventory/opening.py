@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import Struct
 
 from gpubin import registry
-from gpubin.archives import unread
+from gpubin.archives import formats
 from gpubin.archives.interface import Archive, Listing, Reading
 from gpubin.errors import ReadError
 from gpubin.inventory import impostors
@@ -70,7 +70,7 @@ def open_part(opening: Opening, options: Options) -> Part:
             path = opening.inner_path or part.location.path
             ending = impostors.ending_of(path, named=opening.named)
             locate(part, span, head[:64], options, must_be_whole=ending is not None)
-            part.packer = unread.packer_of(span, head, part.location.path)
+            part.packer = formats.packer_of(span, head, part.location.path)
             if part.packer and (opening.named or options.report_packed):
                 message = f"packed with {part.packer}, which gpubin does not look into; unpack it first"
                 part.problems.append(Problem(part.location, "unsupported", message))
@@ -102,5 +102,5 @@ def _archive(span: Span, head: bytes, *, named: bool, options: Options) -> Archi
         # Its start is damaged, so it could hide anything. Reading it gives the problem.
         return archive
     start = Span.of(inner, span.location())
-    is_archive = any(other.sniff(start, inner) for other in registry.ARCHIVES) or unread.packer_of(start, inner, "")
+    is_archive = any(other.sniff(start, inner) for other in registry.ARCHIVES) or formats.packer_of(start, inner, "")
     return archive if is_archive or starts_code(start, options) else None

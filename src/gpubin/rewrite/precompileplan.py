@@ -23,9 +23,9 @@ from gpubin.io.units import counted, format_size
 from gpubin.model import Gpu
 from gpubin.rewrite.plan import NewImage, Plan, Spool
 from gpubin.toolchain.precompiling import Program, Runner
+from gpubin.vendors.entry import Revision
 from gpubin.vendors.history import Step
 from gpubin.vendors.interface import Image
-from gpubin.vendors.revision import Revision
 
 
 class Left(Struct, frozen=True):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from gpubin import registry
 from gpubin.errors import ReadError, RefusedError, UsageError
-from gpubin.hosts.elf.read import Elf
 from gpubin.inventory.binary import open as open_binary
 from gpubin.io.limits import Limits
 from gpubin.io.output import start_of
@@ -15,7 +14,7 @@ from gpubin.io.span import Span
 from gpubin.model import Kind, Location
 from gpubin.toolchain.plan import CompileJob, vendor_of
 from gpubin.vendors.amd import bundle, ccob, targets
-from gpubin.vendors.nvidia import fatbin
+from gpubin.vendors.nvidia import fatbin, ptxas
 
 _HOST = "host-x86_64-unknown-linux-gnu-"
 _ABI_VERSION_AT, _AMD_V4 = 8, 2
@@ -102,9 +101,5 @@ def _entry(target: str, code: bytes, codec: str) -> list[Piece]:
     if target.startswith("compute_"):
         match = re.search(rb"(?m)^\s*\.version\s+(\d+)\.(\d+)", code)
         return fatbin.write_entry(code, target, (int(match[1]), int(match[2])) if match else (0, 0), codec=codec)
-    span = Span.of(code, Location(target))
-    elf, compat = Elf(span), b""
-    if int(target[3:].rstrip("af")) >= 100:
-        sections = elf.sections(Limits().meter(span))
-        compat = b"".join(span.read(each.offset, each.size) for each in sections if each.name == ".nv.compat")
-    return fatbin.write_entry(code, target, (1, elf.header.ei_abiversion), compat=compat, codec=codec)
+    new = ptxas.addition(code, target, codec)
+    return fatbin.write_entry(code, target, new.version, compat=new.attributes, codec=codec)

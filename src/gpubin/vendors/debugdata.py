@@ -1,19 +1,20 @@
-"""The debug sections of a GPU's ELF file, which both vendors fill with DWARF."""
+"""The debug sections of a GPU's ELF file, which both vendors fill with DWARF: reading them, and emptying them."""
 
 from gpubin.hosts import dwarf
-from gpubin.hosts.elf.read import Elf
+from gpubin.hosts.elf import read as elf
 from gpubin.hosts.interface import is_debug_section
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span
 
 _SHF_COMPRESSED = 0x800
+_Range = tuple[int, int]
 
 
 class DebugSections:
-    def __init__(self, elf: Elf, meter: Meter) -> None:
-        self._span, self._meter = elf.span, meter
-        self._all = elf.sections(meter)
-        flags = (row[2] for row in elf.brief_sections())
+    def __init__(self, file: elf.Elf, meter: Meter) -> None:
+        self._span, self._meter = file.span, meter
+        self._all = file.sections(meter)
+        flags = (row[2] for row in file.brief_sections())
         self._plain = {each.name: each for each, f in zip(self._all, flags, strict=True) if not f & _SHF_COMPRESSED}
 
     def get(self, name: str) -> Span | None:
@@ -38,3 +39,68 @@ class DebugSections:
         strings = {form: found.read() for form, name in dwarf.STRING_SECTIONS.items() if (found := self.get(name))}
         relocated = ".rela.debug_line" not in self._plain
         return tuple(dict.fromkeys(dwarf.source_files(lines, strings if relocated else None, self._meter)))
+
+
+def stripped(span: Span, meter: Meter, empty_types: frozenset[int] = frozenset()) -> bytes | str | None:
+    """As `CodeKind.strip`. The sections stay in the table, so that nothing is renumbered.
+
+    `empty_types` are further section types that hold no bytes.
+    """
+    file = elf.Elf(span)
+    names = file.section_names()
+    if names.count(b"debug_") == names.count(b"debug_frame"):
+        return None
+    headers = file.section_headers()
+    meter.spend(len(headers))
+    debug = {index for index, each in enumerate(headers) if _is_debug(elf.string_at(names, each.sh_name))}
+    debug |= {
+        i for i, each in enumerate(headers) if each.sh_type in (elf.SHT_REL, elf.SHT_RELA) and each.sh_info in debug
+    }
+    if not any(headers[index].sh_size for index in debug):
+        return None
+    if file.header.e_type == elf.ET_REL:
+        return "that a device link has yet to read"
+    if span.peek(2, 4) != b"\x02\x01" or any(headers[index].sh_flags & elf.SHF_ALLOC for index in debug):
+        return "with an unusual layout"
+
+    header, segments, no_bytes = file.header, file.segments(), {0, elf.SHT_NOBITS, *empty_types}
+    used = [(s.sh_offset, s.sh_size) for i, s in enumerate(headers) if i not in debug and s.sh_type not in no_bytes]
+    used += [(0, header.e_ehsize), (header.e_shoff, file.section_table().size), (span.size, 1)]
+    used += [(header.e_phoff, len(segments) * elf.SEGMENT64.size), *((s.p_offset, s.p_filesz) for s in segments)]
+    alignments = [(s.sh_offset, s.sh_addralign) for s in headers] + [(s.p_offset, s.p_align) for s in segments]
+    cuts = _cuts(used, [(headers[i].sh_offset, headers[i].sh_size) for i in debug], alignments)
+    if not cuts:
+        return None
+
+    def moved(offset: int) -> int:
+        return offset - sum(min(size, offset - start) for start, size in cuts if start < offset)
+
+    data = bytearray(span.view())
+    elf.HEADER64.pack_into(data, 0, *header._replace(e_phoff=moved(header.e_phoff), e_shoff=moved(header.e_shoff)))
+    data[9:16] = span.read(9, 7)
+    for index, each in enumerate(headers):
+        new = each._replace(sh_offset=moved(each.sh_offset), sh_size=0 if index in debug else each.sh_size)
+        elf.SECTION64.pack_into(data, header.e_shoff + index * elf.SECTION64.size, *new)
+    for index, segment in enumerate(segments):
+        place = header.e_phoff + index * elf.SEGMENT64.size
+        elf.SEGMENT64.pack_into(data, place, *segment._replace(p_offset=moved(segment.p_offset)))
+    for start, size in reversed(cuts):
+        del data[start : start + size]
+    return bytes(data)
+
+
+def _is_debug(name: bytes) -> bool:
+    """Release builds have `.debug_frame` too."""
+    return name.startswith((b".debug_", b".nv_debug_")) and name != b".debug_frame"
+
+
+def _cuts(used: list[_Range], debug: list[_Range], alignments: list[_Range]) -> list[_Range]:
+    """The gaps between what is used that hold debug data, each shortened so that all that follows stays aligned."""
+    cuts, end = [], 0
+    for start, size in sorted(each for each in used if each[1]):
+        if any(end <= offset < start for offset, length in debug if length):
+            step = max([8, *(alignment for offset, alignment in alignments if offset >= start)])
+            if start - end >= step:
+                cuts.append((end, (start - end) // step * step))
+        end = max(end, start + size)
+    return cuts

@@ -25,9 +25,8 @@ from gpubin.model import (
     Product,
     Version,
 )
-from gpubin.vendors.entry import Entry
+from gpubin.vendors.entry import Entry, Revision
 from gpubin.vendors.listing import Listing, Run
-from gpubin.vendors.revision import Revision
 
 if TYPE_CHECKING:
     from gpubin.vendors.precompiler import Precompiler

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpubin.model import Kind, Version
+from gpubin.vendors.entry import Addition
 from gpubin.vendors.listing import Tool
-from gpubin.vendors.revision import Addition
 
 
 class Order(NamedTuple):

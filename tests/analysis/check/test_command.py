@@ -90,7 +90,9 @@ def test_with_no_path_the_active_environment_is_judged(tmp_path, monkeypatch):
     save(tmp_path, b"home = /usr/bin\n", "pyvenv.cfg")
     installed(tmp_path / "lib/python3.11/site-packages", "solver", {"solver/libs.so": library([code(90)])})
     monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path))
-    monkeypatch.setattr("gpubin.vendors.nvidia.local.local_gpus", lambda: ([Gpu("Tesla T4", "nvidia", "7.5", 550)], ""))
+    monkeypatch.setattr(
+        "gpubin.vendors.nvidia.local.local_gpus", lambda _: ([Gpu("Tesla T4", "nvidia", "7.5", 550)], "")
+    )
     result = run("check")
     assert (result.code, result.out.splitlines()[0]) == (1, "Tesla T4 (7.5): none")
     assert "  solver/libs.so  (from solver 1.5)" in result.out

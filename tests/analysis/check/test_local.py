@@ -7,6 +7,7 @@ import pytest
 from gpubin.model import Gpu
 from gpubin.vendors.amd import local as amd_local
 from gpubin.vendors.nvidia import local as nvidia_local
+from gpubin.vendors.nvidia.vendor import NVIDIA
 from tests.support.builders import amd
 from tests.support.checking import code, library, ptx
 from tests.support.cli import pick, report, run, save
@@ -58,25 +59,25 @@ def test_local_nvidia_gpus_bring_their_driver(machine, tmp_path):
 
 def test_forward_compatibility_gives_the_release_of_libcuda(machine):
     machine("Stub, 8.0, 470.82.01", libcuda=["-DSTATUS=0", "-DMINOR=0"])
-    assert nvidia_local.local_gpus()[0] == [Gpu("Stub", "nvidia", "8.0", 470, (12, 6))]
+    assert nvidia_local.local_gpus(NVIDIA)[0] == [Gpu("Stub", "nvidia", "8.0", 470, (12, 6))]
 
 
 @pytest.mark.parametrize("smi", [None, "Orin (nvgpu), [N/A], [N/A]", "Orin (nvgpu), 8.7, 540.4.0"])
 def test_a_jetson_has_a_release_and_no_branch(machine, smi):
     machine(smi, libcuda=["-DSTATUS=0", "-DMINOR=7"])
-    assert nvidia_local.local_gpus()[0] == [Gpu("Stub", "nvidia", "8.7", None, (12, 6))]
+    assert nvidia_local.local_gpus(NVIDIA)[0] == [Gpu("Stub", "nvidia", "8.7", None, (12, 6))]
 
 
 def test_a_libcuda_that_cannot_start_gives_no_release(machine):
     machine("RTX 3090, 8.6, 470.82.01", libcuda=["-DSTATUS=804", "-DMINOR=6"])
-    (gpu,) = nvidia_local.local_gpus()[0]
+    (gpu,) = nvidia_local.local_gpus(NVIDIA)[0]
     assert (gpu.release, "804" in gpu.remark) == (None, True)
 
 
 def test_an_old_nvidia_smi_gives_names_only(machine):
     first = 'case "$1" in *compute_cap*) exit 2;; "") echo "| CUDA Version: 11.4 |"; exit;; esac'
     machine("Tesla K80, 470.82.01, GPU-aa", first=first)
-    assert nvidia_local.local_gpus()[0] == [Gpu("Tesla K80", "nvidia", "3.7", 470, (11, 4))]
+    assert nvidia_local.local_gpus(NVIDIA)[0] == [Gpu("Tesla K80", "nvidia", "3.7", 470, (11, 4))]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_an_old_nvidia_smi_gives_names_only(machine):
 )
 def test_hidden_nvidia_gpus(machine, setting, order, targets):
     machine(MIXED, CUDA_VISIBLE_DEVICES=setting, CUDA_DEVICE_ORDER=order)
-    assert [gpu.target for gpu in nvidia_local.local_gpus()[0]] == targets
+    assert [gpu.target for gpu in nvidia_local.local_gpus(NVIDIA)[0]] == targets
 
 
 def test_local_amd_gpus(machine, tmp_path):

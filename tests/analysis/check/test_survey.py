@@ -126,7 +126,7 @@ def test_the_override_is_offered(tmp_path):
 def test_a_second_gpu_with_no_code(monkeypatch):
     machine = [Gpu(name, "amd", name, visible_as=place) for place, name in enumerate(["gfx1036", "gfx1100"])]
     monkeypatch.setattr("gpubin.vendors.amd.local.local_gpus", lambda: (machine, ""))
-    monkeypatch.setattr("gpubin.vendors.nvidia.local.local_gpus", lambda: ([], ""))
+    monkeypatch.setattr("gpubin.vendors.nvidia.local.local_gpus", lambda _: ([], ""))
     radeon = gpubin.check(hip_library(["gfx1100"]), "local", rocm="6.4").rows[1]
     assert radeon.verdict == "none" and "HIP_VISIBLE_DEVICES" in radeon.workaround
     assert gpubin.check(hip_library(["gfx1100"]), "gfx1036,gfx1100", rocm="6.4").rows[1].verdict == "native"

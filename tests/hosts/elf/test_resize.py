@@ -15,7 +15,7 @@ from gpubin.io.pieces import joined
 from gpubin.io.span import Span
 from gpubin.rewrite.build.file import rebuild_file
 from gpubin.rewrite.plan import Plan
-from gpubin.vendors.revision import Addition, Revision
+from gpubin.vendors.entry import Addition, Revision
 from tests.support import compile, corpus, tools, wrappers
 from tests.support.builders import amd, cuda, hosts
 from tests.support.cli import save

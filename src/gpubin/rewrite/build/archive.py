@@ -6,8 +6,8 @@ from functools import partial
 
 from msgspec import Struct
 
+from gpubin.archives.filetree import MemberTree
 from gpubin.archives.interface import FolderChanges, Repacking
-from gpubin.archives.membertree import MemberTree
 from gpubin.errors import refusal
 from gpubin.inventory import paths
 from gpubin.inventory.inventory import Inventory

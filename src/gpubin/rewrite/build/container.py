@@ -16,8 +16,8 @@ from gpubin.io.pieces import Piece, length
 from gpubin.io.span import Span
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.plan import Spool
+from gpubin.vendors.entry import Revision
 from gpubin.vendors.history import History
-from gpubin.vendors.revision import Revision
 
 # Decoded bytes in work at once. Each is held up to three times, and a compressor's tables take as much again.
 _ROOM = 128 << 20

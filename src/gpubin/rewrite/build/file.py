@@ -19,7 +19,7 @@ from gpubin.io.limits import Limits
 from gpubin.io.pieces import Piece, edited, length
 from gpubin.io.span import Span
 from gpubin.rewrite.plan import Plan
-from gpubin.vendors.revision import Revision
+from gpubin.vendors.entry import Revision
 
 # Host code registers each container through a wrapper: the magic of CUDA or of HIP, a version, and a pointer.
 _WRAPPER = struct.Struct("<4sIQ8x")

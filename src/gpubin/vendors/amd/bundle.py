@@ -17,9 +17,8 @@ from gpubin.io.span import Span, align_up, text
 from gpubin.model import Problem
 from gpubin.vendors import history
 from gpubin.vendors.amd import targets
-from gpubin.vendors.entry import Entry, is_nested_container, payload_kind
+from gpubin.vendors.entry import Entry, Revision, is_nested_container, payload_kind
 from gpubin.vendors.interface import ContainerFormat, signature
-from gpubin.vendors.revision import Revision
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 PAGE = 4096

@@ -16,9 +16,8 @@ from gpubin.io.pieces import Piece, joined
 from gpubin.io.span import Span
 from gpubin.model import Problem
 from gpubin.vendors.amd import bundle
-from gpubin.vendors.entry import Entry
+from gpubin.vendors.entry import Entry, Revision
 from gpubin.vendors.interface import ContainerFormat, signature
-from gpubin.vendors.revision import Revision
 
 MAGIC = b"CCOB"
 _START = struct.Struct("<4sHH")

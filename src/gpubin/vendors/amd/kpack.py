@@ -32,12 +32,12 @@ class _Reference(Struct):
     kpack_search_paths: tuple[str, ...] = ()
 
 
-class _Listed(Struct):
+class _KpackFile(Struct):
     file: str
 
 
-class _Manifest(Struct):
-    kpack_files: dict[str, _Listed]
+class _KpackManifest(Struct):
+    kpack_files: dict[str, _KpackFile]
 
 
 class _Item(Struct):
@@ -97,13 +97,9 @@ def _replaced_by() -> str | None:
 
 def _read_manifest(data: bytes) -> dict[str, str]:
     try:
-        return {target: listed.file for target, listed in msgpack.decode(data, type=_Manifest).kpack_files.items()}
+        return {target: listed.file for target, listed in msgpack.decode(data, type=_KpackManifest).kpack_files.items()}
     except (DecodeError, RecursionError) as error:
         raise ValueError(f"not a kpack manifest ({error})") from None
-
-
-def extent(span: Span, meter: Meter) -> int:
-    return span.size
 
 
 def entries(span: Span, meter: Meter) -> Iterator[Entry]:
@@ -153,7 +149,7 @@ def _frames(span: Span, offset: int) -> list[_Blob]:
 FORMAT = ContainerFormat(
     name="kpack archive",
     magic=MAGIC,
-    extent=extent,
+    extent=lambda span, _: span.size,
     entries=entries,
     comes_in_sets=True,
     outsourcing=Outsourcing(

@@ -15,7 +15,7 @@ KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 
-class _Node(NamedTuple):
+class _KfdNode(NamedTuple):
     number: int
     """Among the nodes that can be read, CPUs included."""
     processor: str
@@ -26,7 +26,7 @@ def _processor(major: int, minor: int, stepping: int) -> str:
     return f"gfx{major}{minor:x}{stepping:x}"
 
 
-def _gpu_nodes() -> list[_Node]:
+def _gpu_nodes() -> list[_KfdNode]:
     readable = []
     for path in sorted(KFD_NODES.glob("*/properties"), key=lambda path: path.parent.name.zfill(9)):
         try:
@@ -39,11 +39,11 @@ def _gpu_nodes() -> list[_Node]:
         # Major, minor and stepping, two decimal digits each. CPUs have 0.
         if version := int(properties.get("gfx_target_version", 0)):
             processor = _processor(version // 10000, version // 100 % 100, version % 100)
-            found.append(_Node(number, processor, f"GPU-{int(properties.get('unique_id', 0)):016x}"))
+            found.append(_KfdNode(number, processor, f"GPU-{int(properties.get('unique_id', 0)):016x}"))
     return found
 
 
-def _as_presented(node: _Node, place: int) -> Gpu:
+def _as_presented(node: _KfdNode, place: int) -> Gpu:
     target, remark = node.processor, None
     if variable := next((name for name in (f"{_OVERRIDE}_{node.number}", _OVERRIDE) if name in os.environ), None):
         setting = f"{variable}={os.environ[variable]}"

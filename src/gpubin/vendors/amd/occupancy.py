@@ -20,7 +20,7 @@ class _Limits(NamedTuple):
     barriers: int
 
 
-class _Needs(NamedTuple):
+class _WaveNeeds(NamedTuple):
     registers: int
     scalars: int
     shared: int
@@ -58,13 +58,13 @@ def occupancy(kernel: Kernel, target: str, block: int | None, dynamic_shared: in
     most = kernel.max_threads or _LARGEST_BLOCK
     # A kernel with no launch bounds records the largest block, so that value says nothing about its launches.
     assumed = not block and not required and most == _LARGEST_BLOCK
-    needs = _Needs(
+    needs = _WaveNeeds(
         registers, scalars if limits.wave == 64 else 0, shared + dynamic_shared, block or required or most, wave
     )
     return _occupancy(limits, needs, required or most, assumed)
 
 
-def _bounds(limits: _Limits, needs: _Needs) -> dict[str, int]:
+def _bounds(limits: _Limits, needs: _WaveNeeds) -> dict[str, int]:
     """The waves per SIMD that each resource allows."""
     granule = limits.granule * limits.wave // needs.wave
     per_block = -(-needs.block // needs.wave)
@@ -85,7 +85,7 @@ def _bounds(limits: _Limits, needs: _Needs) -> dict[str, int]:
 
 
 @lru_cache(1 << 14)
-def _occupancy(limits: _Limits, needs: _Needs, most: int, assumed: bool) -> Occupancy:
+def _occupancy(limits: _Limits, needs: _WaveNeeds, most: int, assumed: bool) -> Occupancy:
     bounds = _bounds(limits, needs)
     if needs.block > most:
         bounds["block size"] = 0
@@ -106,7 +106,7 @@ def _occupancy(limits: _Limits, needs: _Needs, most: int, assumed: bool) -> Occu
     )
 
 
-def _hint(limits: _Limits, needs: _Needs, limited_by: tuple[str, ...], waves: int) -> str | None:
+def _hint(limits: _Limits, needs: _WaveNeeds, limited_by: tuple[str, ...], waves: int) -> str | None:
     """Every resource that binds must give way before another wave fits."""
     changes, new = [], needs
     if "block size" in limited_by:

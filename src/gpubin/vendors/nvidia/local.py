@@ -12,7 +12,7 @@ from gpubin.io.span import escaped
 from gpubin.model import Gpu, Version
 from gpubin.parallel.program import run_program
 from gpubin.vendors import names
-from gpubin.vendors.nvidia.vendor import NVIDIA
+from gpubin.vendors.interface import Vendor
 from gpubin.vendors.tables import gpu_table
 from gpubin.vendors.visibility import distinct, visible
 
@@ -28,7 +28,7 @@ class _Libcuda(msgspec.Struct):
     devices: list[tuple[str, str]] = []
 
 
-class _Listed(NamedTuple):
+class _SmiRow(NamedTuple):
     name: str
     capability: str | None
     driver: int | None
@@ -52,15 +52,15 @@ def _ask_libcuda() -> _Libcuda:
         return _Libcuda()
 
 
-def _listed(fields: dict[str, str]) -> _Listed:
-    capability = NVIDIA.gpu_target(fields.get("compute_cap", ""))
-    if capability is None and len(by_name := {each.target for each in names.find(NVIDIA, fields["name"])}) == 1:
+def _listed(vendor: Vendor, fields: dict[str, str]) -> _SmiRow:
+    capability = vendor.gpu_target(fields.get("compute_cap", ""))
+    if capability is None and len(by_name := {each.target for each in names.find(vendor, fields["name"])}) == 1:
         capability = by_name.pop()
     driver = re.match(r"(\d{3,4})\.\d", fields.get("driver_version", ""))
-    return _Listed(fields["name"], capability, int(driver[1]) if driver else None, fields.get("uuid", ""))
+    return _SmiRow(fields["name"], capability, int(driver[1]) if driver else None, fields.get("uuid", ""))
 
 
-def _ask_smi(program: str) -> tuple[list[_Listed], str]:
+def _ask_smi(vendor: Vendor, program: str) -> tuple[list[_SmiRow], str]:
     # Drivers before 510 refuse a query for compute_cap.
     for query in ("name,compute_cap,driver_version,uuid", "name,driver_version,uuid"):
         worked, output = _run(program, f"--query-gpu={query}", "--format=csv,noheader")
@@ -68,7 +68,7 @@ def _ask_smi(program: str) -> tuple[list[_Listed], str]:
             break
     rows = [map(str.strip, line.split(",")) for line in output.splitlines() if worked and "," in line]
     said = " ".join(output.split())[:200]
-    found = [_listed(dict(zip(query.split(","), row, strict=False))) for row in rows]
+    found = [_listed(vendor, dict(zip(query.split(","), row, strict=False))) for row in rows]
     return found, f"nvidia-smi lists none that is known{f' ({said})' if said else ''}"
 
 
@@ -77,7 +77,7 @@ def _smi_release(program: str) -> Version | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _shown(listed: list[_Listed], setting: str | None) -> tuple[list[_Listed], str | None]:
+def _shown(listed: list[_SmiRow], setting: str | None) -> tuple[list[_SmiRow], str | None]:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, or all of them with a remark if only libcuda could tell."""
     chosen = [listed[at] for at in visible(setting, [each.uuid for each in listed])]
     # By default CUDA numbers GPUs fastest first, and nvidia-smi by their bus.
@@ -88,10 +88,10 @@ def _shown(listed: list[_Listed], setting: str | None) -> tuple[list[_Listed], s
     return chosen, None
 
 
-def local_gpus() -> tuple[list[Gpu], str]:
+def local_gpus(vendor: Vendor) -> tuple[list[Gpu], str]:
     libcuda = _ask_libcuda()
     program = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=os.pathsep.join(OTHER_FOLDERS))
-    listed, why_not = _ask_smi(program) if program else ([], "nvidia-smi is not on PATH")
+    listed, why_not = _ask_smi(vendor, program) if program else ([], "nvidia-smi is not on PATH")
     driver = next((each.driver for each in listed if each.driver), None)
     devices, remark, release = libcuda.devices, None, None
     if devices:

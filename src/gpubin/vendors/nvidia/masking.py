@@ -40,7 +40,7 @@ def _reads_a_bank() -> NDArray[np.bool_]:
     return np.asarray(arithmetic | np.isin(opcodes, (_LDC, _LDCU)))
 
 
-class _Symbols:
+class _BankContents:
     """What lies where in the two shared banks, and what each relocation refers to."""
 
     def __init__(self, elf: Elf, meter: Meter) -> None:
@@ -95,7 +95,7 @@ class _Symbols:
         return b"%d;" % offset
 
 
-def _mask(code: bytearray, places: Sequence[int], banks: _Symbols) -> bytes:
+def _mask(code: bytearray, places: Sequence[int], banks: _BankContents) -> bytes:
     """Blank the bank offsets of the instructions at these places, and give the names that stand for them."""
     labels = []
     for place in places:
@@ -134,7 +134,7 @@ def masked_code_hashes(elf: Elf, extents: Sequence[tuple[int, int]], meter: Mete
         by_function[owner].append(place)
     if not by_function:
         return {}
-    hashes, banks = {}, _Symbols(elf, meter)
+    hashes, banks = {}, _BankContents(elf, meter)
     for owner, own_places in by_function.items():
         offset, size = extents[owner]
         code = bytearray(view[offset : offset + size])
@@ -147,6 +147,6 @@ def masked_code_hashes(elf: Elf, extents: Sequence[tuple[int, int]], meter: Mete
 def relocated_names(elf: Elf, sections: Container[int], meter: Meter) -> dict[int, bytes]:
     """Until it is linked, code has blanks for addresses. This is what each section's blanks stand for."""
     found = defaultdict(list)
-    for section, place, name, addend in _Symbols(elf, meter).relocations(sections):
+    for section, place, name, addend in _BankContents(elf, meter).relocations(sections):
         found[section].append(b"%d:%s+%d;" % (place, name, addend))
     return {section: b"".join(sorted(labels)) for section, labels in found.items()}

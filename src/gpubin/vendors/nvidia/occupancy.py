@@ -29,7 +29,7 @@ class _Multiprocessor(NamedTuple):
     barriers: int | None = None
 
 
-class _Needs(NamedTuple):
+class _BlockNeeds(NamedTuple):
     threads: int
     registers: int
     shared: int
@@ -42,7 +42,7 @@ def occupancy(kernel: Kernel, target: str, block: int | None, dynamic_shared: in
         return None
     required = math.prod(kernel.required_threads) if kernel.required_threads else None
     known = block or required or kernel.max_threads
-    needs = _Needs(known or _ASSUMED_BLOCK, kernel.registers, static + dynamic_shared, kernel.barriers or 0)
+    needs = _BlockNeeds(known or _ASSUMED_BLOCK, kernel.registers, static + dynamic_shared, kernel.barriers or 0)
     allowed = range(required or 1, min(required or kernel.max_threads or _LARGEST_BLOCK, _LARGEST_BLOCK) + 1)
     return _occupancy(multiprocessor, needs, allowed, not known)
 
@@ -62,7 +62,7 @@ def _static_shared(kernel: Kernel, target: str) -> int | None:
 
 
 @lru_cache(maxsize=1 << 14)
-def _occupancy(sm: _Multiprocessor, needs: _Needs, allowed: range, assumed: bool) -> Occupancy:
+def _occupancy(sm: _Multiprocessor, needs: _BlockNeeds, allowed: range, assumed: bool) -> Occupancy:
     hint: str | None
     if needs.threads in allowed:
         limits = _limits(sm, needs)
@@ -82,11 +82,11 @@ def _occupancy(sm: _Multiprocessor, needs: _Needs, allowed: range, assumed: bool
     )
 
 
-def _warps(needs: _Needs) -> int:
+def _warps(needs: _BlockNeeds) -> int:
     return -(-needs.threads // _WARP)
 
 
-def _limits(sm: _Multiprocessor, needs: _Needs) -> dict[str, int]:
+def _limits(sm: _Multiprocessor, needs: _BlockNeeds) -> dict[str, int]:
     """The number of blocks that each resource has room for."""
     limits, warps = {}, _warps(needs)
     if needs.registers:
@@ -102,11 +102,11 @@ def _limits(sm: _Multiprocessor, needs: _Needs) -> dict[str, int]:
     return limits
 
 
-def _blocks(sm: _Multiprocessor, needs: _Needs) -> int:
+def _blocks(sm: _Multiprocessor, needs: _BlockNeeds) -> int:
     return min(_limits(sm, needs).values())
 
 
-def _smaller_needs(sm: _Multiprocessor, needs: _Needs, limited_by: tuple[str, ...], wanted: int) -> str | None:
+def _smaller_needs(sm: _Multiprocessor, needs: _BlockNeeds, limited_by: tuple[str, ...], wanted: int) -> str | None:
     """What to give up so that `wanted` blocks fit, if anything will do."""
     if "warps" in limited_by or "blocks" in limited_by:
         return None
@@ -126,7 +126,7 @@ def _smaller_needs(sm: _Multiprocessor, needs: _Needs, limited_by: tuple[str, ..
     return f"{' and '.join(changes)}: {counted(_blocks(sm, less), 'block')}"
 
 
-def _other_block(sm: _Multiprocessor, needs: _Needs, allowed: range) -> str | None:
+def _other_block(sm: _Multiprocessor, needs: _BlockNeeds, allowed: range) -> str | None:
     """The nearest block size that keeps more warps resident."""
     resident = _blocks(sm, needs) * _warps(needs)
     if resident == sm.warps:

@@ -7,11 +7,11 @@ from gpubin.hosts.elf.read import Elf
 from gpubin.io.limits import Limits
 from gpubin.io.span import Span
 from gpubin.model import Location, Version
+from gpubin.vendors.entry import Addition
 from gpubin.vendors.interface import Image
 from gpubin.vendors.nvidia import drivers, targets
 from gpubin.vendors.nvidia.tools import cuda_tool
 from gpubin.vendors.precompiler import Order, Precompiler, Release
-from gpubin.vendors.revision import Addition
 
 # Stored options come from the input, and ptxas has some that read and write files. Only these, which shape the code or
 # the messages, are passed on. Each is listed by its long and its short name.
@@ -107,7 +107,7 @@ def _failure(messages: str, succeeded: bool) -> str | None:
     return None if succeeded else "ptxas rejects it: " + "; ".join(errors[:3])[:600]
 
 
-def _addition(cubin: bytes, target: str, source_codec: str) -> Addition:
+def addition(cubin: bytes, target: str, source_codec: str) -> Addition:
     span = Span.of(cubin, Location("the output of ptxas"))
     sections = Elf(span).sections(Limits().meter(span))
     repeated = [each for each in sections if each.name == ".nv.compat" and int(targets.architecture(target)) >= 100]
@@ -117,15 +117,16 @@ def _addition(cubin: bytes, target: str, source_codec: str) -> Addition:
     return Addition(target, cubin, (1, cubin[8]), codec, attributes)
 
 
-PTXAS = Precompiler(
-    tool=cuda_tool("ptxas"),
-    reads="ptx",
-    writes="cubin",
-    target=_target,
-    identify=_identify,
-    objection=_objection,
-    package=_package,
-    arguments=_arguments,
-    failure=_failure,
-    addition=_addition,
-)
+def precompiler() -> Precompiler:
+    return Precompiler(
+        tool=cuda_tool("ptxas"),
+        reads="ptx",
+        writes="cubin",
+        target=_target,
+        identify=_identify,
+        objection=_objection,
+        package=_package,
+        arguments=_arguments,
+        failure=_failure,
+        addition=addition,
+    )

@@ -2,34 +2,109 @@
 
 from typing import TYPE_CHECKING
 
-from gpubin.model import Gpu, Kernel, Occupancy
+from msgspec import structs
+
+from gpubin.deferred import deferred
+from gpubin.hosts.elf.read import Elf
+from gpubin.io import codecs
+from gpubin.io.limits import Meter
+from gpubin.io.span import Span
+from gpubin.model import Location
 from gpubin.vendors import tables
-from gpubin.vendors.interface import RuntimeNames, Vendor
-from gpubin.vendors.nvidia import compat, drivers, fatbin, kinds, nvrtc, targets
+from gpubin.vendors.entry import Entry, payload_kind
+from gpubin.vendors.gpuelf import GpuElf
+from gpubin.vendors.interface import Bare, CodeKind, Finder, RuntimeNames, Vendor, signature
+from gpubin.vendors.nvidia import compat, drivers, fatbin, features, nvrtc, optixir, ptxtext, targets
 
 if TYPE_CHECKING:
-    from gpubin.vendors.precompiler import Precompiler
+    from gpubin.vendors import debugdata
+    from gpubin.vendors.nvidia import buildinfo, cubin, listing, local, occupancy, ptx, ptxas, ptxstrings
+else:
+    [debugdata] = deferred("vendors", "debugdata")
+    buildinfo, cubin, listing, local, occupancy, ptx, ptxas, ptxstrings = deferred(
+        "vendors.nvidia", "buildinfo cubin listing local occupancy ptx ptxas ptxstrings"
+    )
+
+# In relocatable cubins, global, local and shared memory have section types of their own, which hold no bytes.
+_EMPTY_SECTION_TYPES = frozenset({0x70000007, 0x70000009, 0x7000000A, 0x70000015})
 
 
-def _occupancy(kernel: Kernel, target: str, block: int | None, dynamic_shared: int) -> Occupancy | None:
-    from gpubin.vendors.nvidia.occupancy import occupancy
-
-    return occupancy(kernel, target, block, dynamic_shared)
-
-
-def _local_gpus() -> tuple[list[Gpu], str]:
-    from gpubin.vendors.nvidia.local import local_gpus
-
-    return local_gpus()
+def _strip_cubin(span: Span, meter: Meter) -> bytes | str | None:
+    names = Elf(span).section_names()
+    if b".nv_debug_info_reg_sass\0" in names:
+        return "built with -G"
+    # A driver can translate Mercury code again, and nothing says what it then reads.
+    if b".nv.merc.debug_line\0" in names or b".nv.merc.nv_debug_line_sass\0" in names:
+        return "with line tables for Mercury code"
+    return debugdata.stripped(span, meter, _EMPTY_SECTION_TYPES)
 
 
-def _precompiler() -> "Precompiler":
-    from gpubin.vendors.nvidia.ptxas import PTXAS
+def _compressed_cubin(span: Span, meter: Meter) -> Bare | None:
+    stored, size = codecs.zstd_frame(span, meter)
+    meter.spend(stored)
+    stream = codecs.Stream(span.sub(0, stored), "zstd", size or 0)
+    if not size or payload_kind(codecs.decode_start(stream, 20)) != "cubin":
+        return None
+    meter.limits.check_unit(span.location(), size)
+    target = cubin.read_target(Span.of(codecs.Decoder().decode(stream), Location("")))
+    return Bare(Entry("cubin", target, stream))
 
-    return PTXAS
+
+def _ptx_file(span: Span, _: bytes, __: Meter) -> Bare | None:
+    if (found := ptxtext.sniff(span)) and not ptxtext.holds_several(span):
+        return Bare(Entry("ptx", found[1], codecs.Stream.plain(span), version=found[0]))
+    return None
 
 
-NVIDIA = Vendor(
+def _starts_as_cubin(start: bytes) -> bool:
+    return payload_kind(start) == "cubin" if len(start) >= 20 else start.startswith(b"\x7fELF")
+
+
+_CUBIN = GpuElf("cubin", lambda span, _: (cubin.read_target(span), None), _EMPTY_SECTION_TYPES)
+_PTX_START = signature(b".version", rb"[ \t]{1,16}\d{1,3}\.\d{1,3}\s*(?:\.target|/[/*])")
+_RELOCATABLE_PTX = CodeKind(
+    name="relocatable-ptx",
+    role="link",
+    extension="ptx",
+    read=ptx.read,
+    build=buildinfo.ptx_build,
+    debug=buildinfo.ptx_debug,
+    starts_well=lambda start: start[:1].isspace() or start[:1] in (b".", b"/"),
+    is_text=True,
+    listing=listing.ptx_listing,
+)
+_KINDS = (
+    CodeKind(
+        name="cubin",
+        role="machine",
+        extension="cubin",
+        read=cubin.read,
+        build=buildinfo.cubin_build,
+        debug=buildinfo.cubin_debug,
+        strip=_strip_cubin,
+        as_file=_CUBIN.as_file,
+        extent=_CUBIN.extent,
+        finders=(_CUBIN.finder, Finder(signature(codecs.ZSTD_MAGIC), _compressed_cubin, deep=True)),
+        starts_well=_starts_as_cubin,
+        toolkit_from_start=cubin.toolkit_from_start,
+        listing=listing.cubin_listing,
+    ),
+    structs.replace(
+        _RELOCATABLE_PTX,
+        name="ptx",
+        role="jit",
+        as_file=_ptx_file,
+        finders=(Finder(_PTX_START, ptxstrings.read, lead_in=ptxstrings.lead_in),),
+        uses_newer=features.uses_newer_instructions,
+        refusal="a PTX JIT compilation failed",
+    ),
+    _RELOCATABLE_PTX,
+    CodeKind(name="ltoir", role="link", extension="ltoir", undecodable=True),
+    CodeKind(name="tileir", role="other", extension="tileir"),
+    CodeKind(name="optixir", role="other", extension="optixir", as_file=optixir.as_file),
+)
+
+NVIDIA: Vendor = Vendor(
     name="nvidia",
     title="NVIDIA",
     platform="CUDA",
@@ -39,7 +114,7 @@ NVIDIA = Vendor(
         package=r"nvidia-cuda-runtime(-cu\d+)?|cuda-cudart.*|cudatoolkit|libcudart[\d.]+",
         tag="cuda|cu",
     ),
-    kinds=kinds.KINDS,
+    kinds=_KINDS,
     containers=(fatbin.FORMAT,),
     target_pattern=targets.PATTERN,
     kind_for=lambda target: "ptx" if target.startswith("compute_") else "ltoir" if "lto_" in target else "cubin",
@@ -53,16 +128,16 @@ NVIDIA = Vendor(
     catalogue=lambda: tables.catalogue("nvidia"),
     gpu_target=targets.gpu_target,
     brands=("nvidia", "geforce", "tesla", "jetson", "grid", "quadro(?!rtx)"),
-    local_gpus=_local_gpus,
+    local_gpus=lambda: local.local_gpus(NVIDIA),
     fit=compat.image_fit,
     is_specific=lambda target: target.endswith(("a", "f")),
     tie_break=lambda target: not target.endswith("a"),
     software=drivers.DRIVER,
-    occupancy=_occupancy,
+    occupancy=occupancy.occupancy,
     remoteness=targets.remoteness,
     advice=compat.advice,
     other_build=compat.other_build,
     no_image=compat.no_image,
     file_findings=nvrtc.findings,
-    precompiler=_precompiler,
+    precompiler=ptxas.precompiler,
 )
