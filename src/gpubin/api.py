@@ -1,4 +1,4 @@
-"""The public names, which `gpubin` itself hands out. Each must keep working in every later release."""
+"""The public names, which `gpubin` itself hands out."""
 
 from gpubin.analysis.check.check import Check, check
 from gpubin.analysis.check.gpunames import gpus

@@ -7,8 +7,8 @@ import random
 import numpy as np
 import pytest
 
-from gpubin.array import HostArray, Layout, views
-from gpubin.array.layout import may_overlap
+from gpubin.array import HostArray, Layout
+from gpubin.array.layout import broadcast, indexed, may_overlap, transposed
 from tests.support.arrays import TYPES, addresses, random_arguments, random_index, random_layout, refused
 
 
@@ -44,9 +44,9 @@ def test_views_pick_the_addresses_that_numpy_picks():
         axes = [axis - rng.choice([0, layout.ndim]) for axis in rng.sample(range(layout.ndim), layout.ndim)]
         wider = [2] * rng.randrange(2) + [rng.randrange(4) if rng.random() < 0.3 else n for n in layout.shape]
         for ours, theirs, argument in (
-            (views.indexed, np.ndarray.__getitem__, random_index(rng, layout.ndim)),
-            (views.transposed, np.transpose, rng.choice([None, axes, axes[1:]])),
-            (views.broadcast, np.broadcast_to, wider),
+            (indexed, np.ndarray.__getitem__, random_index(rng, layout.ndim)),
+            (transposed, np.transpose, rng.choice([None, axes, axes[1:]])),
+            (broadcast, np.broadcast_to, wider),
         ):
             try:
                 expected = theirs(where, argument)

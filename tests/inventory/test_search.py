@@ -6,7 +6,7 @@ import pytest
 
 import gpubin
 from gpubin import registry
-from gpubin.inventory import search
+from gpubin.inventory import containers
 from tests.support.builders import amd, cuda, hosts
 from tests.support.builders.raw import compress, noise, patch
 from tests.support.cli import SAMPLES, pick, rows, save
@@ -112,7 +112,7 @@ def test_a_file_of_several_bare_objects():
 @pytest.mark.parametrize("in_one_pass", [True, False])
 def test_every_signature_is_found_with_or_without_the_optional_matcher(in_one_pass, monkeypatch):
     if not in_one_pass:
-        monkeypatch.setattr(search, "_one_pass", lambda _: None)
+        monkeypatch.setattr(containers, "_one_pass", lambda _: None)
     for stored, code in HITS.values():
         with gpubin.open(noise(5000) + stored + noise(5000)) as binary:
             assert [found.read() for found in binary.objects()] == [code]
@@ -120,6 +120,6 @@ def test_every_signature_is_found_with_or_without_the_optional_matcher(in_one_pa
 
 def test_no_magic_can_hide_another():
     """One pass reports matches that do not overlap."""
-    magics = [signature.magic for signature in search._signatures(registry.index(), "deep")]
+    magics = [signature.magic for signature in containers._signatures(registry.index(), "deep")]
     for one, other in itertools.permutations(magics, 2):
         assert other not in one and not any(other.startswith(one[start:]) for start in range(len(one)))

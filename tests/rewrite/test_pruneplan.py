@@ -9,8 +9,8 @@ import pytest
 import gpubin
 from gpubin.analysis.check.evidence import Evidence
 from gpubin.analysis.check.gpus import resolve
+from gpubin.inventory.inputs import Options
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.locate import Options
 from gpubin.inventory.select import target_matcher
 from gpubin.io import source
 from gpubin.io.limits import Limits

@@ -21,7 +21,7 @@ from gpubin.io.source import CHUNK, Source
 from gpubin.io.span import Span, escaped
 from gpubin.io.streams import Reader, StreamReader
 from gpubin.model import Location, Problem
-from gpubin.parallel.readahead import decoded_ahead
+from gpubin.parallel.threads import decoded_ahead
 
 # In a stream the manifest comes last, so layers and documents have to be guessed from their names.
 _BLOB = r"blobs/sha\d+/[0-9a-f]{64,128}|sha256:[0-9a-f]{64}"

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
-from gpubin.array import views
 from gpubin.array.dtypes import Bytes
 from gpubin.array.host import Destination, HostArray, copy_elements, may_overwrite_gaps
-from gpubin.array.layout import HasLayout, Layout, reach_back, require_same_elements
+from gpubin.array.layout import HasLayout, Layout, broadcast, indexed, reach_back, require_same_elements, transposed
 from gpubin.array.validation import ArrayTypeError, instance, integer, not_a_device
 from gpubin.array.webgpu import (
     COPY_DST,
@@ -213,11 +212,11 @@ class DeviceArray(HasLayout):
 
     def __getitem__(self, index: Any) -> "DeviceArray":
         """A view, by NumPy's basic indexing. One element is a view of rank 0."""
-        return self._view(views.indexed(self._layout, index))
+        return self._view(indexed(self._layout, index))
 
     def transpose(self, *axes: int | Sequence[int] | None) -> "DeviceArray":
         """A view with the axes in the given order, or reversed."""
-        return self._view(views.transposed(self._layout, axes[0] if len(axes) == 1 else axes or None))
+        return self._view(transposed(self._layout, axes[0] if len(axes) == 1 else axes or None))
 
     @property
     def T(self) -> "DeviceArray":
@@ -225,7 +224,7 @@ class DeviceArray(HasLayout):
 
     def broadcast_to(self, shape: int | Sequence[int]) -> "DeviceArray":
         """A view that repeats elements with strides of zero."""
-        return self._view(views.broadcast(self._layout, shape))
+        return self._view(broadcast(self._layout, shape))
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise ArrayTypeError("a DeviceArray takes no assignment; use array[index].write(host)")

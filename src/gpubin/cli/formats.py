@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gpubin.cli import terminal
-from gpubin.inventory.rows import problem_row
+from gpubin.inventory.objects import problem_row
 from gpubin.model import Problem
 
 SCHEMA_VERSION = 1

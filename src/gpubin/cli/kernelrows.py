@@ -10,8 +10,7 @@ from gpubin.fields import row_fields
 from gpubin.inventory import decoding
 from gpubin.inventory.decoding import Payload
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, has_readable_kernels
-from gpubin.inventory.rows import ORIGIN_FIELDS, origin_row
+from gpubin.inventory.objects import ORIGIN_FIELDS, CodeObject, has_readable_kernels, origin_row
 from gpubin.model import Detail
 
 _VENDOR_COUNTS = ("blocks_per_sm", "waves_per_simd")

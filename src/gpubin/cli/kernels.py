@@ -11,8 +11,7 @@ from gpubin.cli import common, formats, kernelrows, kerneltable, terminal
 from gpubin.cli.formats import Batch, Encoded
 from gpubin.fields import NUMBERS, reading_for
 from gpubin.inventory.binary import Binary, inventory_of
-from gpubin.inventory.objects import with_launch
-from gpubin.inventory.rows import origin_row
+from gpubin.inventory.objects import origin_row, with_launch
 from gpubin.inventory.where import Condition
 from gpubin.model import Detail, Kernel
 

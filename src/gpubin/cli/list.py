@@ -11,7 +11,7 @@ from msgspec import structs
 from gpubin.cli import common, formats, table
 from gpubin.inventory import decoding
 from gpubin.inventory.binary import Binary, inventory_of
-from gpubin.inventory.rows import OBJECT_FIELDS, object_row
+from gpubin.inventory.objects import OBJECT_FIELDS, object_row
 from gpubin.model import BuildInfo
 
 EXAMPLES = ["gpubin list libcurand.so.10 --target 'sm_9*' --kind cubin", "gpubin list torch.whl --build"]

@@ -1,16 +1,17 @@
-"""The two places where a scan's work can run: local processes, or an existing Dask cluster."""
+"""Where a scan's work runs, in local processes or on a Dask cluster, and which input it was when a worker dies."""
 
 import logging
 import os
 import time
-from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
 from gpubin import version
-from gpubin.errors import ClusterError, MissingExtraError, WorkerError
-from gpubin.fleet.worker import Receipt
+from gpubin.errors import ClusterError, GpubinError, MissingExtraError, WorkerError
+from gpubin.fleet.tasks import ScanJob, ScanOutcome, ScanTask, record_failure, scan_one
 from gpubin.parallel.child import follow_parent
 from gpubin.parallel.pool import Pool, StartError
 
@@ -18,6 +19,9 @@ _CONNECT_SECONDS = 10
 _NO_WORKERS_SECONDS = 60
 # Whatever killed a worker, such as a shortage of memory, may kill its successor before that has any work.
 _START_ATTEMPTS = 3
+# A worker can die for reasons of its own, so an input is blamed only after this many deaths with nothing else running.
+_LONE_ATTEMPTS = 2
+_DIED = "the worker died while reading it; it may have run out of memory"
 
 
 def _start_worker(driver: int) -> None:
@@ -30,10 +34,10 @@ class Local:
         self._workers, self._threads = workers, ThreadPoolExecutor(workers)
         self._pool = Pool(workers, partial(_start_worker, os.getpid()))
 
-    def submit(self, work: Callable[[], Receipt]) -> Future[Receipt]:
+    def submit(self, work: Callable[[], ScanOutcome]) -> Future[ScanOutcome]:
         return self._threads.submit(self._call, work)
 
-    def _call(self, work: Callable[[], Receipt]) -> Receipt:
+    def _call(self, work: Callable[[], ScanOutcome]) -> ScanOutcome:
         for _ in range(_START_ATTEMPTS):
             try:
                 return self._pool.call(work)
@@ -80,7 +84,7 @@ class Dask:
         # Without pure=False, Dask would answer a retry with the failure that it remembers.
         self._executor: Executor = self._client.get_executor(pure=False)
 
-    def submit(self, work: Callable[[], Receipt]) -> Future[Receipt]:
+    def submit(self, work: Callable[[], ScanOutcome]) -> Future[ScanOutcome]:
         return self._executor.submit(work)
 
     def _check_workers(self) -> None:
@@ -136,3 +140,52 @@ class Dask:
 
     def close(self) -> None:
         self._client.close()
+
+
+def dispatch(
+    pool: Local | Dask, job: ScanJob, tasks: Iterable[ScanTask], tick: Callable[[], None]
+) -> Iterator[tuple[ScanTask, ScanOutcome]]:
+    """Each task's outcome, as it finishes. `tick` is called about twice a second."""
+    waiting = deque(tasks)
+    while waiting:
+        suspects = []
+        for task, outcome in _until_a_death(pool, job, waiting, tick):
+            if outcome is None:
+                suspects.append(task)
+            else:
+                yield task, outcome
+        for task in suspects:
+            for _ in range(_LONE_ATTEMPTS):
+                [(_, outcome)] = _until_a_death(pool, job, deque([task]), tick)
+                if outcome is not None:
+                    break
+            yield task, outcome or record_failure(job, task, "crashed", _DIED)
+
+
+def _until_a_death(
+    pool: Local | Dask, job: ScanJob, waiting: deque[ScanTask], tick: Callable[[], None]
+) -> Iterator[tuple[ScanTask, ScanOutcome | None]]:
+    """Take tasks from `waiting` until it is empty or a worker dies. A task that was lost gives None."""
+    running: dict[Future[ScanOutcome], ScanTask] = {}
+    died = False
+    while running or (waiting and not died):
+        room = 2 * pool.width()
+        while waiting and not died and len(running) < room:
+            task = waiting.popleft()
+            running[pool.submit(partial(scan_one, job, task))] = task
+        for future in wait(running, 0.5, FIRST_COMPLETED).done:
+            task = running.pop(future)
+            error = CancelledError() if future.cancelled() else future.exception()
+            if error is None:
+                yield task, future.result()
+            elif isinstance(error, GpubinError) and not isinstance(error, WorkerError):
+                raise error
+            elif isinstance(error, CancelledError):
+                raise ClusterError("the scheduler dropped the work, or went away; run again to go on")
+            elif pool.lost_worker(error):
+                died = True
+                yield task, None
+            else:
+                message = f"gpubin failed on it: {error!r}".encode(errors="backslashreplace").decode()
+                yield task, record_failure(job, task, "crashed", message)
+        tick()

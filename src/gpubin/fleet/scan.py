@@ -12,7 +12,7 @@ from gpubin import version
 from gpubin.analysis.check.gpus import resolve, with_software
 from gpubin.errors import UsageError
 from gpubin.inventory import paths
-from gpubin.inventory.locate import Options
+from gpubin.inventory.inputs import Options
 from gpubin.inventory.select import Patterns
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, path_list, writing
@@ -21,12 +21,12 @@ from gpubin.model import Problem
 from gpubin.parallel.cores import job_count
 
 if TYPE_CHECKING:
-    from gpubin.fleet.worker import Task
+    from gpubin.fleet.tasks import ScanTask
 
 _PROBLEMS_KEPT = 20
 
 
-class Scan(Struct):
+class Scan(Struct, kw_only=True):
     inputs: int = 0
     scanned: int = 0
     skipped: int = 0
@@ -61,19 +61,17 @@ def scan(
     `scheduler` is the address of a Dask cluster.
     """
     # These need the `fleet` extra, and say so if it is missing.
-    from gpubin.fleet import dispatch, executors, shards, tasks, worker
+    from gpubin.fleet import executors, shards, tasks
 
     given = path_list(inputs)
-    options, progress = (
-        Options(search, deep_search, limits or Limits(), platform=platform),
-        progress or (lambda _: None),
-    )
+    options = Options(search, deep_search, limits or Limits(), platform=platform)
+    progress = progress or (lambda _: None)
     if driver is not None and gpu is None:
         raise UsageError("a driver matters only for verdicts; name a GPU too")
     if pid is not None and scheduler is not None:
         raise UsageError("a cluster cannot see a process of this machine; scan it with no scheduler")
     gpus, workers = () if gpu is None else tuple(with_software(resolve(gpu), driver)), job_count(jobs)
-    job = worker.Job(version.__version__, os.path.abspath(folder), options, gpus)
+    job = tasks.ScanJob(version=version.__version__, folder=os.path.abspath(folder), options=options, gpus=gpus)
     result, pending, present = Scan(), [], set()
     with contextlib.ExitStack() as stack:
         stack.enter_context(shards.claimed(os.fspath(folder), with_verdicts=bool(gpus)))
@@ -95,13 +93,13 @@ def scan(
         stack.callback(pool.close)
         # Largest first, so that the scan does not end with one worker on a huge wheel and the rest idle.
         pending.sort(key=lambda task: -task.size)
-        meter = _Progress(progress, pending)
-        for task, receipt in dispatch.dispatch(pool, job, pending, meter.show):
+        meter = _TimeLeft(progress, pending)
+        for task, outcome in executors.dispatch(pool, job, pending, meter.show):
             meter.count(task)
             result.scanned += 1
-            result.inputs_with_problems += bool(receipt.problems)
-            if receipt.first_problem and len(result.problems) < _PROBLEMS_KEPT:
-                result.problems += (receipt.first_problem,)
+            result.inputs_with_problems += bool(outcome.problems)
+            if outcome.first_problem and len(result.problems) < _PROBLEMS_KEPT:
+                result.problems += (outcome.first_problem,)
     result.problems = tuple(sorted(result.problems, key=str))
     return result
 
@@ -121,13 +119,13 @@ def _forget_vanished(given: Sequence[str], folder: str, present: set[str]) -> in
     return removed
 
 
-class _Progress:
-    def __init__(self, progress: Callable[[str], object], tasks: Sequence["Task"]) -> None:
+class _TimeLeft:
+    def __init__(self, progress: Callable[[str], object], tasks: Sequence["ScanTask"]) -> None:
         self._progress, self._started = progress, time.monotonic()
         self._inputs, self._bytes = len(tasks), sum(task.size for task in tasks)
         self._inputs_done = self._bytes_done = 0
 
-    def count(self, task: "Task") -> None:
+    def count(self, task: "ScanTask") -> None:
         self._inputs_done += 1
         self._bytes_done += task.size
 

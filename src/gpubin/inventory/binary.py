@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO, Self, TypeAlias, cast
 
 from gpubin.errors import UsageError
-from gpubin.inventory.inputs import Given, Piped, Process
+from gpubin.inventory.inputs import Given, Options, Piped, Process
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import CodeObject, with_launch
 from gpubin.inventory.select import Patterns, selector
 from gpubin.io.limits import Limits

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from gpubin.errors import UsageError, as_error
 from gpubin.inventory import decoding, paths
 from gpubin.inventory.decoding import DecodeTask, Payload
-from gpubin.inventory.inputs import Found, Given, Piped, Process, title
-from gpubin.inventory.locate import Options
+from gpubin.inventory.inputs import Found, Given, Options, Piped, Process, mappings, title
 from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels
 from gpubin.inventory.parts import Container, Part
 from gpubin.inventory.walk import Walk
@@ -44,9 +43,7 @@ class Inventory:
             elif isinstance(given, Found):
                 paths.check_input(given.path)
             elif isinstance(given, Process):
-                from gpubin.inventory import process
-
-                process.mappings(given.pid)
+                mappings(given.pid)
         self.inputs = inputs
         self.limits = options.limits
         self.platform = options.platform

@@ -2,29 +2,16 @@
 
 import bisect
 
-from msgspec import Struct
-
 from gpubin import registry
 from gpubin.errors import ReadError
 from gpubin.hosts.interface import Section
-from gpubin.inventory import containers, search
+from gpubin.inventory import containers
+from gpubin.inventory.inputs import Options
 from gpubin.inventory.parts import Container, Part
-from gpubin.io.limits import Limits, Meter
+from gpubin.io.limits import Meter
 from gpubin.io.span import Span
 from gpubin.model import FoundBy, Problem
 from gpubin.vendors.interface import ContainerFormat
-
-
-class Options(Struct, frozen=True):
-    search: bool = True
-    deep_search: bool = False
-    limits: Limits = Limits()
-    report_packed: bool = True
-    """Whether an archive that is not read is a problem even if the user did not name it."""
-    platform: str | None = None
-    """Which image to read from an index of several."""
-    keep_host_files: bool = False
-    """Whether an archive's programs and libraries stay readable though they hold no GPU code, to be stripped."""
 
 
 def locate(part: Part, span: Span, head: bytes, options: Options, *, must_be_whole: bool = False) -> None:
@@ -77,7 +64,7 @@ def _search_after_bare_object(part: Part, span: Span, head: bytes, meter: Meter)
     except ReadError:
         # Reading the object itself reports it.
         return
-    more = search.search(span.sub(end), meter, part.problems, found_by="search", reach="usual")
+    more = containers.search(span.sub(end), meter, part.problems, found_by="search", reach="usual")
     if more and (first := kind.as_file(span.sub(0, end), head, meter)):
         part.containers = [containers.around(first, "file"), *more]
 
@@ -99,7 +86,7 @@ def _read_run(part: Part, span: Span, found_by: FoundBy, meter: Meter) -> list[C
     found, stopped = containers.read_run(span, found_by, meter, part.problems)
     if stopped < span.size:
         # After damage, the containers further on can still be found by their signatures.
-        found += search.search(span.sub(stopped), meter, part.problems, found_by=found_by, reach="containers")
+        found += containers.search(span.sub(stopped), meter, part.problems, found_by=found_by, reach="containers")
     part.containers += found
     part.gpu_sections.append(span)
     return found
@@ -187,6 +174,6 @@ def _search_between(
     starts = [0, *(section.offset + section.size for section in known)]
     for start, end in zip(starts, [*(section.offset for section in known), span.size], strict=True):
         gap = span.sub(start, end - start)
-        part.containers += search.search(
+        part.containers += containers.search(
             gap, meter, part.problems, found_by="search", reach="deep" if deep else "usual", place=in_section
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from msgspec import structs
 
@@ -10,16 +10,33 @@ from gpubin import registry
 from gpubin.errors import UsageError
 from gpubin.inventory import decoding
 from gpubin.inventory.decoding import Payload
-from gpubin.model import BuildInfo, Detail, FoundBy, Kernel, Location
+from gpubin.model import BuildInfo, Detail, FoundBy, Kernel, Location, Problem
 from gpubin.vendors.entry import Entry
 from gpubin.vendors.interface import CodeKind
 
 R = TypeVar("R")
+# Every output format shares these names.
+OBJECT_FIELDS = (
+    "file",
+    "member",
+    "id",
+    "section",
+    "offset",
+    "decoded_offset",
+    "kind",
+    "target",
+    "version",
+    "flags",
+    "compression",
+    "stored_bytes",
+    "stored_estimated",
+    "decoded_bytes",
+    "found_by",
+)
+ORIGIN_FIELDS = ("file", "member", "object", "kind", "target", "found_by")
 
 
-class Owner(Protocol):
-    """What a code object needs from the input that it belongs to."""
-
+class _Input(Protocol):
     def with_payload(self, found: "CodeObject", work: Callable[[Payload], R]) -> R: ...
 
 
@@ -28,7 +45,7 @@ class CodeObject:
 
     __slots__ = ("_entry", "_kind", "_owner", "_vendor", "found_by", "id", "kind", "stored_bytes", "target")
 
-    def __init__(self, owner: Owner, entry: Entry, number: int, found_by: FoundBy, stored_bytes: int) -> None:
+    def __init__(self, owner: _Input, entry: Entry, number: int, found_by: FoundBy, stored_bytes: int) -> None:
         index = registry.index()
         vendor = index.vendor_of(entry.target, entry.kind)
         self._owner = owner
@@ -145,3 +162,20 @@ def kind_of(found: CodeObject) -> CodeKind:
 
 def has_readable_kernels(found: CodeObject) -> bool:
     return found._kind.read is not None
+
+
+def object_row(found: CodeObject) -> dict[str, Any]:
+    # Asking the object for each of its five place fields would work out its location five times.
+    location = found.location
+    return {name: getattr(location if hasattr(location, name) else found, name) for name in OBJECT_FIELDS}
+
+
+def origin_row(found: CodeObject) -> dict[str, Any]:
+    """The fields that come before a kernel's own in its row."""
+    location = found.location
+    values = (location.file, location.member, found.id, found.kind, found.target, found.found_by)
+    return dict(zip(ORIGIN_FIELDS, values, strict=True))
+
+
+def problem_row(problem: Problem) -> dict[str, Any]:
+    return {**structs.asdict(problem.location), "kind": problem.kind, "message": problem.message}

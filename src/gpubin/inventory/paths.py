@@ -14,12 +14,12 @@ Admits = Callable[[str, bool], bool]
 """Whether to go into a folder or through a link, given its path and whether it is a link."""
 
 
-class File(NamedTuple):
+class DiskFile(NamedTuple):
     path: str
-    size: int
-    times: tuple[int, int]
+    size: int = 0
+    times: tuple[int, int] = (0, 0)
     """When its contents, and its inode, last changed. The second cannot be set back."""
-    identity: tuple[int, int]
+    identity: tuple[int, int] = (0, 0)
     name: str | None = None
     """What to call it, if not by its path."""
     marker: str | None = None
@@ -58,7 +58,7 @@ def unreadable(path: str, error: OSError) -> Problem:
 
 def files(
     path: str, seen: set[tuple[int, int]], *, admits: Admits | None = None, markers: Collection[str] = ()
-) -> Iterator[File | Problem]:
+) -> Iterator[DiskFile | Problem]:
     """The regular files at or under `path`, in name order, less those in `seen`.
 
     Links are followed last, so a file that has both a real name and a link to it goes by the real name.
@@ -77,13 +77,13 @@ def files(
             continue
         identity = (status.st_dev, status.st_ino)
         if current != path and LEFTOVER.fullmatch(os.path.basename(current)):
-            yield File(current, 0, (0, 0), (0, 0), is_leftover=True)
+            yield DiskFile(current, is_leftover=True)
             continue
         if status.st_ino and identity in seen:
             continue
         seen.add(identity)
         if stat.S_ISREG(status.st_mode):
-            yield File(current, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), identity)
+            yield DiskFile(current, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), identity)
         elif stat.S_ISDIR(status.st_mode) and (current == path or admits is None or admits(current, False)):
             try:
                 with os.scandir(current) as listing:
@@ -98,17 +98,17 @@ def files(
             links += [child for child, is_link in children if is_link and (admits is None or admits(child, True))]
 
 
-def plain_files(folder: str) -> Iterator[File | Problem]:
+def plain_files(folder: str) -> Iterator[DiskFile | Problem]:
     """A link in it could lead anywhere, and no part of an input chooses a path on disk."""
     return files(folder, set(), admits=lambda _, is_link: not is_link)
 
 
-def _as_one(folder: str, identity: tuple[int, int], marker: str) -> Iterator[File | Problem]:
+def _as_one(folder: str, identity: tuple[int, int], marker: str) -> Iterator[DiskFile | Problem]:
     found = list(plain_files(folder))
     yield from (each for each in found if isinstance(each, Problem) or each.is_leftover)
-    inside = [each for each in found if isinstance(each, File) and not each.is_leftover]
+    inside = [each for each in found if isinstance(each, DiskFile) and not each.is_leftover]
     times = max((file.times for file in inside), key=lambda times: times[1], default=(0, 0))
-    yield File(
+    yield DiskFile(
         folder, sum(file.size for file in inside), times, identity, None, marker, tuple(file.path for file in inside)
     )
 

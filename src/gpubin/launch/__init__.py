@@ -3,9 +3,8 @@
 from gpubin.launch.arguments import InOut, Out
 from gpubin.launch.binding import Binding, bind
 from gpubin.launch.comparing import Comparison, Difference, compare
-from gpubin.launch.dryrun import dry_run
 from gpubin.launch.interface import Launch, LaunchError, Origin
-from gpubin.launch.running import run
+from gpubin.launch.running import dry_run, run
 
 __all__ = [
     "Binding",

@@ -10,6 +10,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from gpubin.array import DeviceArray, HostArray
+from gpubin.array.layout import may_overlap
 from gpubin.errors import UsageError
 
 Array: TypeAlias = NDArray[Any]
@@ -121,18 +122,15 @@ def _c_dtype(given: Any) -> np.dtype[Any] | None:
 
 def _memory(array: object, role: str, name: str | None, label: str) -> Memory:
     if isinstance(array, HostArray):
-        memory = Memory(
-            np.asarray(array), role, array.layout.offset if array.layout.nbytes else 0, array.layout.nbytes, name
-        )
-    elif isinstance(array, np.ndarray):
+        layout = array.layout
+        return Memory(np.asarray(array), role, layout.offset if layout.nbytes else 0, layout.nbytes, name)
+    if isinstance(array, np.ndarray):
         _check_type(array.dtype, label)
         if not array.flags.c_contiguous:
             raise strided(label, array)
-        memory = Memory(np.asarray(array), role, 0, array.nbytes, name)
-    else:
-        hint = "; read it back with to_host()" if isinstance(array, DeviceArray) else ""
-        raise UsageError(f"{label}: expected a NumPy array or a HostArray, not {type(array).__name__}{hint}")
-    return memory
+        return Memory(np.asarray(array), role, 0, array.nbytes, name)
+    hint = "; read it back with to_host()" if isinstance(array, DeviceArray) else ""
+    raise UsageError(f"{label}: expected a NumPy array or a HostArray, not {type(array).__name__}{hint}")
 
 
 def strided(label: str, view: Array) -> UsageError:
@@ -174,15 +172,11 @@ def _overlap(one: Array, other: Array) -> bool:
 
 
 def _overlaps_itself(view: Array) -> bool:
-    if view.flags.c_contiguous:
+    if not may_overlap(view):
         return False
     axes = sorted((abs(stride), length) for stride, length in zip(view.strides, view.shape, strict=True) if length > 1)
-    reach, nested = view.itemsize, True
-    for stride, length in axes:
-        nested &= stride >= reach
-        reach += stride * (length - 1)
-    if nested or view.size * view.itemsize > reach:
-        return not nested
+    if view.size * view.itemsize > view.itemsize + sum(stride * (length - 1) for stride, length in axes):
+        return True
     addresses = np.zeros(1, np.int64)
     for stride, length in axes:
         addresses = np.add.outer(addresses, np.arange(length) * stride).ravel()

@@ -48,7 +48,7 @@ class Difference(Struct, kw_only=True):
     first_stray_b: int | None = None
 
 
-class Comparison(Struct, frozen=True):
+class Comparison(Struct, frozen=True, kw_only=True):
     passed: bool
     rows: list[Difference]
     """One for each output, and for each input that a side wrote in or around."""
@@ -87,7 +87,7 @@ def compare(a: Side, b: Side, args: Iterable[object], *, atol: float = 0, rtol: 
         for index, memory in arrays.items()
     ]
     rows = [row for row in rows if arrays[row.argument].is_output or not row.passed]
-    return Comparison(all(row.passed for row in rows), rows, one.origin, other.origin)
+    return Comparison(passed=all(row.passed for row in rows), rows=rows, a=one.origin, b=other.origin)
 
 
 def _count_and_first(mask: Array | None) -> tuple[int, tuple[int, ...] | None]:

@@ -51,7 +51,7 @@ class CudaKernel:
             self._params = choice.kernel.params or ()
             self._block = block_size(launch, choice.kernel)
             name = f"{source}: {demangle(choice.kernel.name)} ({choice.image.target})"
-            self.origin = Origin(name, self._device.name, f"CUDA {version}", tuple(notes))
+            self.origin = Origin(kernel=name, device=self._device.name, driver=f"CUDA {version}", warnings=tuple(notes))
             self._load(choice, cudaimage.image_bytes(inventory, choice.image))
 
     @contextlib.contextmanager

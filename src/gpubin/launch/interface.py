@@ -37,7 +37,7 @@ class Launch(Struct, frozen=True):
     """`webgpu`, `cuda` or `cuda:N`. By default the code decides."""
 
 
-class Origin(Struct, frozen=True):
+class Origin(Struct, frozen=True, kw_only=True):
     """What produced some results."""
 
     kernel: str

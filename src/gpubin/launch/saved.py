@@ -55,12 +55,9 @@ def write(path: StrPath, results: Results, inputs: str) -> None:
     with atomic_file(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), msgspec.json.format(msgspec.json.encode(header)))
         for index, observed in results.arrays.items():
-            for name, array in (
-                (f"arg{index}.npy", observed.values),
-                (f"arg{index}.unwritten.npy", observed.unwritten),
-            ):
+            for suffix, array in {"": observed.values, ".unwritten": observed.unwritten}.items():
                 if array is not None:
-                    with archive.open(name, "w", force_zip64=True) as member:
+                    with archive.open(f"arg{index}{suffix}.npy", "w", force_zip64=True) as member:
                         np.save(member, array, allow_pickle=False)
 
 
@@ -102,7 +99,8 @@ def _read(archive: zipfile.ZipFile, name: str, arguments: Sequence[Argument]) ->
         mask = np.zeros(view.shape, bool)
         unwritten = _array(archive, f"arg{index}.unwritten.npy", mask) if memory.role == "out" else None
         arrays[index] = Observed(values, unwritten, strays.stray_bytes, strays.first_stray)
-    return Results(Origin(f"{name} ({header.kernel})", header.device, header.driver, header.warnings), arrays)
+    kernel = f"{name} ({header.kernel})"
+    return Results(Origin(kernel=kernel, device=header.device, driver=header.driver, warnings=header.warnings), arrays)
 
 
 def _array(archive: zipfile.ZipFile, name: str, like: Array) -> Array:

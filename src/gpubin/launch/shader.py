@@ -71,7 +71,8 @@ class Shader:
         )
         if module.has_loop and "llvmpipe" in info.name and re.search(r"Mesa (?:1\d|2[0-2])\.", info.driver):
             self._warnings.append(f"{source}: this version of Mesa silently ends a loop after 65,535 iterations")
-        self.origin = Origin(f"{source}: {self._entry}", info.name, info.driver, tuple(self._warnings))
+        name = f"{source}: {self._entry}"
+        self.origin = Origin(kernel=name, device=info.name, driver=info.driver, warnings=tuple(self._warnings))
 
     def _bound_size(
         self, index: int, module: wgsl.WgslModule | spirv.SpirvModule, info: DeviceInfo, guarded: bool

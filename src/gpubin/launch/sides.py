@@ -75,7 +75,7 @@ class PythonFunction:
         self._function, self._given = function, given
         name = getattr(function, "__name__", type(function).__name__)
         self.arguments = normalise(given, [f"{name}: argument {index}" for index in range(len(given))])
-        self.origin = Origin(name, f"CPU ({platform.machine()})", f"NumPy {np.__version__}")
+        self.origin = Origin(kernel=name, device=f"CPU ({platform.machine()})", driver=f"NumPy {np.__version__}")
 
     def launch(self, buffers: Mapping[int, Array]) -> None:
         values = [

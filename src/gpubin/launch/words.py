@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpubin.array import HostArray, Layout
+from gpubin.array.layout import reach_back
 from gpubin.errors import InputError, UsageError
 from gpubin.inventory.paths import cannot_open
 from gpubin.launch.arguments import Array, InOut, Out
@@ -54,7 +55,7 @@ def _zeros(word: str, written: str) -> Array | HostArray:
         raise UsageError(f"{word}: write an output as out:TYPE:SHAPE, such as out:f32:4x8")
     shape = tuple(map(int, re.findall(r"\d+", match[2])))
     strides = tuple(map(int, match[3].split(","))) if match[3] else None
-    offset = -sum(min(stride * (length - 1), 0) for stride, length in zip(strides or (), shape, strict=False))
+    offset = reach_back(shape, strides) if strides and len(strides) == len(shape) else 0
     try:
         return HostArray.zeros(Layout(match[1], shape, strides, offset))
     except (ValueError, MemoryError) as error:

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 
-from gpubin.packages.package import Contents, FileChange, Listed, Manager, Package
+from gpubin.packages.package import FileChange, FileContents, Listed, Manager, Package
 from gpubin.packages.tree import Readable, Tree, read_text, write_text
 
 # dpkg installs a control file of this name as `PACKAGE.gpubin-prune`, and deletes it with the package.
@@ -52,7 +52,7 @@ def _listed(tree: Readable, package: Package) -> dict[str, Listed]:
     return {found[2]: Listed("md5", found[1]) for found in _SUM.finditer(read_text(tree, _sums_of(package)))}
 
 
-def _kibibytes(contents: Contents | None) -> int:
+def _kibibytes(contents: FileContents | None) -> int:
     """As dpkg-gencontrol counts: each file is rounded up."""
     return -(-contents.size // 1024) if contents else 0
 

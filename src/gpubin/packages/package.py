@@ -11,7 +11,7 @@ from gpubin.io.source import CHUNK
 from gpubin.packages.tree import Readable, Tree
 
 
-class Contents:
+class FileContents:
     """A file's size, and its hashes as they are asked for."""
 
     def __init__(self, size: int, chunks: Callable[[], Iterable[bytes]] | None, sha256: str | None = None) -> None:
@@ -19,11 +19,11 @@ class Contents:
         self._hashes: dict[str, str] = {"sha256": sha256} if sha256 else {}
 
     @classmethod
-    def of_bytes(cls, data: bytes) -> "Contents":
+    def of_bytes(cls, data: bytes) -> "FileContents":
         return cls(len(data), lambda: [data])
 
     @classmethod
-    def of_file(cls, path: str, size: int, sha256: str | None = None) -> "Contents":
+    def of_file(cls, path: str, size: int, sha256: str | None = None) -> "FileContents":
         def chunks() -> Iterator[bytes]:
             with open(path, "rb") as file:
                 yield from iter(lambda: file.read(CHUNK), b"")
@@ -47,9 +47,9 @@ def base64_of(digest: str) -> str:
 
 
 class FileChange(NamedTuple):
-    old: Contents | None
+    old: FileContents | None
     """None for a new file."""
-    new: Contents | None
+    new: FileContents | None
     """None if it goes."""
     removed: Mapping[str, str] = {}
     """The targets that it loses, each with its kind of code."""
@@ -65,7 +65,7 @@ class Listed(NamedTuple):
     """In hexadecimal or base64. None if the installer changed the file, and did not record the result."""
     size: int | None = None
 
-    def is_of(self, contents: Contents | None) -> bool:
+    def is_of(self, contents: FileContents | None) -> bool:
         """A hash that is not known contradicts nothing."""
         if contents is None or self.digest is None:
             return contents is not None

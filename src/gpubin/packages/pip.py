@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from gpubin.packages import marker, names
-from gpubin.packages.package import Contents, FileChange, Listed, Manager, Package, base64_of, normal
+from gpubin.packages.package import FileChange, FileContents, Listed, Manager, Package, base64_of, normal
 from gpubin.packages.tree import Readable, Tree, read_text, write_text
 
 _ALGORITHMS = ("sha256", "sha384", "sha512", "sha224", "sha1", "md5")
@@ -27,7 +27,7 @@ def _write(tree: Tree, record: str, rows: Iterable[list[str]]) -> None:
     write_text(tree, record, out.getvalue())
 
 
-def _row(path: str, contents: Contents) -> list[str]:
+def _row(path: str, contents: FileContents) -> list[str]:
     return [path, f"sha256={base64_of(contents.hash())}", str(contents.size)]
 
 
@@ -118,7 +118,7 @@ def relabel(tree: Tree, wheel: Package, label: str) -> Callable[[str], str]:
     metadata = f"{stem}.dist-info/METADATA"
     if old := read_text(tree, metadata):
         write_text(tree, metadata, _VERSION.sub(lambda found: found[1] + names.labelled(found[2], label), old, 1))
-        _update(tree, wheel, {metadata: FileChange(None, Contents.of_bytes(tree.read(metadata) or b""))})
+        _update(tree, wheel, {metadata: FileChange(None, FileContents.of_bytes(tree.read(metadata) or b""))})
     _write(tree, wheel.record, ([renamed(path), *rest] for path, *rest in _rows(tree, wheel.record)))
     return renamed
 

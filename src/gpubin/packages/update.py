@@ -10,7 +10,7 @@ from gpubin.packages import marker, pip
 from gpubin.packages.dpkg import DPKG
 from gpubin.packages.environment import Installed, reinstall_command, relative
 from gpubin.packages.marker import Run
-from gpubin.packages.package import Contents, FileChange, Listed, Package
+from gpubin.packages.package import FileChange, FileContents, Listed, Package
 from gpubin.packages.pip import PIP
 from gpubin.packages.tree import Tree
 
@@ -147,8 +147,8 @@ def _update_package(
 ) -> dict[str, FileChange]:
     """Returns the changes to the files in its record's folder, by their names."""
 
-    def now(path: str) -> Contents | None:
-        return None if (data := tree.read(path)) is None else Contents.of_bytes(data)
+    def now(path: str) -> FileContents | None:
+        return None if (data := tree.read(path)) is None else FileContents.of_bytes(data)
 
     beside, old_record = {}, now(package.record)
     if files and package.receipt:

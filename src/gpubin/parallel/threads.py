@@ -2,8 +2,20 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+from gpubin.deferred import Deferred
+from gpubin.io import streams
+from gpubin.io.source import CHUNK
+from gpubin.io.streams import Reader, StreamReader
+from gpubin.model import Location
+
+if TYPE_CHECKING:
+    from concurrent import futures
+else:
+    futures = Deferred("concurrent.futures")
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -13,6 +25,7 @@ _BATCH_BYTES = 4 << 20
 _BATCH_ITEMS = 256
 # The weight in hand at once, however many cores there are. Two batches are always allowed.
 _MOST_BYTES = 2 << 30
+_CHUNKS_AHEAD = 16
 
 
 def batches(items: Iterable[T], weigh: Callable[[T], int], size: int) -> Iterator[tuple[list[T], int]]:
@@ -49,11 +62,9 @@ def map_batches(
             yield from work(batch)
         return
 
-    from concurrent.futures import Future, ThreadPoolExecutor
-
     # One thread is usually waiting for Python's lock, so a spare keeps every core busy.
-    pool = ThreadPoolExecutor(jobs + 1)
-    running: deque[tuple[Future[list[R]], int]] = deque()
+    pool = futures.ThreadPoolExecutor(jobs + 1)
+    running: deque[tuple[futures.Future[list[R]], int]] = deque()
 
     def is_full() -> bool:
         unfinished = [weight for future, weight in running if not future.done()]
@@ -82,9 +93,7 @@ def heavy_first_map(
         yield from map(work, items)
         return
 
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(jobs)
+    pool = futures.ThreadPoolExecutor(jobs)
     try:
         running = deque(pool.submit(work, heavy.popleft()) for _ in range(min(len(heavy), 2 * jobs + 16)))
         for item in items:
@@ -94,5 +103,33 @@ def heavy_first_map(
             if heavy:
                 running.append(pool.submit(work, heavy.popleft()))
             yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def decoded_ahead(stored: Reader, spend: Callable[[Location, int], None]) -> Iterator[Reader]:
+    """As `streams.decoded`, on a thread of its own. Nothing else may use `stored` meanwhile.
+
+    `spend` is called on the caller's thread.
+    """
+    inner, pool, used = streams.decoded(stored, lambda *_: None), futures.ThreadPoolExecutor(1), 0.0
+
+    def step() -> tuple[bytes, float]:
+        return streams.read_some(inner, CHUNK), inner.stored_position
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal used
+        running = deque(pool.submit(step) for _ in range(_CHUNKS_AHEAD))
+        while True:
+            chunk, used = running.popleft().result()
+            if not chunk:
+                return
+            running.append(pool.submit(step))
+            spend(stored.location, len(chunk))
+            yield chunk
+
+    try:
+        yield StreamReader(chunks(), inner.location, lambda: used)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from gpubin.analysis.check.gpus import parse_driver, resolve, vendor_of, with_software
 from gpubin.analysis.check.precompiling import Task
 from gpubin.errors import UsageError, refusal
-from gpubin.inventory.locate import Options
+from gpubin.inventory.inputs import Options
 from gpubin.inventory.objects import entry_of
 from gpubin.inventory.parts import unpacked_size
 from gpubin.inventory.select import Patterns

@@ -8,8 +8,8 @@ from msgspec import Struct, structs
 from gpubin.analysis.check.gpus import parse_driver, resolve
 from gpubin.analysis.size.download import deflated_size
 from gpubin.errors import UsageError, refusal
+from gpubin.inventory.inputs import Options
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.locate import Options
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.parts import Part, package_size, unpacked_size
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of

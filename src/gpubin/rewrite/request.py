@@ -12,8 +12,8 @@ from gpubin.analysis.check.packages import Packages
 from gpubin.analysis.check.pruned import Losses
 from gpubin.errors import ReadError, UnreadableInputError, UsageError, refusal
 from gpubin.inventory import paths
+from gpubin.inventory.inputs import Options
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.locate import Options
 from gpubin.inventory.parts import Part
 from gpubin.io.output import StrPath
 from gpubin.model import Gpu

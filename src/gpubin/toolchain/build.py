@@ -23,12 +23,12 @@ from gpubin.toolchain.compilers import Recipe
 from gpubin.toolchain.headers import UncacheableError
 from gpubin.toolchain.inputs import Observer, Recorder, digest
 from gpubin.toolchain.plan import CompileJob, vendor_of
-from gpubin.toolchain.store import Record, Settings, Store
+from gpubin.toolchain.store import CompileRecord, CompileSettings, Store
 
 Paths: TypeAlias = StrPath | Iterable[StrPath]
 
 
-class Built(Struct, frozen=True):
+class Built(Struct, frozen=True, kw_only=True):
     source: str
     target: str
     path: str
@@ -42,7 +42,7 @@ class Built(Struct, frozen=True):
     """The compiler's warnings, which a hit repeats."""
 
 
-class Build(Struct, frozen=True):
+class Build(Struct, frozen=True, kw_only=True):
     rows: list[Built]
     bundle: str | None
     notes: list[str]
@@ -156,18 +156,25 @@ def build(
         finished("evict")
     rows = [_row(job, results[job]) for job in todo]
     timings = {phase: round(end - start, 4) for (_, start), (phase, end) in itertools.pairwise(marks)}
-    return Build(rows, packed if todo else None, notes, timings)
+    return Build(rows=rows, bundle=packed if todo else None, notes=notes, timings=timings)
 
 
 def _row(job: CompileJob, result: _Result) -> Built:
-    return Built(*job, result.reason is None, len(result.code), result.reason, result.seconds, result.messages or None)
+    return Built(
+        **job._asdict(),
+        cached=result.reason is None,
+        bytes=len(result.code),
+        reason=result.reason,
+        seconds=result.seconds,
+        messages=result.messages or None,
+    )
 
 
-def _settings(recipe: Recipe, job: CompileJob) -> Settings:
+def _settings(recipe: Recipe, job: CompileJob) -> CompileSettings:
     vendor = vendor_of(job.target)
     variables = {name: digest(value) for name, value in compilers.variables(vendor).items()}
     arguments = compilers.arguments(recipe, job.target)
-    return Settings(plan.absolute(job.source), job.target, recipe.compilers[vendor], arguments, variables)
+    return CompileSettings(plan.absolute(job.source), job.target, recipe.compilers[vendor], arguments, variables)
 
 
 def _compile_all(
@@ -250,7 +257,7 @@ def _compile(
         try:
             facts = recorder.facts(command, source, read, told, scratch)
             read = list(facts["file"])
-            store.put(Record(_settings(recipe, job), facts, told.messages), code)
+            store.put(CompileRecord(_settings(recipe, job), facts, told.messages), code)
         except UncacheableError as why:
             reason, note = str(why), f"{job.source} is not cached: {why}"
         except OutputError as error:

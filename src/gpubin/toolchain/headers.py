@@ -4,12 +4,15 @@ A compiler lists the headers that it read, but not where it looked first. That i
 and the text of those headers. A place too many costs a needless compile; one too few would give a stale result.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpubin.io.output import start_of
+from gpubin.parallel.program import run_program
+from gpubin.toolchain import compilers
 from gpubin.toolchain.plan import absolute
 from gpubin.toolchain.transcript import Transcript
 
@@ -18,6 +21,12 @@ _INCLUDE = re.compile(r'#[ \t]*(?:include_next|include|import|embed)\b[ \t]*(?:"
 _UNSTEADY = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__\b|__has_embed\s*\(")
 _CONDITION = re.compile(r"(?m)^[ \t]*#[ \t]*(?:if|elif|define[ \t]+(\w+)(?:\(([^)]*)\))?)(.*)")
 _CALL = re.compile(r'\b(\w+)\s*\(\s*(?=(?:"([^"]+)"|<([^>]+)>|(\w+)))')
+_ACTION = re.compile(r"-emit-(?:obj|llvm|llvm-bc)|-S|-E")
+_STATEMENT = re.compile(r"\b(?:asm|__asm|__asm__)\b[\w\s]*\(\s*")
+_STRING = re.compile(r'(?s)(?:"((?:\\.|[^"\\])*)"|R"([^(]*)\((.*?)\)\2")\s*')
+_ESCAPE = re.compile(r"\\(.)")
+# The assembler's own macros can put the name of a directive together.
+_DIRECTIVE = re.compile(r"(?i)\.(?:include|incbin|macro|irpc?)\b")
 
 
 class UncacheableError(Exception):
@@ -112,3 +121,45 @@ def _tested(directives: Mapping[str, Directives]) -> Iterator[tuple[str, str]]:
             yield path, call.header
         elif call.name in testers and not call.forwarded_by:
             raise UncacheableError(f"{path or 'a flag'} gives {call.name} a macro, not a file name")
+
+
+def check_assembler_reads_nothing(steps: Sequence[Sequence[str]], scratch: str) -> None:
+    """clang's assembler reports no file that it reads, and ptxas has no way to read one.
+
+    So look at the `asm` statements, after preprocessing, since macros can build them from any pieces.
+    """
+    compiles = [step for step in steps if "-cc1" in step and step[-3:-1] == ["-x", "hip"]]
+    if not compiles:
+        raise UncacheableError("the compiler did not say how it preprocessed the source")
+    for step in compiles:
+        text = _preprocessed(step, scratch)
+        for statement in _STATEMENT.finditer(text):
+            if found := _DIRECTIVE.search(_assembly(text, statement.end())):
+                raise UncacheableError(f"an asm statement uses {found[0]}")
+
+
+def _preprocessed(step: Sequence[str], scratch: str) -> str:
+    """The compile's own step has every argument that the driver and any wrapper gave it."""
+    command = [*(word for word in step if not _ACTION.fullmatch(word)), "-E", "-P", "-o", "-"]
+    with contextlib.suppress(OSError):
+        status, text, _ = run_program(command, env=compilers.environment(scratch))
+        if not status:
+            return text
+    raise UncacheableError(f"{step[0]} cannot preprocess the source by itself")
+
+
+def _assembly(text: str, position: int) -> str:
+    """The strings that start here, joined."""
+    pieces = []
+    while string := _STRING.match(text, position):
+        pieces.append(string[3] or _ESCAPE.sub(_unescaped, string[1] or ""))
+        position = string.end()
+    if not text.startswith((":", ")"), position):
+        raise UncacheableError("the text of an asm statement is computed")
+    return "".join(pieces)
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    if escape[1] not in "abfnrtv\\\"'?":
+        raise UncacheableError(f"an asm statement spells a character with {escape[0]}")
+    return " "

@@ -11,7 +11,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from gpubin.toolchain import arguments, assembler, compilers, headers, installations, transcript
+from gpubin.toolchain import arguments, compilers, headers, transcript
 from gpubin.toolchain.compilers import script_text
 from gpubin.toolchain.headers import UncacheableError
 from gpubin.toolchain.plan import is_ptx
@@ -29,6 +29,13 @@ _RULES = "3"
 _REDIRECTION = re.compile(r">+\s*(?:\"[^\"]*\"|'[^']*'|\S+)")
 _SHELL_OWN = {"PATH", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "_"}
 _DEBUG_INFO = ("-debug-info-kind", "-fcoverage-mapping", "-generate-line-info", "--generate-line-info")
+_IN_GCC = ("lib*/gcc*/*/*/crtbegin.o", "lib*/*-*-*/gcc/*/*/crtbegin.o", "include/c++/*", "*-*-*/include/c++/*")
+# Red Hat installs later releases beside the system's, and Gentoo chooses among several in a file.
+_IN_SYSTEM = ("opt/rh/*toolset-*/root/usr/lib*/gcc/*/*/crtbegin.o", "etc/env.d/gcc/*")
+_IN_ROCM = (
+    *("bin/.hipVersion", "share/hip/version", "../share/hip/version"),
+    *("amdgcn/bitcode/ockl.bc", "lib*/amdgcn/bitcode/ockl.bc"),
+)
 
 
 def digest(data: bytes | str) -> str:
@@ -147,7 +154,7 @@ class Recorder:
         directives[""] = headers.directives_in(_as_directives(words))
         places = {*headers.places(read, directives, told), *found.places} - set(files)
         if not told.settings:
-            assembler.check_reads_nothing(told.steps, scratch)
+            headers.check_assembler_reads_nothing(told.steps, scratch)
 
         debug = any(word.startswith(_DEBUG_INFO) or word in ("-g", "-G") for word in words)
         relative = not all(
@@ -162,7 +169,7 @@ class Recorder:
             "configs": sorted({os.path.dirname(os.path.realpath(path)) for path in programs if "clang" in path}),
             "file": files,
             "place": sorted(places),
-            "installed": installations.patterns(told, found.words),
+            "installed": _installations(told, found.words),
         }
         facts = {kind: {name: self._observe(kind, name) for name in each} for kind, each in names.items()}
         # After hashing, so that no edit can fall between the check and the hash.
@@ -248,3 +255,36 @@ def _program_names(script: str) -> Iterator[str]:
     for word in dict.fromkeys([*quoted, *re.findall(r"[\w./+@-]+", script)]):
         if word.startswith("/") or re.search(r"clang|cc|\+\+", word):
             yield word
+
+
+def _installations(told: Transcript, words: Sequence[str]) -> list[str]:
+    """Globs for where a new GCC or ROCm would be preferred. `words` are the arguments of the compiler and its steps.
+
+    There is no specification: these are the paths that clang's driver tries. One too many costs a needless compile.
+    """
+    found = set(_shadowing_programs(told))
+    if told.homes:
+        systems = _values(words, "-isysroot", "--sysroot") or [os.sep]
+        prefixes = [*systems, *(os.path.join(each, "usr") for each in systems), *map(os.path.dirname, told.homes)]
+        found.update(_under(systems, _IN_SYSTEM))
+        found.update(_under([*prefixes, *_values(words, "--gcc-toolchain", "-gcc-toolchain")], _IN_GCC))
+    found.update(_under(told.rocm, _IN_ROCM))
+    # After /opt/rocm, clang tries the /opt/rocm-VERSION with the highest number.
+    found.update(f"{glob.escape(root)}-*" for root in told.rocm if root.endswith("/opt/rocm"))
+    return sorted(found)
+
+
+def _shadowing_programs(told: Transcript) -> Iterator[str]:
+    """nvcc looks for gcc on a PATH of its own, which starts with its own folders."""
+    if path := told.settings.get("PATH"):
+        names = [glob.escape(step[0]) for step in told.steps if os.sep not in step[0]]
+        yield from _under(path.split(os.pathsep), names)
+
+
+def _under(folders: Sequence[str], tails: Sequence[str]) -> Iterator[str]:
+    return (os.path.join(glob.escape(folder), tail) for folder in folders for tail in tails)
+
+
+def _values(words: Sequence[str], *flags: str) -> list[str]:
+    pairs = zip(words, [*words[1:], ""], strict=True)
+    return [word.partition("=")[2] or after for word, after in pairs if word.partition("=")[0] in flags]

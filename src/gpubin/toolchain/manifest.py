@@ -1,39 +1,59 @@
-"""Pinning replacement kernels to the exact PTX that they were written for."""
+"""Pinning replacement kernels to the exact PTX that they were written for.
+
+`d4r-kernels.txt` has rows of `NAME HASH` that d4r's loader reads, under comments that only gpubin reads. There is no
+specification. The format follows the source of d4r: https://github.com/countervolts/d4r
+"""
 
 import fnmatch
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpubin.errors import ReadError, RefusedError, UsageError
+from gpubin.errors import InputError, ReadError, RefusedError, UsageError, cause
 from gpubin.inventory import binary, paths
 from gpubin.inventory.paths import cannot_open
 from gpubin.io.atomic import write_file
 from gpubin.io.limits import Limits
-from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file
+from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file, start_of
+from gpubin.io.span import saved_text
 from gpubin.model import Param
-from gpubin.toolchain import manifest_file
 from gpubin.toolchain.manifest_modules import Definition, definitions
 
 # d4r's ray-reconstruction kernels. The other DLSS library defines some of the same names with different code.
 RR_NAMES = "cuda_dldn_engine_*"
+_FILE_NAME = "d4r-kernels.txt"
+_NEWEST = 1
+# The loader reads names of up to 127 bytes, and lines of up to 511. It would take the rest of a longer one for a row.
+_LOADABLE_NAME = re.compile(r"[!\"$-~][!-~]{0,126}")
+_LONGEST_LIBRARY_NAME = 200
+_ROW = re.compile(r"(\S+)\s+(?:0x)?([0-9a-fA-F]{1,16})")
+_VERSION = re.compile(r"#\s*gpubin-manifest\s+version\s+(\d{1,9})")
+_REPLACEMENT = re.compile(r"#\s*replacement\s+(\S+)\.hsaco\s+sha256\s+([0-9a-f]{64})")
 
 
-class Pin(Struct, frozen=True):
+class Pin(Struct, frozen=True, kw_only=True):
     name: str
     hash: str
     libraries: tuple[str, ...]
 
 
-class Manifest(Struct, frozen=True):
+class Manifest(Struct, frozen=True, kw_only=True):
     path: str
     rows: tuple[Pin, ...]
     """What the libraries define now."""
     changed: dict[str, str]
     """With `check`: what is no longer as the stored manifest says, by kernel name."""
     warnings: tuple[str, ...]
+
+
+class _ManifestFile(NamedTuple):
+    hashes: dict[str, set[str]]
+    replacements: dict[str, str]
+    """SHA-256 by name. d4r's own tool records none."""
 
 
 def manifest(
@@ -51,13 +71,13 @@ def manifest(
     general = path_list(libraries)
     rules = [(glob, os.fspath(library)) for glob, library in owners]
     every_library = list(dict.fromkeys([*general, *(library for _, library in rules)]))
-    path = os.path.join(folder, manifest_file.NAME)
+    path = os.path.join(folder, _FILE_NAME)
     if not check:
         refuse_inputs(path, every_library)
-        refuse_replacing(path, "manifest", manifest_file.is_earlier, force=force)
+        refuse_replacing(path, "manifest", _is_earlier, force=force)
     digests = [(os.path.basename(each), _sha256(each)) for each in every_library]
     files = _replacements(folder, check)
-    stored = manifest_file.read(path) if check else None
+    stored = _read(path) if check else None
     if not (files or check):
         raise _refusal([f"{folder} holds no .hsaco files"], check)
 
@@ -88,19 +108,15 @@ def manifest(
         raise _refusal([*faults, *(f"{name}: {change}" for name, change in changed.items())], check)
 
     if stored is None:
-        write_file(path, manifest_file.render(hashes, digests, replacements))
+        write_file(path, _render(hashes, digests, replacements))
     elif stored.hashes and not stored.replacements:
         warnings.append(f"{path} records no hashes of the replacements, so only the PTX was compared")
-    rows = [
-        Pin(
-            name,
-            digest,
-            tuple(dict.fromkeys(paths.shown(library) for library, each in accepted[name] if each.hash == digest)),
-        )
-        for name in sorted(hashes)
-        for digest in sorted(hashes[name])
-    ]
-    return Manifest(paths.shown(path), tuple(rows), changed, (*faults, *warnings))
+    pins: dict[tuple[str, str], dict[str, None]] = {}
+    for name, definers in accepted.items():
+        for library, definition in definers:
+            pins.setdefault((name, definition.hash), {})[paths.shown(library)] = None
+    rows = [Pin(name=name, hash=digest, libraries=tuple(pins[name, digest])) for name, digest in sorted(pins)]
+    return Manifest(path=paths.shown(path), rows=tuple(rows), changed=changed, warnings=(*faults, *warnings))
 
 
 def _refusal(reasons: Sequence[str], check: bool) -> RefusedError:
@@ -126,7 +142,7 @@ def _replacements(folder: str, check: bool) -> dict[str, str]:
         raise cannot_open(folder, error) from None
     files = {name.removesuffix(".hsaco"): os.path.join(folder, name) for name in names}
     for name, file in files.items():
-        if not manifest_file.LOADABLE_NAME.fullmatch(name):
+        if not _LOADABLE_NAME.fullmatch(name):
             why = "d4r's loader reads only names of up to 127 ASCII characters, with no spaces"
             raise _refusal([f"{paths.shown(file)}: {why}"], check)
     return files
@@ -194,7 +210,7 @@ def _unreadable_by_d4r(found: Iterable[Definition]) -> Iterator[str]:
 
 
 def _changes(
-    stored: manifest_file.ManifestFile,
+    stored: _ManifestFile,
     hashes: Mapping[str, set[str]],
     replacements: Mapping[str, str],
     advice: Mapping[str, str],
@@ -214,3 +230,45 @@ def _changes(
             found.append("its replacement has changed")
         if found:
             yield name, "; ".join(found)
+
+
+def _render(
+    hashes: Mapping[str, Iterable[str]], libraries: Iterable[tuple[str, str]], replacements: Mapping[str, str]
+) -> bytes:
+    lines = [
+        f"# gpubin-manifest version {_NEWEST}",
+        "# Each row is a kernel, and the FNV-1a 64 hash of a PTX module that it may replace.",
+    ]
+    for name, digest in sorted(set(libraries)):
+        lines.append(f"# library {name.encode('unicode_escape').decode()[:_LONGEST_LIBRARY_NAME]} sha256 {digest}")
+    lines += [f"# replacement {name}.hsaco sha256 {replacements[name]}" for name in sorted(replacements)]
+    lines += [f"{name} {digest}" for name in sorted(hashes) for digest in sorted(hashes[name])]
+    return "\n".join([*lines, ""]).encode()
+
+
+def _is_earlier(path: str) -> bool:
+    """One of gpubin's, even if damaged, or one that d4r's own tool wrote."""
+    return _VERSION.search(saved_text(start_of(path))) is not None or bool(_read(path).hashes)
+
+
+def _read(path: str) -> _ManifestFile:
+    try:
+        data = start_of(path, -1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot open: {cause(error)}; write it first, without --check") from None
+    stored = _ManifestFile({}, {})
+    for number, line in enumerate(map(str.strip, saved_text(data).splitlines()), 1):
+        if (version := _VERSION.fullmatch(line)) and int(version[1]) > _NEWEST:
+            raise InputError(
+                f"{path}: manifest version {version[1]} is newer than this gpubin reads ({_NEWEST}); upgrade gpubin"
+            )
+        if replacement := _REPLACEMENT.fullmatch(line):
+            stored.replacements[replacement[1]] = replacement[2]
+        elif line and not line.startswith("#"):
+            row = _ROW.fullmatch(line)
+            if row is None:
+                raise InputError(
+                    f"{path}: line {number}: expected a kernel's name and 16 hex digits, not {line[:80]!r}"
+                )
+            stored.hashes.setdefault(row[1], set()).add(f"{int(row[2], 16):016x}")
+    return stored

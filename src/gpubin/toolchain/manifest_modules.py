@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from gpubin.errors import DamageError, ReadError
+from gpubin.inventory.inputs import Options
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.locate import Options
 from gpubin.io.codecs import Decoder
 from gpubin.io.limits import Budget, Limits
 from gpubin.io.source import CHUNK

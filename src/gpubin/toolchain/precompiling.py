@@ -14,7 +14,7 @@ from gpubin.io.span import escaped
 from gpubin.parallel.program import run_program
 from gpubin.toolchain import tools
 from gpubin.toolchain.inputs import Observer, digest
-from gpubin.toolchain.store import Record, Settings, Store
+from gpubin.toolchain.store import CompileRecord, CompileSettings, Store
 from gpubin.vendors.precompiler import Order, Precompiler, Release
 
 
@@ -78,7 +78,7 @@ class Runner:
     ) -> Compiled | str:
         """The machine code, or why the compiler gives none."""
         name = f"{compiler.tool.name} {program.release.banner}"
-        settings = Settings(f"{compiler.reads} {digest(source)}", target, name, list(arguments), {})
+        settings = CompileSettings(f"{compiler.reads} {digest(source)}", target, name, list(arguments), {})
         if not isinstance(stored := self._store.find(settings, self._observer), str):
             return Compiled(stored.code, True)
         wanted = {"rules": "", "program": os.path.realpath(program.path)}
@@ -96,7 +96,7 @@ class Runner:
                 return failure
             code = result.read_bytes()
         try:
-            self._store.put(Record(settings, facts, ""), code)
+            self._store.put(CompileRecord(settings, facts, ""), code)
         except OutputError as error:
             self.cache_trouble = str(error)
         return Compiled(code, False)

@@ -35,7 +35,7 @@ _MAX_BYTES, _MAX_DAYS = 2 * 10**9, 30
 _MAX_VARIANTS = 16
 
 
-class Settings(Struct, frozen=True):
+class CompileSettings(Struct, frozen=True):
     """What is known of a compile before it runs."""
 
     source: str
@@ -46,18 +46,18 @@ class Settings(Struct, frozen=True):
     """Their values are hashed."""
 
 
-class Record(Struct, frozen=True):
-    settings: Settings
+class CompileRecord(Struct, frozen=True):
+    settings: CompileSettings
     facts: Observations
     messages: str
 
 
 class CachedCompile(NamedTuple):
-    record: Record
+    record: CompileRecord
     code: bytes
 
 
-class CacheEntry(Struct, frozen=True):
+class CacheEntry(Struct, frozen=True, kw_only=True):
     source: str | None
     """None, like the target, for an entry that is damaged or from another version."""
     target: str | None
@@ -66,7 +66,7 @@ class CacheEntry(Struct, frozen=True):
     path: str
 
 
-class Cache(Struct, frozen=True):
+class Cache(Struct, frozen=True, kw_only=True):
     path: str
     rows: list[CacheEntry]
     """The most recently used first."""
@@ -89,7 +89,7 @@ def read_entry(path: str) -> CachedCompile | None:
         if opening != _OPENING or checksum != digest(body).encode():
             return None
         record, _, code = body.partition(b"\n")
-        return CachedCompile(msgspec.convert(json.loads(record), Record), code)
+        return CachedCompile(msgspec.convert(json.loads(record), CompileRecord), code)
     except (OSError, ValueError, msgspec.ValidationError):
         return None
 
@@ -123,7 +123,7 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-def _changed(old: Settings, new: Settings) -> str:
+def _changed(old: CompileSettings, new: CompileSettings) -> str:
     if old.compiler != new.compiler:
         return f"the compiler changed: it was {old.compiler}"
     if old.arguments != new.arguments:
@@ -153,14 +153,14 @@ class Store:
                 raise UsageError(f"GPUBIN_CACHE_MAX_DAYS: {days!r} is not a number of days")
             self.max_days = float(days)
 
-    def _slot(self, settings: Settings) -> str:
+    def _slot(self, settings: CompileSettings) -> str:
         return os.path.join(self.folder, "v1", digest(_json([settings.source, settings.target]))[:32])
 
-    def _variants(self, settings: Settings) -> list[_EntryFile]:
+    def _variants(self, settings: CompileSettings) -> list[_EntryFile]:
         prefix = digest(_json(settings))[:24]
         return [file for file in _files(self._slot(settings)) if os.path.basename(file.path).startswith(prefix)]
 
-    def find(self, settings: Settings, observer: Observer) -> CachedCompile | str:
+    def find(self, settings: CompileSettings, observer: Observer) -> CachedCompile | str:
         """The result, or the reason why there is none."""
         reasons = []
         for file in self._variants(settings):
@@ -181,7 +181,7 @@ class Store:
                 return _changed(stored.record.settings, settings)
         return "not in the cache"
 
-    def put(self, record: Record, code: bytes) -> None:
+    def put(self, record: CompileRecord, code: bytes) -> None:
         name = f"{digest(_json(record.settings))[:24]}-{digest(_json(record.facts))[:24]}.entry"
         body = _json(record) + b"\n" + code
         # The checksum catches what a power cut leaves, so there is no need to wait for the disk.
@@ -226,5 +226,6 @@ def cache(cache_dir: StrPath | None = None, *, clear: bool = False, trim: bool =
         stored = read_entry(file.path)
         source, target = (stored.record.settings.source, stored.record.settings.target) if stored else (None, None)
         used = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(file.used))
-        rows.append(CacheEntry(source, target, file.size, used, file.path))
-    return Cache(store.folder, rows, sum(row.bytes for row in rows), store.max_bytes, store.max_days, removed)
+        rows.append(CacheEntry(source=source, target=target, bytes=file.size, last_used=used, path=file.path))
+    size, most, days = sum(row.bytes for row in rows), store.max_bytes, store.max_days
+    return Cache(path=store.folder, rows=rows, bytes=size, max_bytes=most, max_days=days, removed=removed)

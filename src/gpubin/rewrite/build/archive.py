@@ -17,7 +17,7 @@ from gpubin.io.source import KeptSources
 from gpubin.packages import pip
 from gpubin.packages.environment import RECORDS
 from gpubin.packages.marker import Run
-from gpubin.packages.package import Contents, FileChange
+from gpubin.packages.package import FileChange, FileContents
 from gpubin.packages.update import refuse_damage, update
 
 
@@ -51,7 +51,7 @@ class Repacker(Struct, kw_only=True):
         for part in filter(_is_folder, members):
             if part.archive and part.archive.repack_folder and (repacking := self._repacking(part, members[part])):
                 files = paths.plain_files(part.location.file)
-                found = [file.path for file in files if isinstance(file, paths.File) and not file.is_leftover]
+                found = [file.path for file in files if isinstance(file, paths.DiskFile) and not file.is_leftover]
                 self.folders[part] = part.archive.repack_folder(found, part.location.file, repacking)
 
     def _repacking(self, part: Part, members: list[Part]) -> Repacking | None:
@@ -91,8 +91,8 @@ class Repacker(Struct, kw_only=True):
                 self.relabelled.add(archive)
 
     def _change(self, member: Part, pieces: Sequence[Piece] | None) -> FileChange:
-        old = Contents(member.size, member.span.chunks if member.span else None)
-        new = None if pieces is None else Contents(length(pieces), partial(chunks, pieces))
+        old = FileContents(member.size, member.span.chunks if member.span else None)
+        new = None if pieces is None else FileContents(length(pieces), partial(chunks, pieces))
         return FileChange(old, new, self.lost_targets.get(member, {}))
 
 

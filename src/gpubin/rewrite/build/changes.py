@@ -17,7 +17,7 @@ from gpubin.io.pieces import Piece, length
 from gpubin.io.source import KeptSources
 from gpubin.packages import names
 from gpubin.packages.marker import Run
-from gpubin.packages.package import Contents, FileChange
+from gpubin.packages.package import FileChange, FileContents
 from gpubin.packages.tree import Folder, tree_path
 from gpubin.packages.update import refuse_damage
 from gpubin.parallel.threads import ordered_map
@@ -33,7 +33,7 @@ class DiskChange(Struct, frozen=True, kw_only=True):
     paths: Sequence[str]
     """The real path of each hard link to it."""
     new_paths: Sequence[str]
-    old: Contents | None
+    old: FileContents | None
     """None for a new layer of an image."""
     pieces: Sequence[Piece] | None
     """None if it is removed."""
@@ -158,13 +158,17 @@ def _file(original: Original, part: Part, paths: list[str], packed: Repacker) ->
         raise refusal(f"{part.location.path} would be renamed to {taken[0]}, another file of the input; move that away")
     if new != paths and scope.is_linked_to(part) and (scope.is_folder or original.request.in_place):
         raise refusal(f"{part.location.path} would be renamed, and a symbolic link leads to it")
-    old, pieces, lost = Contents.of_file(paths[0], part.size), packed.contents.get(part), packed.lost_targets.get(part)
+    old, pieces, lost = (
+        FileContents.of_file(paths[0], part.size),
+        packed.contents.get(part),
+        packed.lost_targets.get(part),
+    )
     return DiskChange(paths=paths, new_paths=new, old=old, pieces=pieces, lost_targets=lost or {})
 
 
 def _in_folder(folder: str, new: FolderChanges) -> Iterator[DiskChange]:
     for path, pieces in {os.path.normpath(os.path.join(folder, name)): pieces for name, pieces in new.items()}.items():
-        old = Contents.of_file(path, os.path.getsize(path)) if os.path.exists(path) else None
+        old = FileContents.of_file(path, os.path.getsize(path)) if os.path.exists(path) else None
         yield DiskChange(paths=[path], new_paths=[path], old=old, pieces=pieces)
 
 
@@ -173,5 +177,5 @@ def _vouched_for(original: Original, changes: Sequence[DiskChange]) -> int:
     with writing(original.request.source):
         # Records, receipts and the journal all ask for these hashes, and one at a time.
         contents = [change.old for change in changes if change.old]
-        list(ordered_map(Contents.hash, contents, original.inventory.jobs, lambda old: old.size))
+        list(ordered_map(FileContents.hash, contents, original.inventory.jobs, lambda old: old.size))
         return refuse_damage(Folder(), olds)

@@ -14,7 +14,7 @@ from gpubin.io.atomic import LEFTOVER, temporary_name
 from gpubin.io.output import is_within, same_file, writing
 from gpubin.packages import names
 from gpubin.packages.marker import Run
-from gpubin.packages.package import Contents, FileChange
+from gpubin.packages.package import FileChange, FileContents
 from gpubin.packages.tree import Folder, tree_path
 from gpubin.packages.update import Updated, update
 from gpubin.rewrite.build.changes import Changes
@@ -72,7 +72,9 @@ class Copy(Output):
         with writing(self.path):
             for script, old, new in _moved_scripts(self._temporary, source, self.path):
                 _put(script, new)
-                changed[tree_path(script)] = FileChange(Contents.of_bytes(old), Contents.of_bytes(new), is_code=False)
+                changed[tree_path(script)] = FileChange(
+                    FileContents.of_bytes(old), FileContents.of_bytes(new), is_code=False
+                )
             records = update(Folder(_put, self._temporary), changed, run, shown_as=final)
             # The same command, run twice, makes `out` and then `out/in`.
             is_nested = os.path.isdir(asked) and set(os.listdir(asked)) & set(os.listdir(source))

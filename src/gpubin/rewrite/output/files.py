@@ -8,12 +8,12 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from gpubin.io.source import CHUNK
-from gpubin.packages.package import Contents
+from gpubin.packages.package import FileContents
 
 _HOLE = bytes(64 << 10)
 
 
-def write_like(path: str, data: Iterable[bytes], model: str | None) -> Contents:
+def write_like(path: str, data: Iterable[bytes], model: str | None) -> FileContents:
     """Write a new file, and wait for the disk. `model` is the file that it will replace."""
     digest = hashlib.sha256()
 
@@ -26,7 +26,7 @@ def write_like(path: str, data: Iterable[bytes], model: str | None) -> Contents:
     if model is not None:
         copy_attributes(os.path.realpath(model), path)
         os.utime(path)
-    return Contents.of_file(path, size, digest.hexdigest())
+    return FileContents.of_file(path, size, digest.hexdigest())
 
 
 def copy(old: str, new: str) -> None:

@@ -16,11 +16,11 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin.errors import OutputError, refusal
+from gpubin.inventory.inputs import Options
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.locate import Options
 from gpubin.io.output import is_within, writing
 from gpubin.packages.marker import Run
-from gpubin.packages.package import Contents, FileChange
+from gpubin.packages.package import FileChange, FileContents
 from gpubin.packages.tree import Folder, read_file, tree_path
 from gpubin.packages.update import Updated, update
 from gpubin.rewrite.output import files
@@ -97,7 +97,7 @@ def _sync_folders(paths: Iterable[str]) -> None:
                 os.close(descriptor)
 
 
-def _described(contents: Contents | None) -> _File | None:
+def _described(contents: FileContents | None) -> _File | None:
     return _File(bytes=contents.size, sha256=contents.hash()) if contents else None
 
 
@@ -190,7 +190,7 @@ def _resolved(journal: str, written: str, *, may_be_record: bool = False) -> str
 def _holds(path: str, file: _File | None) -> bool:
     if file is None or not os.path.isfile(path):
         return file is None and not os.path.lexists(path)
-    return os.path.getsize(path) == file.bytes and Contents.of_file(path, file.bytes).hash() == file.sha256
+    return os.path.getsize(path) == file.bytes and FileContents.of_file(path, file.bytes).hash() == file.sha256
 
 
 def _finish(journal: str, found: _Journal, root: str, run: Run) -> None:
@@ -209,8 +209,8 @@ def _finish(journal: str, found: _Journal, root: str, run: Run) -> None:
         discard(waiting_name(path))
         old, new = step.old, step.new
         done[path] = FileChange(
-            Contents(old.bytes, None, old.sha256) if old else None,
-            Contents.of_file(path, new.bytes, new.sha256) if new else None,
+            FileContents(old.bytes, None, old.sha256) if old else None,
+            FileContents.of_file(path, new.bytes, new.sha256) if new else None,
             step.removed,
         )
     _sync_folders(done)

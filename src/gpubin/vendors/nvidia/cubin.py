@@ -211,7 +211,7 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
                 param_bytes = max((param.offset + param.size for param in params), default=0)
         stack, shared = stacks.get(symbol, 0), sections.shared.get(index, 0)
         is_unbounded = stack == _UNKNOWN_STACK
-        # By keyword these fields would add 0.3 s to a library of 144,640 kernels. Their order is released, and fixed.
+        # By keyword these fields would add 0.3 s to a library of 144,640 kernels.
         kernels.append(
             Kernel(
                 readable_name,
