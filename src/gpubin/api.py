@@ -21,8 +21,8 @@ from gpubin.rewrite.extract import extract
 from gpubin.rewrite.precompile import Precompiled, precompile
 from gpubin.rewrite.prune import Pruned, prune
 from gpubin.toolchain.build import Build, Built, build
+from gpubin.toolchain.cache.store import Cache, CacheEntry, cache
 from gpubin.toolchain.manifest import Manifest, manifest
-from gpubin.toolchain.store import Cache, CacheEntry, cache
 
 __all__ = [
     "Binary",

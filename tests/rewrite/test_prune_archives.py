@@ -12,7 +12,7 @@ import zipfile
 import pytest
 
 import gpubin
-from gpubin.archives import zipwriter
+from gpubin.archives.zip import write as zip_write
 from tests.support import compile, corpus, tools, wrappers
 from tests.support.builders import cuda, hosts
 from tests.support.cli import SAMPLES, pick, rows, run, save
@@ -197,11 +197,11 @@ def test_zip64_is_written_past_four_gigabytes(tmp_path):
     """The large member is a hole in a sparse file."""
     huge, small = zipfile.ZipInfo("huge"), zipfile.ZipInfo("small")
     huge.CRC, huge.file_size, huge.compress_size = 0, 5 << 30, 5 << 30
-    small, source = zipwriter.compress(small, [b"after"])
+    small, source = zip_write.compress(small, [b"after"])
     source.close()
     hole = object()
     with open(tmp_path / "big.zip", "wb") as file:
-        for piece in zipwriter.write([(huge, hole), (small, b"after")]):
+        for piece in zip_write.write([(huge, hole), (small, b"after")]):
             file.seek(huge.file_size, os.SEEK_CUR) if piece is hole else file.write(piece)
     with zipfile.ZipFile(tmp_path / "big.zip") as archive:
         assert (archive.getinfo("huge").file_size, archive.read("small")) == (5 << 30, b"after")
@@ -212,7 +212,7 @@ def test_zip64_is_written_past_four_gigabytes(tmp_path):
 def test_zip64_is_written_for_many_members(tmp_path):
     info = zipfile.ZipInfo("empty")
     info.CRC = 0
-    path = save(tmp_path, b"".join(zipwriter.write([(info, b"")] * 66_000)))
+    path = save(tmp_path, b"".join(zip_write.write([(info, b"")] * 66_000)))
     assert "number of entries: 66000" in tools.output(tools.need("unzip"), "-Zh", path)
 
 

@@ -16,11 +16,14 @@ from gpubin.io.span import Span
 from gpubin.io.streams import Reader, SpanReader
 
 if TYPE_CHECKING:
-    from gpubin.archives import image, packagewriter, recompress, tarballwriter, zipreader, zipwriter
+    from gpubin.archives import packages, recompress
+    from gpubin.archives.oci import read as oci_read
+    from gpubin.archives.oci import write as oci_write
+    from gpubin.archives.zip import read as zip_read
+    from gpubin.archives.zip import write as zip_write
 else:
-    image, packagewriter, recompress, tarballwriter, zipreader, zipwriter = deferred(
-        "archives", "image packagewriter recompress tarballwriter zipreader zipwriter"
-    )
+    packages, zip_read, zip_write = deferred("archives", "packages zip.read zip.write")
+    recompress, oci_read, oci_write = deferred("archives", "recompress oci.read oci.write")
 
 _TAR_NAME = re.compile(r"\.(?:tar\.\w+|t[gbx]z2?|tzst)$")
 # Recognised and not read, so that they never pass for files with no GPU code.
@@ -82,9 +85,9 @@ def _compressed_member(span: Span, reading: Reading) -> Iterator[Member]:
 ZIP = Archive(
     name="zip",
     sniff=lambda _, head: head.startswith((LOCAL_MAGIC, END_MAGIC)),
-    members=zipreader.members,
+    members=zip_read.members,
     is_package=True,
-    repack=zipwriter.repack,
+    repack=zip_write.repack,
 )
 AR = Archive(
     name="ar",
@@ -94,24 +97,24 @@ AR = Archive(
     repack=ar.repack,
 )
 _package = partial(Archive, is_package=True, sequential=True)
-CONDA = _package(name="conda", sniff=_is_conda, members=packagewriter.conda_members, repack=packagewriter.repack_conda)
+CONDA = _package(name="conda", sniff=_is_conda, members=packages.conda_members, repack=packages.repack_conda)
 DEB = _package(
     name="deb",
     sniff=lambda _, head: head.startswith(ar.MAGIC + b"debian-binary"),
-    members=packagewriter.deb_members,
-    repack=packagewriter.repack_deb,
+    members=packages.deb_members,
+    repack=packages.repack_deb,
 )
 # Any tarball, plain or compressed, may turn out to hold a container image.
 TAR = _package(
     name="tar",
     sniff=lambda span, head: _starts_tar(SpanReader(span)) if streams.codec_of(head) else looks_like_tar(head),
-    members=lambda span, reading: image.from_stream(SpanReader(span), reading),
+    members=lambda span, reading: oci_read.from_stream(SpanReader(span), reading),
     starts_stream=_starts_tar,
-    from_stream=image.from_stream,
+    from_stream=oci_read.from_stream,
     folder_marker="oci-layout",
-    from_folder=image.from_folder,
-    repack=tarballwriter.repack,
-    repack_folder=tarballwriter.repack_folder,
+    from_folder=oci_read.from_folder,
+    repack=oci_write.repack,
+    repack_folder=oci_write.repack_folder,
 )
 # One file compressed with gzip, bzip2, xz or zstd, such as `kernels.cubin.gz`.
 COMPRESSED = _package(

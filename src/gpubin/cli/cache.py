@@ -6,7 +6,7 @@ from msgspec import structs
 
 from gpubin.cli import common, formats, table, terminal
 from gpubin.io.units import counted, format_size
-from gpubin.toolchain.store import CacheEntry, cache
+from gpubin.toolchain.cache.store import CacheEntry, cache
 
 EXAMPLES = ["gpubin cache", "gpubin cache --clear"]
 

@@ -22,9 +22,9 @@ from gpubin.inventory import inputs, paths
 from gpubin.inventory.inputs import Found, Options
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import object_row, origin_row, problem_row
-from gpubin.inventory.opening import folder_markers
 from gpubin.inventory.parts import unpacked_size
 from gpubin.inventory.select import targets_of
+from gpubin.inventory.walk.opener import folder_markers
 from gpubin.io.output import same_file, writing
 from gpubin.model import Gpu, Kernel, Location, Problem, ProblemKind
 

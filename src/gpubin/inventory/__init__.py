@@ -1,1 +1,1 @@
-"""The walk: tells formats apart, goes into archives, records problems and decodes on all cores."""
+"""From inputs to code objects, which are decoded on all cores."""

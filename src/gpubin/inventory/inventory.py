@@ -16,7 +16,7 @@ from gpubin.inventory.decoding import DecodeTask, Payload
 from gpubin.inventory.inputs import Found, Given, Options, Piped, Process, mappings, title
 from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels
 from gpubin.inventory.parts import Container, Part
-from gpubin.inventory.walk import Walk
+from gpubin.inventory.walk.walk import Walk
 from gpubin.io.codecs import Stream
 from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
 from gpubin.io.source import KeptSources

@@ -2,9 +2,9 @@
 
 from gpubin.launch.arguments import InOut, Out
 from gpubin.launch.binding import Binding, bind
-from gpubin.launch.comparing import Comparison, Difference, compare
+from gpubin.launch.comparison import Comparison, Difference, compare
 from gpubin.launch.interface import Launch, LaunchError, Origin
-from gpubin.launch.running import dry_run, run
+from gpubin.launch.runner import dry_run, run
 
 __all__ = [
     "Binding",

@@ -26,8 +26,8 @@ from gpubin.rewrite.request import Original, Request, Tags, opened
 from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.rewrite.scope import Scope
 from gpubin.rewrite.verify import Verified
-from gpubin.toolchain import precompiling
-from gpubin.toolchain.precompiling import Program
+from gpubin.toolchain import precompilers
+from gpubin.toolchain.precompilers import Program
 from gpubin.vendors.history import Step
 from gpubin.version import __version__
 
@@ -109,7 +109,7 @@ def precompile(
 
     def plan(original: Original) -> Plan:
         tasks, chosen = _choose(original, ptxas, left)
-        spool, runner = Spool(), precompiling.Runner(cache_dir)
+        spool, runner = Spool(), precompilers.Runner(cache_dir)
         results = precompileplan.compile_all(chosen, original.inventory, runner, spool)
         runner.trim()
         left.extend(left_module(task.source, tasks[task], why) for task, why in results.items() if isinstance(why, str))
@@ -150,10 +150,10 @@ def _choose(original: Original, ptxas: StrPath | None, left: list[Left]) -> tupl
     tasks, unfit = precompileplan.survey(inventory, gpus, original.evidence)
     original.refuse_if_damaged()
     left += unfit
-    found = {compiler: precompiling.programs(compiler, ptxas) for compiler in {task.compiler for task in tasks}}
+    found = {compiler: precompilers.programs(compiler, ptxas) for compiler in {task.compiler for task in tasks}}
     chosen = {}
     for task, gpu in tasks.items():
-        if isinstance(program := precompiling.choose(task.compiler, found[task.compiler], task.order), str):
+        if isinstance(program := precompilers.choose(task.compiler, found[task.compiler], task.order), str):
             left.append(left_module(task.source, gpu, program))
         else:
             chosen[task] = program

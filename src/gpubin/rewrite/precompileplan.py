@@ -22,7 +22,7 @@ from gpubin.io.span import Span
 from gpubin.io.units import counted, format_size
 from gpubin.model import Gpu
 from gpubin.rewrite.plan import NewImage, Plan, Spool
-from gpubin.toolchain.precompiling import Program, Runner
+from gpubin.toolchain.precompilers import Program, Runner
 from gpubin.vendors.entry import Revision
 from gpubin.vendors.history import Step
 from gpubin.vendors.interface import Image

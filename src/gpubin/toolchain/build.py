@@ -19,11 +19,11 @@ from gpubin.io.span import escaped
 from gpubin.parallel.cores import job_count
 from gpubin.parallel.program import run_program
 from gpubin.toolchain import compilers, images, plan, transcript
+from gpubin.toolchain.cache.facts import Observer, Recorder, digest
+from gpubin.toolchain.cache.headers import UncacheableError
+from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store
 from gpubin.toolchain.compilers import Recipe
-from gpubin.toolchain.headers import UncacheableError
-from gpubin.toolchain.inputs import Observer, Recorder, digest
 from gpubin.toolchain.plan import CompileJob, vendor_of
-from gpubin.toolchain.store import CompileRecord, CompileSettings, Store
 
 Paths: TypeAlias = StrPath | Iterable[StrPath]
 

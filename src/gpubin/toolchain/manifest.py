@@ -21,7 +21,7 @@ from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file, start_of
 from gpubin.io.span import saved_text
 from gpubin.model import Param
-from gpubin.toolchain.manifest_modules import Definition, definitions
+from gpubin.toolchain.ptxmodules import Definition, definitions
 
 # d4r's ray-reconstruction kernels. The other DLSS library defines some of the same names with different code.
 RR_NAMES = "cuda_dldn_engine_*"

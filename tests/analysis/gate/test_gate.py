@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 import gpubin
-from gpubin.archives import zipreader
+from gpubin.archives.zip import read as zip_read
 from tests.support import checking
 from tests.support.builders import amd, cuda, hosts
 from tests.support.cli import run
@@ -75,13 +75,13 @@ def test_each_wheel_is_unpacked_once(project, monkeypatch):
     files = {wheel_name(python): wheel(80, 90, libold=cuda.library(75)) for python in ("cp311", "cp312")}
     project.accept(files)
     project.configure(f'gpus = "h100"\nexpect = "9.0"\nignore = ["libold*", "idle"]\nmax-download = 1\n{BASELINE}')
-    opened, open_member = Counter(), zipreader.open_member
+    opened, open_member = Counter(), zip_read.open_member
 
     def counting(span, info, location):
         opened[location.path] += 1
         return open_member(span, info, location)
 
-    monkeypatch.setattr(zipreader, "open_member", counting)
+    monkeypatch.setattr(zip_read, "open_member", counting)
     assert run("gate", "--format", "github").code == 1
     assert opened.keys() >= {f"{name}!demo/{library}.so" for name in files for library in ("libdemo", "libold")}
     assert set(opened.values()) == {1}

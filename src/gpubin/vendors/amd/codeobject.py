@@ -21,7 +21,7 @@ from gpubin.hosts.elf.read import (
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, text
 from gpubin.model import Contents, Detail, Kernel, Mix, Param
-from gpubin.vendors.amd import masking, metadata, targets
+from gpubin.vendors.amd import masks, metadata, targets
 from gpubin.vendors.entry import EM_AMDGPU, code_hash, payload_kind
 
 _HSA = 64
@@ -185,9 +185,9 @@ def _code_symbol(note: metadata.KernelNote) -> str:
 
 
 def _masked_hash(code: memoryview, digest: str, processor: str) -> str | None:
-    if (getpc := masking.getpc_pattern(processor)) is None:
+    if (getpc := masks.getpc_pattern(processor)) is None:
         return None
-    masked = masking.masked(code, getpc)
+    masked = masks.masked(code, getpc)
     return digest if masked is None else code_hash(masked)
 
 

@@ -258,11 +258,11 @@ def _masked_hashes(
 ) -> Iterator[str | None]:
     masked, relocated = {}, {}
     if elf.header.e_type == ET_REL:
-        from gpubin.vendors.nvidia.masking import relocated_names
+        from gpubin.vendors.nvidia.masks import relocated_names
 
         relocated = relocated_names(elf, {place[0] for place in places}, meter)
     elif sm >= spills.FIRST_SM and sections.has_shared_banks:
-        from gpubin.vendors.nvidia.masking import masked_code_hashes
+        from gpubin.vendors.nvidia.masks import masked_code_hashes
 
         masked = masked_code_hashes(elf, [place[1:] for place in places], meter)
     for position, (kernel, (index, _, _)) in enumerate(zip(kernels, places, strict=True)):

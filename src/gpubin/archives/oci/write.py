@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpubin.archives import tarwriter
-from gpubin.archives.image import PossibleImage, TarballLayout, open_files
-from gpubin.archives.imagedocuments import Blob, Documents, blob_for
-from gpubin.archives.imagemanifest import digest_in
 from gpubin.archives.interface import FolderChanges, Repacking
+from gpubin.archives.oci.documents import Blob, Documents, blob_for
+from gpubin.archives.oci.manifest import digest_in
+from gpubin.archives.oci.read import PossibleImage, TarballLayout, open_files
 from gpubin.archives.recompress import kept, packed_like
-from gpubin.archives.tarwriter import EntryEdit, RecordTexts, TreeEdits, edited_tar
+from gpubin.archives.tar import write as tar_write
+from gpubin.archives.tar.write import EntryEdit, RecordTexts, TreeEdits, edited_tar
 from gpubin.errors import RefusedError, as_error
 from gpubin.io.pieces import Piece, chunks
 from gpubin.io.source import CHUNK, Source
@@ -36,7 +36,7 @@ def repack(span: Span, repacking: Repacking) -> list[Piece]:
     listing = PossibleImage(repacking.reading(span.location(), span.size))
     records = RecordTexts(span.location(), repacking.is_record)
     records.read(listing.tarball(SpanReader(span)))
-    layout, reader = listing.layout(), tarwriter.opened(span)
+    layout, reader = listing.layout(), tar_write.opened(span)
     entries = {entry.name: entry for entry in layout.top}
 
     def stored(name: str) -> Span:
@@ -137,7 +137,7 @@ def _layer(stored: Span, edits: list[EntryEdit], repacking: Repacking) -> tuple[
 
     def plain() -> Iterator[Piece]:
         digest = hashlib.sha256()
-        for piece in tarwriter.plain_pieces(stored, edits):
+        for piece in tar_write.plain_pieces(stored, edits):
             for chunk in chunks([piece]):
                 digest.update(chunk)
             yield piece

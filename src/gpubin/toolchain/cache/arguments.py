@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin.toolchain import transcript
-from gpubin.toolchain.headers import UncacheableError, read_input
+from gpubin.toolchain.cache.headers import UncacheableError, read_input
 from gpubin.toolchain.plan import absolute
 from gpubin.toolchain.transcript import Transcript
 

@@ -23,7 +23,7 @@ from gpubin.errors import InputError, UsageError
 from gpubin.io.atomic import LEFTOVER, write_file
 from gpubin.io.output import StrPath, start_of, writing
 from gpubin.io.units import parse_size
-from gpubin.toolchain.inputs import Observations, Observer, digest
+from gpubin.toolchain.cache.facts import Observations, Observer, digest
 
 _OPENING = b"gpubin-cache 1"
 _VERSION = re.compile(r"v\d+")

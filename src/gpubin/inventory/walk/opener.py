@@ -11,11 +11,12 @@ from gpubin import registry
 from gpubin.archives import formats
 from gpubin.archives.interface import Archive, Listing, Reading
 from gpubin.errors import ReadError
-from gpubin.inventory import impostors, inputs, paths
-from gpubin.inventory.containers import may_hold_container
+from gpubin.inventory import inputs, paths
 from gpubin.inventory.inputs import Found, Given, Options, Piped, Process
-from gpubin.inventory.locate import locate, starts_code
 from gpubin.inventory.parts import Part
+from gpubin.inventory.walk import impostors
+from gpubin.inventory.walk.containers import may_hold_container
+from gpubin.inventory.walk.locate import locate, starts_code
 from gpubin.io.limits import Budget
 from gpubin.io.source import Source, hold
 from gpubin.io.span import Span

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct, field
 
 from gpubin.archives.interface import Reading
-from gpubin.archives.tarentries import installed_name
+from gpubin.archives.tar.read import installed_name
 from gpubin.errors import InputError
 from gpubin.model import Problem, ProblemKind
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from zlib_ng import zlib_ng
 
-from gpubin.archives import zipreader
 from gpubin.archives.filetree import FileTree, MemberTree, TreeEntry
 from gpubin.archives.interface import Repacking
 from gpubin.archives.recompress import deflate
 from gpubin.archives.zip import LOCAL_MAGIC
-from gpubin.archives.zipreader import LOCAL_HEADER
+from gpubin.archives.zip import read as zip_read
+from gpubin.archives.zip.read import LOCAL_HEADER
 from gpubin.io.pieces import Piece, chunks, length
 from gpubin.io.source import Source
 from gpubin.io.span import Span
@@ -30,11 +30,11 @@ _UTF8_NAME, _SIZES_FOLLOW = 0x800, 0x8
 
 def repack(span: Span, repacking: Repacking) -> list[Piece]:
     """Members go by the offsets of their headers."""
-    infos, files = {info.header_offset: info for info in zipreader.directory(span)}, FileTree()
+    infos, files = {info.header_offset: info for info in zip_read.directory(span)}, FileTree()
     files.apply(TreeEntry(info.filename, "file", position) for position, info in infos.items())
 
     def read(position: int) -> bytes:
-        return b"".join(zipreader.contents(span, infos[position], span.location().inside(infos[position].filename)))
+        return b"".join(zip_read.contents(span, infos[position], span.location().inside(infos[position].filename)))
 
     is_wheel = sum(name.endswith(".dist-info") for name in files.names("")) == 1
     tree = MemberTree(files, read, repacking.replacements, repacking.removed, is_wheel=is_wheel)
@@ -65,7 +65,7 @@ def _written(span: Span, members: _Members, repacking: Repacking, *, hard: bool)
     for info, pair in zip(changed, ordered_map(packed, changed, repacking.jobs), strict=True):
         repacking.kept_sources.keep(pair[1].source)
         written[info] = pair
-    return write([written.get(info) or (info, zipreader.stored_data(span, info, location)) for info in members])
+    return write([written.get(info) or (info, zip_read.stored_data(span, info, location)) for info in members])
 
 
 def _named(info: zipfile.ZipInfo, name: str, *, is_new: bool = False) -> zipfile.ZipInfo:

@@ -7,18 +7,20 @@ https://manpages.debian.org/deb.5. conda's older `.tar.bz2` is an ordinary tarba
 import re
 from collections.abc import Iterator
 
-from gpubin.archives import ar, zipreader, zipwriter
+from gpubin.archives import ar
 from gpubin.archives.filetree import TreeEntry
 from gpubin.archives.interface import Member, Reading, Repacking, Settled
-from gpubin.archives.tarentries import Unpacking
-from gpubin.archives.tarwriter import RecordTexts, TreeEdits, edited_tar
+from gpubin.archives.tar.read import Unpacking
+from gpubin.archives.tar.write import RecordTexts, TreeEdits, edited_tar
+from gpubin.archives.zip import read as zip_read
+from gpubin.archives.zip import write as zip_write
 from gpubin.errors import DamageError
 from gpubin.io.pieces import Piece
 from gpubin.io.span import Span
 from gpubin.model import Problem
 
 _CONDA_TARBALL = re.compile(r"(pkg|info)-[^/]+\.tar\.\w+")
-_FIRST_NAME = zipreader.LOCAL_HEADER.size
+_FIRST_NAME = zip_read.LOCAL_HEADER.size
 
 
 def _what_is_left(span: Span, member: Member) -> Member:
@@ -35,7 +37,7 @@ def _what_is_left(span: Span, member: Member) -> Member:
 
 def conda_members(span: Span, reading: Reading) -> Iterator[Member | Problem | Settled]:
     unpacking, has_files = Unpacking(reading), False
-    for listed in zipreader.members(span, reading):
+    for listed in zip_read.members(span, reading):
         if isinstance(listed, Problem):
             yield listed
         elif isinstance(listed, Member) and (match := _CONDA_TARBALL.fullmatch(listed.name)):
@@ -79,11 +81,11 @@ def _with_new_tarballs(span: Span, tarballs: list[tuple[Member, str]], repacking
 
 
 def repack_conda(span: Span, repacking: Repacking) -> list[Piece]:
-    listed = zipreader.members(span, repacking.reading(span.location(), span.size))
+    listed = zip_read.members(span, repacking.reading(span.location(), span.size))
     tarballs = [
         (member, "") for member in listed if isinstance(member, Member) and _CONDA_TARBALL.fullmatch(member.name)
     ]
-    return zipwriter.repack(span, _with_new_tarballs(span, tarballs, repacking))
+    return zip_write.repack(span, _with_new_tarballs(span, tarballs, repacking))
 
 
 def repack_deb(span: Span, repacking: Repacking) -> list[Piece]:

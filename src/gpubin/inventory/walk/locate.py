@@ -5,9 +5,9 @@ import bisect
 from gpubin import registry
 from gpubin.errors import ReadError
 from gpubin.hosts.interface import Section
-from gpubin.inventory import containers
 from gpubin.inventory.inputs import Options
 from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.walk import containers
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span
 from gpubin.model import FoundBy, Problem

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpubin.archives.imagemanifest import ChosenImage, blob_path, digest_in
-from gpubin.archives.tarentries import installed_name
+from gpubin.archives.oci.manifest import ChosenImage, blob_path, digest_in
+from gpubin.archives.tar.read import installed_name
 from gpubin.io.pieces import Piece, chunks, length
 
 _HASH_IN_NAME = re.compile(r"[0-9a-f]{64,128}(?=(?:\.[.\w]+)?$)")

@@ -6,7 +6,7 @@ import pytest
 
 import gpubin
 from gpubin import registry
-from gpubin.inventory import containers
+from gpubin.inventory.walk import containers
 from tests.support.builders import amd, cuda, hosts
 from tests.support.builders.raw import compress, noise, patch
 from tests.support.cli import SAMPLES, pick, rows, save

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import gpubin
-from gpubin.toolchain import store
+from gpubin.toolchain.cache import store
 from tests.support import ROOT, building, tools
 from tests.support.building import FREESTANDING, Project, kernel_names, script, source, write
 from tests.support.cli import pick, rows, run

@@ -11,9 +11,10 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from gpubin.toolchain import arguments, compilers, headers, transcript
+from gpubin.toolchain import compilers, transcript
+from gpubin.toolchain.cache import arguments, headers
+from gpubin.toolchain.cache.headers import UncacheableError
 from gpubin.toolchain.compilers import script_text
-from gpubin.toolchain.headers import UncacheableError
 from gpubin.toolchain.plan import is_ptx
 from gpubin.toolchain.transcript import Transcript
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from gpubin.toolchain import store
+from gpubin.toolchain.cache import store
 from tests.support import tools
 from tests.support.building import Project, kernel_names, script, source, write
 from tests.support.cli import pick, rows

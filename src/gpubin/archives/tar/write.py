@@ -12,7 +12,7 @@ from gpubin.archives.filetree import WHITEOUT, FileTree, MemberTree, TreeEntry
 from gpubin.archives.interface import Member, Repacking, Settled
 from gpubin.archives.recompress import packed_like
 from gpubin.archives.tar import CHECKSUM
-from gpubin.archives.tarentries import BLOCK
+from gpubin.archives.tar.read import BLOCK
 from gpubin.errors import DamageError
 from gpubin.io import streams
 from gpubin.io.pieces import Piece, length

@@ -9,12 +9,13 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import NamedTuple
 
-from gpubin.archives import imagemanifest, tarentries
 from gpubin.archives.filetree import FileTree, TreeEntry
-from gpubin.archives.imagemanifest import ChosenImage, LayerName
 from gpubin.archives.interface import Member, Reading, Settled
+from gpubin.archives.oci import manifest
+from gpubin.archives.oci.manifest import ChosenImage, LayerName
 from gpubin.archives.tar import looks_like_tar
-from gpubin.archives.tarentries import BLOCK, TarEntry, Unpacking, files_after, installed_name
+from gpubin.archives.tar import read as tar_read
+from gpubin.archives.tar.read import BLOCK, TarEntry, Unpacking, files_after, installed_name
 from gpubin.errors import LimitError, ReadError, cause
 from gpubin.io import streams
 from gpubin.io.source import CHUNK, Source
@@ -82,8 +83,8 @@ class PossibleImage:
         if reader.span is not None:
             # A first pass over the headers finds the manifest, so that other platforms' layers need not be read.
             budget = copy.deepcopy(self._reading.budget)
-            self._look_ahead(tarentries.entries(streams.SpanReader(reader.span), budget))
-        yield from self._listed(tarentries.entries(reader, self._reading.budget), reader)
+            self._look_ahead(tar_read.entries(streams.SpanReader(reader.span), budget))
+        yield from self._listed(tar_read.entries(reader, self._reading.budget), reader)
 
     def folder(self, spans: dict[str, Span]) -> Iterator[Member | Problem | Settled]:
         files = [TarEntry(name, "file", span.size, data=streams.SpanReader(span)) for name, span in spans.items()]
@@ -116,7 +117,7 @@ class PossibleImage:
         return paths | {self._links.get(path, path) for path in paths}
 
     def _listed(self, entries: Iterable[TarEntry], reader: Reader | None) -> Iterator[Member | Problem | Settled]:
-        known = imagemanifest.choose(self._documents, self._reading)
+        known = manifest.choose(self._documents, self._reading)
         wanted = self._paths_of(known)
         try:
             for entry in entries:
@@ -133,11 +134,11 @@ class PossibleImage:
                 yield from self._unpacking.member(entry, self._top, reader)
         except ReadError as error:
             yield error.problem
-        self._image = known if wanted else imagemanifest.choose(self._documents, self._reading)
+        self._image = known if wanted else manifest.choose(self._documents, self._reading)
         yield from self._settled(self._image)
 
     def _layer(self, name: str, stored: Reader) -> Iterator[Member | Problem]:
-        algorithm = (imagemanifest.digest_in(name) or "sha256").partition(":")[0]
+        algorithm = (manifest.digest_in(name) or "sha256").partition(":")[0]
         digest, is_compressed = hashlib.new(algorithm), streams.codec_of(stored.peek(8)) is not None
 
         def hashed(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -161,7 +162,7 @@ class PossibleImage:
                 decoded_ahead(source, budget.spend) if ahead else nullcontext(streams.decoded(source, budget.spend))
             ) as reader:
                 # umoci leaves out the end of a layer's tar. The digest shows whether anything else is missing.
-                for entry in tarentries.entries(reader, budget, may_lack_end=True):
+                for entry in tar_read.entries(reader, budget, may_lack_end=True):
                     yield from self._unpacking.member(entry, changes, reader)
             if source.span is not None:
                 for _ in hashed(source.span.chunks()):

@@ -13,8 +13,8 @@ from gpubin.io.output import StrPath, writing
 from gpubin.io.span import escaped
 from gpubin.parallel.program import run_program
 from gpubin.toolchain import tools
-from gpubin.toolchain.inputs import Observer, digest
-from gpubin.toolchain.store import CompileRecord, CompileSettings, Store
+from gpubin.toolchain.cache.facts import Observer, digest
+from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store
 from gpubin.vendors.precompiler import Order, Precompiler, Release
 
 

@@ -9,9 +9,9 @@ from itertools import tee
 from gpubin.archives.interface import Listing, Member, Reading, Settled
 from gpubin.errors import DamageError, ReadError, cause
 from gpubin.inventory.inputs import Given, Options
-from gpubin.inventory.opening import Opening, open_part, owns_source, reading_of, roots
 from gpubin.inventory.parts import Part
 from gpubin.inventory.paths import Admits
+from gpubin.inventory.walk.opener import Opening, open_part, owns_source, reading_of, roots
 from gpubin.io.atomic import LEFTOVER
 from gpubin.io.limits import Budget
 from gpubin.io.source import KeptSources

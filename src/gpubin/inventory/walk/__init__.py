@@ -1,0 +1,1 @@
+"""The walk: it tells formats apart, goes into archives, finds containers and records problems."""
