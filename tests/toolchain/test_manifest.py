@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import gpubin
-from gpubin.toolchain.ptxmodules import fnv1a_64
+from gpubin.toolchain.manifest import fnv1a_64
 from tests.support.builders import amd, cuda, hosts
 from tests.support.cli import run, save
 

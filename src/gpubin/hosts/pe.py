@@ -22,7 +22,7 @@ _MOST_IMPORTS = 4096
 _MACHINES = {0x14C, 0x8664, 0x1C4, 0xAA64, 0xA641, 0xA64E}
 
 
-def file_header_offset(span: Span) -> int | None:
+def _file_header_offset(span: Span) -> int | None:
     """Where a PE image's file header is, or None if this is not one."""
     head = span.peek(64)
     if len(head) < 64 or not head.startswith(b"MZ"):
@@ -31,7 +31,7 @@ def file_header_offset(span: Span) -> int | None:
     return offset + 4 if span.peek(4, offset) == b"PE\0\0" else None
 
 
-def is_coff(head: bytes, size: int) -> bool:
+def _is_coff(head: bytes, size: int) -> bool:
     """COFF has no magic number, so its header has to be believable."""
     if head[12:28] == _BIG_CLASS:
         return head.startswith(b"\0\0\xff\xff")
@@ -43,7 +43,7 @@ def is_coff(head: bytes, size: int) -> bool:
 
 
 def sections(span: Span, meter: Meter) -> list[Section]:
-    image_header = file_header_offset(span)
+    image_header = _file_header_offset(span)
     if image_header is None and span.peek(16, 12) == _BIG_CLASS:
         *_, count, symbols_offset, symbol_count = span.unpack(_BIG_HEADER, 0, "COFF header")
         table_offset, symbol_size = _BIG_HEADER.size, 20
@@ -80,7 +80,7 @@ def dependencies(span: Span) -> Dependencies:
     imports = int.from_bytes(optional.peek(4, 120 if optional.peek(2) == b"\x0b\x02" else 104), "little")
     if not imports:
         return Dependencies()
-    count = span.unpack(_FILE_HEADER, file_header_offset(span) or 0, "COFF header")[1]
+    count = span.unpack(_FILE_HEADER, _file_header_offset(span) or 0, "COFF header")[1]
     table = span.read(optional.start - span.start + optional.size, count * _SECTION.size, "section table")
     # The format allows an image 96 sections.
     ranges = [row[2:] for row in _SECTION.iter_unpack(table[: 96 * _SECTION.size])]
@@ -100,18 +100,18 @@ def dependencies(span: Span) -> Dependencies:
     return Dependencies(needed=tuple(needed))
 
 
-def is_signed(span: Span) -> bool:
+def _is_signed(span: Span) -> bool:
     optional = _optional_header(span)
     # The certificate table is the fifth data directory. A 64-bit header is 16 bytes longer before them.
     return optional.peek(8, 144 if optional.peek(2) == b"\x0b\x02" else 128).strip(b"\0") != b""
 
 
 def _optional_header(span: Span) -> Span:
-    start = file_header_offset(span) or 0
+    start = _file_header_offset(span) or 0
     return span.sub(start + _FILE_HEADER.size, span.unpack(_FILE_HEADER, start, "COFF header")[5], "optional header")
 
 
-def with_checksum(span: Span, edits: list[Edit]) -> list[Edit]:
+def _with_checksum(span: Span, edits: list[Edit]) -> list[Edit]:
     """The edits to an image, and one more that keeps its checksum true."""
     optional = _optional_header(span)
     if optional.size < _CHECKSUM_OFFSET + 4:
@@ -126,15 +126,15 @@ def with_checksum(span: Span, edits: list[Edit]) -> list[Edit]:
 
 
 def _lost_signature(span: Span) -> str:
-    return "its signature no longer holds" if is_signed(span) else "any catalogue signature of it no longer holds"
+    return "its signature no longer holds" if _is_signed(span) else "any catalogue signature of it no longer holds"
 
 
 IMAGE = HostFormat(
     name="pe",
-    sniff=lambda span, head: head.startswith(b"MZ") and file_header_offset(span) is not None,
+    sniff=lambda span, head: head.startswith(b"MZ") and _file_header_offset(span) is not None,
     sections=sections,
     dependencies=dependencies,
-    finish_edits=with_checksum,
+    finish_edits=_with_checksum,
     cost_of_editing=_lost_signature,
 )
-OBJECT = HostFormat(name="coff", sniff=lambda span, head: is_coff(head, span.size), sections=sections)
+OBJECT = HostFormat(name="coff", sniff=lambda span, head: _is_coff(head, span.size), sections=sections)

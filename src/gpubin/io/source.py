@@ -208,7 +208,7 @@ class KeptSources:
         self._sources.clear()
 
 
-class PackedSource(Source):
+class _PackedSource(Source):
     """Blocks of `CHUNK` bytes, compressed in memory. Host code packs to about a third of its size."""
 
     __slots__ = ("_blocks", "_latest")
@@ -269,4 +269,4 @@ def hold(chunks: Iterable[bytes], is_promising: Callable[[bytes], bool]) -> Sour
         # The compressor's result keeps the room that it reserved, and a copy does not.
         blocks.append(bytes(memoryview(packer.compress(chunk))))
         size, packed_size = size + len(chunk), packed_size + len(blocks[-1])
-    return PackedSource(blocks, size)
+    return _PackedSource(blocks, size)

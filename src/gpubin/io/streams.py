@@ -20,7 +20,7 @@ _INPUT_STEP = 64 << 10
 # zstd's decoder has no limit on what one call returns, and can expand 32,000 times.
 _ZSTD_INPUT_STEP = 2 << 10
 # bzip2 gives nothing until it has a whole block.
-HEAD_INPUT = 1 << 20
+_HEAD_INPUT = 1 << 20
 
 
 def codec_of(head: bytes) -> str | None:
@@ -238,6 +238,6 @@ def decoded_head(stored: Reader, size: int) -> bytes:
     if codec is None:
         return stored.peek(size)
     start = SpanReader(
-        Span.of(stored.peek(HEAD_INPUT if codec in ("bzip2", "zstd") else 2 * _INPUT_STEP), stored.location)
+        Span.of(stored.peek(_HEAD_INPUT if codec in ("bzip2", "zstd") else 2 * _INPUT_STEP), stored.location)
     )
     return StreamReader(_decoded_chunks(start, codec, size), stored.location).peek(size)

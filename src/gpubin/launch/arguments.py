@@ -1,8 +1,9 @@
-"""What a caller passes to a kernel, in one form whatever the device."""
+"""What a caller passes to a kernel, in one form whatever the device, and whether it fits the parameters declared."""
 
 import ctypes
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,11 +13,19 @@ from numpy.typing import NDArray
 from gpubin.array import DeviceArray, HostArray
 from gpubin.array.layout import may_overlap
 from gpubin.errors import UsageError
+from gpubin.inventory.names import template_name
+from gpubin.io.units import counted
+from gpubin.model import Kernel, Param
 
 Array: TypeAlias = NDArray[Any]
 _C_POINTERS = (ctypes.c_void_p, ctypes._Pointer)
 _C_VALUES = (ctypes._SimpleCData, ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._Pointer)
 _OVERLAP_WORK = 1 << 20
+_POINTER_BYTES = 8
+# No vendor allows more than 64 KiB. A damaged file can claim any size.
+_LARGEST_BUFFER = 1 << 20
+_PTX_FLOATS = ("f32", "f64")
+_PTX_INTEGERS = ("u32", "s32", "u64", "s64")
 
 
 class Out(Struct, frozen=True, eq=False):
@@ -127,15 +136,15 @@ def _memory(array: object, role: str, name: str | None, label: str) -> Memory:
     if isinstance(array, np.ndarray):
         _check_type(array.dtype, label)
         if not array.flags.c_contiguous:
-            raise strided(label, array)
+            raise _strided(label, array)
         return Memory(np.asarray(array), role, 0, array.nbytes, name)
     hint = "; read it back with to_host()" if isinstance(array, DeviceArray) else ""
     raise UsageError(f"{label}: expected a NumPy array or a HostArray, not {type(array).__name__}{hint}")
 
 
-def strided(label: str, view: Array) -> UsageError:
+def _strided(label: str, view: Array) -> UsageError:
     return UsageError(
-        f"{label}: a plain pointer cannot describe a strided view (shape {view.shape}, strides {view.strides}); "
+        f"{label}: a plain pointer cannot describe a _strided view (shape {view.shape}, strides {view.strides}); "
         "pass a copy made by np.ascontiguousarray"
     )
 
@@ -199,3 +208,100 @@ def fingerprint(arguments: Sequence[Argument]) -> str:
             if argument.role != "out":
                 digest.update(leaf.tobytes())
     return digest.hexdigest()
+
+
+class Binding:
+    """Arguments that fit a kernel. Made by `bind`."""
+
+    def __init__(self, params: Sequence[Param], arguments: Sequence[Argument], size: int) -> None:
+        self._params, self._arguments = params, arguments
+        self.size = size
+        """Of the argument buffer, with any hidden arguments."""
+
+    def pack(self, addresses: Iterable[int] = ()) -> bytes:
+        """The argument buffer, given the device address of each array's first element, in order.
+
+        Padding and hidden arguments, which the runtime fills in, are zero.
+        """
+        # Iterating over these would give keys, single bytes or no fixed order, and each of those passes for addresses.
+        if isinstance(addresses, Mapping | Set | bytes | bytearray) or not isinstance(addresses, Iterable):
+            raise UsageError(f"expected a list of addresses, one for each array, not {type(addresses).__name__}")
+        given, arrays = list(addresses), memories(self._arguments)
+        if len(given) != len(arrays):
+            raise UsageError(f"expected {counted(len(arrays), 'address', 'addresses')}, not {len(given)}")
+        address_of = dict(zip(arrays, given, strict=True))
+        buffer = bytearray(self.size)
+        for index, (param, argument) in enumerate(zip(self._params, self._arguments, strict=True)):
+            data = _address(address_of[index], _label(index, param)) if isinstance(argument, Memory) else argument.data
+            buffer[param.offset : param.offset + param.size] = data
+        return bytes(buffer)
+
+
+def _address(address: int, where: str) -> bytes:
+    try:
+        return operator.index(address).to_bytes(_POINTER_BYTES, "little")
+    except (TypeError, OverflowError):
+        raise UsageError(f"{where}: {address!r} is not a 64-bit address") from None
+
+
+def _label(index: int, param: Param) -> str:
+    # Compilers name a PTX parameter after its function and number, which adds nothing.
+    named = param.name and not param.name.endswith(f"_param_{index}")
+    return f"parameter {index} ({param.name})" if named else f"parameter {index}"
+
+
+def bind(kernel: Kernel, args: Iterable[object]) -> Binding:
+    """Check `args` against a kernel that was read with `params=True`. This needs no device."""
+    return checked(kernel, as_list(args))[0]
+
+
+def checked(kernel: Kernel, given: Sequence[object]) -> tuple[Binding, list[Argument]]:
+    if not isinstance(kernel, Kernel):
+        raise UsageError(f"expected a gpubin.Kernel, not {type(kernel).__name__}")
+    name = template_name(kernel.name)
+    if not kernel.is_kernel:
+        raise UsageError(f"{name} is a device function, not a kernel")
+    if kernel.params is None:
+        raise UsageError(f"{name}: its parameters are not known; read it with params=True, from code that lists them")
+    size = max([kernel.param_bytes or 0, *(param.offset + param.size for param in kernel.params)])
+    if size > _LARGEST_BUFFER or any(param.offset < 0 or param.size < 0 for param in kernel.params):
+        raise UsageError(f"{name}: its parameters are damaged: they do not fit in any argument buffer")
+    params = [param for param in kernel.params if not param.hidden]
+    labels = [_label(index, param) for index, param in enumerate(params)]
+    check_count(
+        name, [f"{where}, of {counted(p.size, 'byte')}" for where, p in zip(labels, params, strict=True)], given
+    )
+    labels = [f"{name}: {each}" for each in labels]
+    arguments = normalise(given, labels)
+    for param, argument, where in zip(params, arguments, labels, strict=True):
+        _check_param(param, argument, where)
+    return Binding(params, arguments, size), arguments
+
+
+def check_count(name: str, labels: Sequence[str], given: Sequence[object]) -> None:
+    if len(given) == len(labels):
+        return
+    last = f"its last is {labels[-1]}" if labels else "it has no parameters"
+    fault = f"nothing was given for {labels[len(given)]}" if len(given) < len(labels) else last
+    raise UsageError(f"{name} takes {counted(len(labels), 'argument')}, not {len(given)}: {fault}")
+
+
+def _check_param(param: Param, argument: Argument, where: str) -> None:
+    takes = f"{where} takes {counted(param.size, 'byte')}" + (f" ({param.type})" if param.type else "")
+    if isinstance(argument, Memory) or argument.is_pointer:
+        what = "an array" if isinstance(argument, Memory) else "a pointer"
+        if param.size != _POINTER_BYTES or param.type in ("by_value", *_PTX_FLOATS):
+            raise UsageError(f"{takes} by value, but was given {what}")
+        if isinstance(argument, Memory) and not argument.view.flags.c_contiguous:
+            raise _strided(where, argument.view)
+        return
+    kind = argument.dtype.kind if argument.dtype is not None else "V"
+    what = "a struct" if kind == "V" else str(argument.dtype)
+    # A struct that holds nothing but a pointer is passed as that pointer.
+    if param.type == "global_buffer" and kind != "V":
+        raise UsageError(f"{where} is a pointer, but was given {what}")
+    if len(argument.data) != param.size:
+        hint = "; a NumPy struct needs align=True to be laid out as in C" if kind == "V" else ""
+        raise UsageError(f"{takes}, but was given {what}, of {len(argument.data)}{hint}")
+    if (param.type in _PTX_FLOATS and kind in "iu") or (param.type in _PTX_INTEGERS and kind == "f"):
+        raise UsageError(f"{takes}, but was given {what}")

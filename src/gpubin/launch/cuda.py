@@ -12,8 +12,7 @@ from gpubin.errors import MissingExtraError, UsageError
 from gpubin.inventory.binary import opened
 from gpubin.inventory.names import demangle
 from gpubin.launch import cudaimage
-from gpubin.launch.arguments import Array, memories
-from gpubin.launch.binding import checked
+from gpubin.launch.arguments import Array, checked, memories
 from gpubin.launch.interface import GUARD, Launch, LaunchError, Origin, extent, source_name
 from gpubin.model import Kernel
 from gpubin.vendors.interface import Image

@@ -12,8 +12,7 @@ from gpubin.inventory.names import demangle
 from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
 from gpubin.io.units import counted, listed
 from gpubin.launch import cuda, cudaimage, guards, saved
-from gpubin.launch.arguments import Argument, as_list, fingerprint, memories
-from gpubin.launch.binding import checked
+from gpubin.launch.arguments import Argument, as_list, checked, fingerprint, memories
 from gpubin.launch.interface import Launch, Origin, extent, source_name
 from gpubin.launch.shader import Shader
 from gpubin.launch.sides import Runnable, destination, prepare

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from gpubin.errors import InputError, UsageError
 from gpubin.io.units import listed
 from gpubin.launch import slots, spirv, wgsl
-from gpubin.launch.arguments import Array, Memory, normalise
-from gpubin.launch.binding import check_count
+from gpubin.launch.arguments import Array, Memory, check_count, normalise
 from gpubin.launch.interface import GUARD, Launch, Origin, extent, source_name
 from gpubin.launch.webgpu import DeviceInfo, Dispatch, compile_shader, dispatch
 

@@ -63,12 +63,12 @@ def prepare(side: Runnable, given: Sequence[object], *, guarded: bool) -> Prepar
     if not isinstance(side, Launch):
         if not callable(side):
             raise UsageError(f"expected a Launch or a function, not {type(side).__name__}")
-        return PythonFunction(side, given)
+        return _PythonFunction(side, given)
     code, ordinal = destination(side)
     return CudaKernel(side, given, ordinal) if code is None else Shader(side, code, given, guarded=guarded)
 
 
-class PythonFunction:
+class _PythonFunction:
     """Called with every argument. It writes into the outputs, or returns them in order."""
 
     def __init__(self, function: Callable[..., object], given: Sequence[object]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from gpubin.errors import UsageError
 from gpubin.launch.arguments import Argument, Memory
 
-SCALARS = ("", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "bool")
+_SCALARS = ("", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "bool")
 # How much of a large binding is compared. Both maps repeat long before this.
 _COMPARED = 1 << 22
 
@@ -40,7 +40,7 @@ class BufferSlot(NamedTuple):
 
 
 def scalar(name: str) -> bytes:
-    return bytes([SCALARS.index(name)]).ljust(1 if name == "bool" else int(name[1:]) // 8, b"\0")
+    return bytes([_SCALARS.index(name)]).ljust(1 if name == "bool" else int(name[1:]) // 8, b"\0")
 
 
 def _map(dtype: np.dtype[Any]) -> bytes:
@@ -78,7 +78,7 @@ def check(slot: BufferSlot, argument: Argument, where: str) -> str | None:
     dense = not isinstance(argument, Memory) or (argument.view.flags.c_contiguous and not argument.offset)
     if not repeated:
         last = len(fixed.rstrip(b"\0")) - 1
-        if not last + len(scalar(SCALARS[fixed[last]])) <= size <= len(fixed) + -len(fixed) % 16:
+        if not last + len(scalar(_SCALARS[fixed[last]])) <= size <= len(fixed) + -len(fixed) % 16:
             raise UsageError(f"{declared}, of {len(fixed):,} bytes, but was given {size:,}")
     elif size < len(fixed) + len(repeated) or (dense and (size - len(fixed)) % len(repeated)):
         start = f" after the first {len(fixed):,}" if fixed else ""
@@ -98,6 +98,6 @@ def _check_scalars(declared: ShaderType, element: bytes, size: int, where: str) 
     wrong = (expected != 0) & (expected != given)
     if wrong.any():
         at = int(wrong.argmax())
-        found = SCALARS[given[at]] or "the middle of a value, or padding"
+        found = _SCALARS[given[at]] or "the middle of a value, or padding"
         place = f" at byte {at:,}" if at else ""
-        raise UsageError(f"{where}: it has {SCALARS[expected[at]]}{place} where the argument has {found}")
+        raise UsageError(f"{where}: it has {_SCALARS[expected[at]]}{place} where the argument has {found}")

@@ -115,13 +115,8 @@ class WgslModule:
         if tokens[1] != "<":
             raise UsageError(f"{name} is a texture or sampler, and only buffers can be bound")
         colon = tokens.index(":")
-        kind = (
-            "uniform"
-            if tokens[2] == "uniform"
-            else "storage"
-            if "read_write" in tokens[:colon]
-            else "read-only-storage"
-        )
+        storage = "storage" if "read_write" in tokens[:colon] else "read-only-storage"
+        kind = "uniform" if tokens[2] == "uniform" else storage
         try:
             group, binding = self._number(attributes["group"]), self._number(attributes["binding"])
         except (_UnknownError, RecursionError):
@@ -196,9 +191,7 @@ class WgslModule:
         measured = {call[1] for call in _LENGTH.finditer(self._bare)}
         # A length taken through a pointer could be that of any binding.
         for name in measured:
-            if name is None or re.search(rf"\blet\s+{name}\b|\b{name}\s*:\s*ptr\b", self._bare):
-                return False
-            if name not in self._declared:
+            if name not in self._declared or re.search(rf"\blet\s+{name}\b|\b{name}\s*:\s*ptr\b", self._bare):
                 return False
         return slot.type is not None or slot.name not in measured
 

@@ -14,8 +14,8 @@ from gpubin.packages.pip import PIP
 from gpubin.packages.tree import Readable, Tree, folders_above
 
 # pip comes first, because the others list its records.
-MANAGERS = (PIP, CONDA, DPKG)
-RECORDS = re.compile(f"(?:{'|'.join([*(manager.records for manager in MANAGERS), re.escape(marker.NAME)])})$")
+_MANAGERS = (PIP, CONDA, DPKG)
+RECORDS = re.compile(f"(?:{'|'.join([*(manager.records for manager in _MANAGERS), re.escape(marker.NAME)])})$")
 # For the activated environment, for a named one, and what joins a name to a version.
 _REINSTALLERS = {
     "conda": ("conda install --force-reinstall", "conda install --prefix {} --force-reinstall", "="),
@@ -31,7 +31,7 @@ _REINSTALLERS = {
 
 def managers_for(path: str) -> list[Manager]:
     """Those that may list a file, given its path from the folder that has their records."""
-    return [manager for manager in MANAGERS if manager is not DPKG or dpkg.SYSTEM_PATH.match(path)]
+    return [manager for manager in _MANAGERS if manager is not DPKG or dpkg.SYSTEM_PATH.match(path)]
 
 
 def relative(path: str, folder: str) -> str:
@@ -55,10 +55,10 @@ class Installed:
             (folder, manager): None
             for path in paths
             for folder in folders_above(path)
-            for manager in (MANAGERS if everywhere else managers_for(relative(path, folder)))
+            for manager in (_MANAGERS if everywhere else managers_for(relative(path, folder)))
         }
         found: dict[object, Package] = {}
-        for folder, manager in sorted(places, key=lambda place: MANAGERS.index(place[1])):
+        for folder, manager in sorted(places, key=lambda place: _MANAGERS.index(place[1])):
             if (folder, manager) not in self._packages:
                 packages = manager.installed(self._tree, folder)
                 self._packages[folder, manager] = [package for package in packages if package.receipt]

@@ -54,7 +54,7 @@ class Version1(Struct, frozen=True, kw_only=True):
     in_part: dict[str, dict[str, Gap]] | None = None
 
 
-class Receipt(Struct, frozen=True):
+class Receipt(Struct, frozen=True, kw_only=True):
     runs: list[Run] = []
     files: dict[str, File] = {}
     version_1: Version1 | None = None
@@ -91,7 +91,7 @@ def read(tree: Readable, path: str) -> Receipt:
         if version == 1:
             return Receipt(version_1=msgspec.convert(document, Version1))
         rest = msgspec.convert(document, _Rest)
-        return Receipt([*rest.earlier, msgspec.convert(document, Run)], rest.files, rest.version_1)
+        return Receipt(runs=[*rest.earlier, msgspec.convert(document, Run)], files=rest.files, version_1=rest.version_1)
     except (ValueError, RecursionError):
         return Receipt()
 

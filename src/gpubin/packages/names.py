@@ -32,9 +32,12 @@ def wheel_fields(file_name: str) -> "tuple[str, Version, frozenset[Tag]] | None"
     return None
 
 
-def of_wheel(file_name: str) -> list[str] | None:
-    """The project and version, as the name spells them."""
-    return file_name.split("-")[:2] if wheel_fields(file_name) else None
+def is_misnamed(file_name: str, project: str, version: str) -> bool:
+    """Whether it is the name of a wheel of some other project or version."""
+    from packaging.utils import canonicalize_name, canonicalize_version
+
+    found, own = wheel_fields(file_name), (canonicalize_name(project), canonicalize_version(version))
+    return found is not None and (found[0], canonicalize_version(found[1])) != own
 
 
 def is_plain(name: str, version: str) -> bool:

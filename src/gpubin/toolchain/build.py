@@ -18,7 +18,7 @@ from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing
 from gpubin.io.span import escaped
 from gpubin.parallel.cores import job_count
 from gpubin.parallel.program import run_program
-from gpubin.toolchain import compilers, images, plan, transcript
+from gpubin.toolchain import compilers, images, plan
 from gpubin.toolchain.cache.facts import Observer, Recorder, digest
 from gpubin.toolchain.cache.headers import UncacheableError
 from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store
@@ -211,12 +211,12 @@ def _compile_all(
     return results
 
 
-def _run(command: Sequence[str], job: CompileJob, scratch: str) -> transcript.Transcript:
+def _run(command: Sequence[str], job: CompileJob, scratch: str) -> compilers.Transcript:
     try:
         status, log, _ = run_program(command, merged=True, env=compilers.environment(scratch))
     except OSError as error:
         raise InputError(f"{command[0]}: cannot run the compiler: {cause(error)}") from None
-    told = transcript.parse(log)
+    told = compilers.parse_log(log)
     told = told._replace(messages=escaped(told.messages))
     if status:
         how = f"exited with {status}" if status > 0 else f"was ended by signal {-status}"
@@ -252,7 +252,7 @@ def _compile(
             error.add_note(told.messages)
         raise
 
-    read = transcript.dependencies(depends)
+    read = compilers.dependencies(depends)
     if store is not None:
         try:
             facts = recorder.facts(command, source, read, told, scratch)

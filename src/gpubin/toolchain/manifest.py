@@ -4,24 +4,30 @@
 specification. The format follows the source of d4r: https://github.com/countervolts/d4r
 """
 
+import contextlib
 import fnmatch
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpubin.errors import InputError, ReadError, RefusedError, UsageError, cause
+from gpubin.errors import DamageError, InputError, ReadError, RefusedError, UsageError, cause
 from gpubin.inventory import binary, paths
+from gpubin.inventory.inputs import Options
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.paths import cannot_open
 from gpubin.io.atomic import write_file
-from gpubin.io.limits import Limits
+from gpubin.io.codecs import Decoder
+from gpubin.io.limits import Budget, Limits
 from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file, start_of
-from gpubin.io.span import saved_text
-from gpubin.model import Param
-from gpubin.toolchain.ptxmodules import Definition, definitions
+from gpubin.io.source import CHUNK
+from gpubin.io.span import Span, saved_text
+from gpubin.model import Detail, Location, Param
+from gpubin.vendors.entry import Entry
+from gpubin.vendors.nvidia import fatbin, ptx
 
 # d4r's ray-reconstruction kernels. The other DLSS library defines some of the same names with different code.
 RR_NAMES = "cuda_dldn_engine_*"
@@ -33,6 +39,9 @@ _LONGEST_LIBRARY_NAME = 200
 _ROW = re.compile(r"(\S+)\s+(?:0x)?([0-9a-fA-F]{1,16})")
 _VERSION = re.compile(r"#\s*gpubin-manifest\s+version\s+(\d{1,9})")
 _REPLACEMENT = re.compile(r"#\s*replacement\s+(\S+)\.hsaco\s+sha256\s+([0-9a-f]{64})")
+# A header, and the start of an entry whose own header has a believable size.
+_FATBIN = re.compile(re.escape(fatbin.MAGIC) + rb"(?=\x01\0\x10\0(?:.{6}\0\0.{6}\0\0|.{0,15}\Z))", re.DOTALL)
+_OVERLAP = 32
 
 
 class Pin(Struct, frozen=True, kw_only=True):
@@ -54,6 +63,15 @@ class _ManifestFile(NamedTuple):
     hashes: dict[str, set[str]]
     replacements: dict[str, str]
     """SHA-256 by name. d4r's own tool records none."""
+
+
+class _Definition(NamedTuple):
+    name: str
+    hash: str
+    location: Location
+    codec: str
+    params: tuple[Param, ...] | None
+    """None if the module is too irregular to parse."""
 
 
 def manifest(
@@ -82,11 +100,11 @@ def manifest(
         raise _refusal([f"{folder} holds no .hsaco files"], check)
 
     try:
-        defined = {library: definitions(library, files, limits) for library in every_library}
+        defined = {library: _definitions(library, files, limits) for library in every_library}
     except ReadError as error:
         raise _refusal([str(error)], check) from None
     allowed = {name: _authorities(name, general, rules) for name in files}
-    accepted: dict[str, list[tuple[str, Definition]]] = {name: [] for name in files}
+    accepted: dict[str, list[tuple[str, _Definition]]] = {name: [] for name in files}
     for library, found in defined.items():
         for definition in found:
             if library in allowed[definition.name]:
@@ -168,7 +186,7 @@ def _authorities(name: str, general: Sequence[str], rules: Sequence[tuple[str, s
 
 
 def _advice(
-    name: str, allowed: Sequence[str], defined: Mapping[str, list[Definition]], rules: Sequence[tuple[str, str]]
+    name: str, allowed: Sequence[str], defined: Mapping[str, list[_Definition]], rules: Sequence[tuple[str, str]]
 ) -> str:
     elsewhere = [library for library, found in defined.items() if any(each.name == name for each in found)]
     if fnmatch.fnmatchcase(name, RR_NAMES):
@@ -187,7 +205,7 @@ def _layout(params: Iterable[Param]) -> str:
     return ", ".join(f"{param.size} bytes at {param.offset}" for param in params if not param.hidden) or "nothing"
 
 
-def _faults(name: str, file: str, originals: list[Definition], limits: Limits) -> Iterator[str]:
+def _faults(name: str, file: str, originals: list[_Definition], limits: Limits) -> Iterator[str]:
     """What is wrong with a replacement. One that cannot be read, as an empty file cannot, is taken on trust."""
     with binary.open(file, limits=limits) as replacement:
         for found in replacement.objects(kind="amdgpu"):
@@ -203,10 +221,10 @@ def _faults(name: str, file: str, originals: list[Definition], limits: Limits) -
                     yield f"the parameters of {name} differ: {found.file} takes {own}, but the PTX entry takes {other}"
 
 
-def _unreadable_by_d4r(found: Iterable[Definition]) -> Iterator[str]:
-    for ptx in found:
-        if ptx.codec == "zstd":
-            yield f"{ptx.location}: the PTX of {ptx.name} is zstd-compressed, which d4r's loader does not decode"
+def _unreadable_by_d4r(found: Iterable[_Definition]) -> Iterator[str]:
+    for module in found:
+        if module.codec == "zstd":
+            yield f"{module.location}: the PTX of {module.name} is zstd-compressed, which d4r's loader does not decode"
 
 
 def _changes(
@@ -272,3 +290,88 @@ def _read(path: str) -> _ManifestFile:
                 )
             stored.hashes.setdefault(row[1], set()).add(f"{int(row[2], 16):016x}")
     return stored
+
+
+def fnv1a_64(data: bytes) -> int:
+    try:
+        import fnv_c
+    except ImportError:
+        value = 0xCBF29CE484222325
+        for byte in data:
+            value = (value ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
+        return value
+    return int(fnv_c.fnv1a_64(data))
+
+
+def _definitions(path: str, names: Collection[str], limits: Limits) -> list[_Definition]:
+    """Where the library defines these kernels. Raises `ReadError` if any PTX in it cannot be read.
+
+    d4r's loader is more lenient than the walk: it takes any kind-1 entry of any fatbinary, wherever it lies.
+    """
+    found, decoder = [], Decoder()
+    with contextlib.closing(Inventory([path], Options(limits=limits), None)) as inventory:
+        for entry in _ptx_entries(inventory):
+            span = entry.stream.span
+            decoded = decoder.decode(entry.stream)
+            module = decoded[entry.start or 0 :][: entry.decoded_size].tobytes().rstrip(b"\0")
+            if defined := sorted(ptx.entry_names(module).intersection(names)):
+                digest, params = f"{fnv1a_64(module):016x}", _params(Span.of(module, span.location()), limits)
+                found += [
+                    _Definition(name, digest, span.location(), entry.stream.codec, params.get(name)) for name in defined
+                ]
+    return found
+
+
+def _params(module: Span, limits: Limits) -> dict[str, tuple[Param, ...] | None]:
+    try:
+        return {
+            kernel.name: kernel.params for kernel in ptx.read(module, Detail(params=True), limits.meter(module)).kernels
+        }
+    except ReadError:
+        return {}
+
+
+def _ptx_entries(inventory: Inventory) -> Iterator[Entry]:
+    for part in inventory.parts():
+        if part.span is None or part.archive or not part.containers:
+            # What the walk could not get into may hold a definition. Its complaints about fatbinaries are not ours.
+            for problem in part.problems:
+                raise ReadError(problem.location, problem.message)
+        if part.span is None or part.archive:
+            continue
+        if part.is_gpu_file and [each.kind for each in part.objects if each.flags is None] == ["ptx"]:
+            yield part.containers[0].entries[0]
+            continue
+        entries = [entry for container in _fatbins(part.span) for entry in _entries(container, inventory.limits)]
+        budget = Budget(inventory.limits, part.size)
+        for entry, fits in zip(
+            entries, budget.admit([(each.stream.span.size, each.stream.size) for each in entries]), strict=True
+        ):
+            inventory.limits.check_unit(entry.stream.span.location(), entry.stream.size)
+            if not fits:
+                raise budget.refusal(entry.stream.span.location())
+        yield from entries
+
+
+def _fatbins(span: Span) -> Iterator[Span]:
+    position = 0
+    while position < span.size:
+        hit = _FATBIN.search(span.peek(CHUNK + _OVERLAP, position))
+        if hit is None or hit.start() >= CHUNK:
+            position += CHUNK
+            continue
+        position += hit.start()
+        _, _, header_size, size = span.unpack(fatbin.HEADER, position, "fatbinary header")
+        yield span.sub(position, header_size + size, "fatbinary")
+        position += header_size + size
+
+
+def _entries(container: Span, limits: Limits) -> Iterator[Entry]:
+    for header, record in fatbin.records(container, limits.meter(container)):
+        if header.kind not in (fatbin.PTX, fatbin.GROUP):
+            continue
+        for entry in fatbin.record_entries(header._replace(version=fatbin.ENTRY_VERSION), record):
+            if entry.problem is not None and entry.kind != "cubin":
+                raise DamageError(entry.problem.location, entry.problem.message)
+            if entry.kind == "ptx":
+                yield entry

@@ -418,6 +418,6 @@ def test_an_entry_of_version_1_still_reads(tmp_path):
         def difference(self, facts):
             assert facts["place"] == {"/project/include/name.h": ""}
 
-    settings = store.Settings("/project/k.hip", "gfx900", "/usr/bin/clang++", ["-O3"], {})
+    settings = store.CompileSettings("/project/k.hip", "gfx900", "/usr/bin/clang++", ["-O3"], {})
     found = store.Store(folder).find(settings, Unchanged())
     assert found.code == (ROOT / "tests/samples/minimal/bare.hsaco").read_bytes()

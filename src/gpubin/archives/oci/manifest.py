@@ -21,7 +21,7 @@ from gpubin.model import Problem, ProblemKind
 
 T = TypeVar("T")
 
-MARKER = "oci-layout"
+_MARKER = "oci-layout"
 _BLOB = re.compile(r"(?:^|/)blobs/(sha256|sha512)/([0-9a-f]{64,128})$")
 _MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 _DEEPEST_INDEX = 8
@@ -171,7 +171,7 @@ def _folder_of_image(documents: Mapping[str, bytes]) -> str | None:
     for path in sorted(documents, key=len):
         folder, mark, name = path.rpartition("/")
         data = documents[path]
-        if name == MARKER or (name == "manifest.json" and b'"Layers"' in data and b'"Config"' in data):
+        if name == _MARKER or (name == "manifest.json" and b'"Layers"' in data and b'"Config"' in data):
             return folder + mark
     return None
 
@@ -189,7 +189,7 @@ def choose(documents: Mapping[str, bytes], reading: Reading) -> ChosenImage | No
     if folder is None:
         return None
     found = _Documents(documents, folder, reading)
-    listed = list(found.from_index(f"{folder}index.json")) if folder + MARKER in documents else []
+    listed = list(found.from_index(f"{folder}index.json")) if folder + _MARKER in documents else []
     held = [image for image in listed if image.layers is not None] or list(found.from_saved(f"{folder}manifest.json"))
     if not held:
         found.report(

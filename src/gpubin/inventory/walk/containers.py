@@ -31,11 +31,11 @@ _LEAD_IN = 16 << 10
 _ENTRY_ID = re.compile(r"[a-z0-9]+-[!-~]+")
 
 
-def format_at(span: Span) -> ContainerFormat | None:
+def _format_at(span: Span) -> ContainerFormat | None:
     return registry.index().container_format(span.peek(32))
 
 
-def read_container(
+def _read_container(
     form: ContainerFormat, span: Span, found_by: FoundBy, meter: Meter
 ) -> tuple[Container, Problem | None]:
     """The container that starts `span`, with every entry before the first fault. Raises if its end is unknown."""
@@ -44,7 +44,7 @@ def read_container(
     problem = None
     try:
         for entry in form.entries(container.span, meter):
-            if entry.nested and entry.stream.codec == "none" and (inner := format_at(entry.stream.span)):
+            if entry.nested and entry.stream.codec == "none" and (inner := _format_at(entry.stream.span)):
                 container.entries += inner.entries(entry.stream.span, meter)
             else:
                 container.entries.append(entry)
@@ -62,10 +62,10 @@ def read_run(span: Span, found_by: FoundBy, meter: Meter, problems: list[Problem
     while (offset := span.skip_zeros(offset)) < span.size:
         remainder = span.sub(offset)
         try:
-            form = format_at(remainder)
+            form = _format_at(remainder)
             if form is None:
                 raise remainder.damage(f"expected a fatbinary or bundle; the last {remainder.size:,} bytes are not one")
-            container, problem = read_container(form, remainder, found_by, meter)
+            container, problem = _read_container(form, remainder, found_by, meter)
         except ReadError as error:
             problems.append(error.problem)
             return found, span.size if isinstance(error, LimitError) else offset + 1
@@ -188,8 +188,8 @@ def _start(span: Span, taken: int, hit: int, finders: list[Finder]) -> int | Non
 
 def _validate(span: Span, finders: list[Finder], found_by: FoundBy, meter: Meter) -> Container | None:
     try:
-        if not finders and (form := format_at(span)):
-            container, problem = read_container(form, span, found_by, meter)
+        if not finders and (form := _format_at(span)):
+            container, problem = _read_container(form, span, found_by, meter)
             return container if problem is None and _believable(container) else None
         for finder in finders:
             if (bare := finder.read(span, meter)) and bare.entry.problem is None:

@@ -110,23 +110,18 @@ def _output_path(request: Request, label: str | None) -> str:
 
 def _refuse_misnamed_wheel(path: str, source: str, members: Iterable[Part], label: str | None) -> None:
     """Installers go by a wheel's name, and reject one whose METADATA says otherwise."""
-    named = names.of_wheel(os.path.basename(path))
     folders = {(part.location.member or "").partition("/")[0] for part in members}
     inside = [names.of_metadata_folder(folder) for folder in folders if folder.endswith(".dist-info")]
-    if not named or len(inside) != 1 or not inside[0]:
+    if len(inside) != 1 or not inside[0]:
         return
     project, version = inside[0]
     version = names.labelled(version, label) if label else version
     own = names.labelled_wheel(os.path.basename(source), label) or os.path.basename(source)
-    if os.path.basename(path) != own and _normal(*named) != _normal(project, version):
+    if os.path.basename(path) != own and names.is_misnamed(os.path.basename(path), project, version):
         raise UsageError(
             f"{path} is no name for a wheel of {project} {version}; "
             "give -o a folder, and set the version with --local-version"
         )
-
-
-def _normal(project: str, version: str) -> tuple[str, str]:
-    return re.sub(r"[-_.]+", "_", project).lower(), version.lower()
 
 
 def _put(path: str, data: bytes | None) -> None:

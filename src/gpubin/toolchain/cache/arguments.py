@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpubin.toolchain import transcript
+from gpubin.toolchain import compilers
 from gpubin.toolchain.cache.headers import UncacheableError, read_input
+from gpubin.toolchain.compilers import Transcript
 from gpubin.toolchain.plan import absolute
-from gpubin.toolchain.transcript import Transcript
 
 # What follows these is no input, though a file in the working folder may have that name.
 _LABELS = ("-main-file-name", "--orig_src_file_name", "-MT", "-x", "-o", "-D", "-U", "-flavor", "-mrelocation-model")
@@ -71,7 +71,7 @@ def check_self_contained(path: str) -> None:
 def script_arguments(text: str) -> list[str]:
     """The words of a wrapper, including those that it keeps in a quoted list. `text` starts with its interpreter."""
     found = []
-    for word in transcript.words(text.replace("\\\n", " ")):
+    for word in compilers.shell_words(text.replace("\\\n", " ")):
         found += [word] if os.path.isfile(word.removeprefix("@")) else word.split()
     if re.search(r"sh\b", text.partition("\n")[0]):
         return found
@@ -118,4 +118,4 @@ def _words_in(path: str) -> list[str]:
     if "\0" in text:
         raise UncacheableError(f"the options file {path} is not plain text")
     folder = os.path.dirname(os.path.abspath(path))
-    return [word.replace("<CFGDIR>", folder + os.sep) for word in transcript.words(text)]
+    return [word.replace("<CFGDIR>", folder + os.sep) for word in compilers.shell_words(text)]

@@ -11,12 +11,11 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from gpubin.toolchain import compilers, transcript
+from gpubin.toolchain import compilers
 from gpubin.toolchain.cache import arguments, headers
 from gpubin.toolchain.cache.headers import UncacheableError
-from gpubin.toolchain.compilers import script_text
+from gpubin.toolchain.compilers import Transcript, script_text
 from gpubin.toolchain.plan import is_ptx
-from gpubin.toolchain.transcript import Transcript
 
 # For each kind of fact, a value by name. An empty value means that there was no such thing.
 Observations = dict[str, dict[str, str]]
@@ -207,7 +206,7 @@ def _hidden_arguments(programs: Sequence[str], variables: Sequence[str], told: T
     """What the environment and wrappers add to the command line."""
     own = compilers.variables("nvidia" if told.settings else "amd")
     for name in (*own, *variables):
-        yield transcript.words(os.environ.get(name, ""))
+        yield compilers.shell_words(os.environ.get(name, ""))
     for path in programs:
         yield arguments.script_arguments(script_text(path))
 

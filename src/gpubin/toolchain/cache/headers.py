@@ -13,8 +13,8 @@ from typing import NamedTuple
 from gpubin.io.output import start_of
 from gpubin.parallel.program import run_program
 from gpubin.toolchain import compilers
+from gpubin.toolchain.compilers import Transcript
 from gpubin.toolchain.plan import absolute
-from gpubin.toolchain.transcript import Transcript
 
 _COMMENT_OR_STRING = re.compile(r"""(?s)//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')""")
 _INCLUDE = re.compile(r'#[ \t]*(?:include_next|include|import|embed)\b[ \t]*(?:"([^"\n]+)"|(<))?')

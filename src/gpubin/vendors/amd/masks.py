@@ -24,7 +24,7 @@ def getpc_pattern(processor: str) -> re.Pattern[bytes] | None:
     return re.compile(rb"\x%02x[\x80-\xff]\xbe" % opcode) if opcode else None
 
 
-def _distance(words: tuple[int, ...], register: int) -> list[int]:
+def _distance_words(words: tuple[int, ...], register: int) -> list[int]:
     """Which of the dwords after `s_getpc_b64` hold the distance, low half first."""
     low, high = register * 0x10001, (register + 1) * 0x10001
     for at, word in enumerate(words[:-2]):
@@ -46,7 +46,7 @@ def masked(code: memoryview, getpc: re.Pattern[bytes]) -> bytearray | None:
         if after % 4 or code[after - 4]:
             continue
         words = struct.unpack_from(f"<{min(_REACH, (size - after) // 4)}I", code, after)
-        places = _distance(words, code[after - 2] & 0x7F)
+        places = _distance_words(words, code[after - 2] & 0x7F)
         # A long branch is written the same way, but stays in the function, and where it goes is part of the code.
         if not places or (after + words[places[0]]) & 0xFFFFFFFF < size:
             continue

@@ -16,7 +16,7 @@ from gpubin.io.span import Span
 from gpubin.model import ConstantBank, Contents, Detail, Kernel
 from gpubin.vendors.clues import may_match
 from gpubin.vendors.entry import EM_CUDA, code_hash
-from gpubin.vendors.nvidia import attributes, spills
+from gpubin.vendors.nvidia import attributes
 
 _OLD_ABI, _NEW_ABI = 0x33, 0x41
 _INFO, _COMPAT = 0x70000000, 0x70000086
@@ -199,10 +199,10 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
         param_bytes, threads, required, cluster, rank, barriers, toolkit = launch
         stored: int | None = None
         loaded: int | None = None
-        if sm >= spills.FIRST_SM:
+        if sm >= attributes.FIRST_SM:
             if annotations:
-                stored, loaded = spills.spill_bytes(view[offset : offset + size], annotations)
-            elif (toolkit or oldest) >= spills.FIRST_TOOLKIT:
+                stored, loaded = attributes.spill_bytes(view[offset : offset + size], annotations)
+            elif (toolkit or oldest) >= attributes.SPILLS_SINCE:
                 stored = loaded = 0
         params = None
         if detail.params or (is_kernel and param_bytes is None):
@@ -261,7 +261,7 @@ def _masked_hashes(
         from gpubin.vendors.nvidia.masks import relocated_names
 
         relocated = relocated_names(elf, {place[0] for place in places}, meter)
-    elif sm >= spills.FIRST_SM and sections.has_shared_banks:
+    elif sm >= attributes.FIRST_SM and sections.has_shared_banks:
         from gpubin.vendors.nvidia.masks import masked_code_hashes
 
         masked = masked_code_hashes(elf, [place[1:] for place in places], meter)

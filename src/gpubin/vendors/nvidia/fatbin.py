@@ -21,7 +21,7 @@ from gpubin.vendors.interface import ContainerFormat, Image, signature
 MAGIC = b"\x50\xed\x55\xba"
 HEADER = struct.Struct("<4sHHQ")
 ENTRY = struct.Struct("<HHIQIIHHIIIQQQ")
-GROUP_TABLE = struct.Struct("<II")
+_GROUP_TABLE = struct.Struct("<II")
 _OPTIONS = struct.Struct("<II")
 
 ENTRY_VERSION = 0x0101
@@ -88,12 +88,12 @@ def entries(span: Span, meter: Meter) -> Iterator[Entry]:
         return
     for number, (header, record) in enumerate(records(span, meter)):
         found = record_entries(header, record)
-        if found and not number and (start := history_start(header, record)) < header.header_size:
+        if found and not number and (start := _history_start(header, record)) < header.header_size:
             found[0].read_history(record.read(start, header.header_size - start))
         yield from found
 
 
-def history_start(header: EntryHeader, record: Span) -> int:
+def _history_start(header: EntryHeader, record: Span) -> int:
     """Where NVIDIA's part of an entry's header ends. Readers find the payload by the header's size, which varies."""
     start = max(ENTRY.size, header.header_size - history.LONGEST)
     size = header.header_size - start
@@ -119,7 +119,7 @@ def record_entries(header: EntryHeader, record: Span) -> list[Entry]:
 
     members = []
     try:
-        for member in group_table(header, record):
+        for member in _group_table(header, record):
             entry = _entry(member, stream, record)
             entry.start, entry.size, entry.opaque = member.header_size, member.payload_size, False
             entry.problem = problem or entry.problem
@@ -139,10 +139,10 @@ def _header_text(header: EntryHeader, record: Span, offset: int, size: int) -> s
     return text(record.read(offset, size).partition(b"\0")[0]).strip() or None
 
 
-def group_table(header: EntryHeader, record: Span) -> list[EntryHeader]:
+def _group_table(header: EntryHeader, record: Span) -> list[EntryHeader]:
     room = record.sub(0, header.header_size)
-    count, _ = room.unpack(GROUP_TABLE, header.options_offset, "group table")
-    table = room.read(header.options_offset + GROUP_TABLE.size, count * ENTRY.size, "group table")
+    count, _ = room.unpack(_GROUP_TABLE, header.options_offset, "group table")
+    table = room.read(header.options_offset + _GROUP_TABLE.size, count * ENTRY.size, "group table")
     return [EntryHeader._make(row) for row in ENTRY.iter_unpack(table)]
 
 
@@ -243,7 +243,7 @@ def _rewrite(span: Span, _: Sequence[Entry], revision: Revision, meter: Meter) -
         pieces += write_entry(new.image, new.target, new.version, compat=new.attributes, codec=new.codec)
     first = 0
     for header, record in records(span, meter):
-        members = group_table(header, record) if header.kind == GROUP else [header]
+        members = _group_table(header, record) if header.kind == GROUP else [header]
         header, record = (header, record) if first else _without_history(header, record)
         staying = {index: member for index, member in enumerate(members, first) if revision.keep[index]}
         if staying and header.kind != GROUP:
@@ -257,7 +257,7 @@ def _rewrite(span: Span, _: Sequence[Entry], revision: Revision, meter: Meter) -
 
 
 def _without_history(header: EntryHeader, record: Span) -> tuple[EntryHeader, Span]:
-    start = history_start(header, record)
+    start = _history_start(header, record)
     if start == header.header_size:
         return header, record
     plain = header._replace(header_size=start)
@@ -315,12 +315,12 @@ def _revised_group(
     hard = not members.keys().isdisjoint(revision.codecs)
     stored = encode_within(data, stream.codec, header.payload_size, hard=hard)
     header = _holding(header, stored, stream.codec, len(data))._replace(
-        header_size=ENTRY.size + GROUP_TABLE.size + len(table),
+        header_size=ENTRY.size + _GROUP_TABLE.size + len(table),
         options_offset=ENTRY.size,
         identifier_offset=0,
         identifier_size=0,
     )
-    opening = ENTRY.pack(*header) + GROUP_TABLE.pack(len(members), GROUP_TABLE.size + len(table)) + table
+    opening = ENTRY.pack(*header) + _GROUP_TABLE.pack(len(members), _GROUP_TABLE.size + len(table)) + table
     return [opening, stored, Zeros(-len(stored) % 8)]
 
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from gpubin.hosts.elf.read import SHT_REL, SHT_RELA, SHT_SYMTAB, Elf, string_at
 from gpubin.io.limits import Meter
 from gpubin.vendors.entry import code_hash
+from gpubin.vendors.nvidia.attributes import INSTRUCTION_BYTES
 from gpubin.vendors.nvidia.mix import first_words
-from gpubin.vendors.nvidia.spills import INSTRUCTION_BYTES
 
 _VARIABLES, _ADDRESSES = 3, 4
 _LDC, _LDCU, _MOV_IMMEDIATE = 0xB82, 0x7AC, 0x802

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpubin.model import Mix
-from gpubin.vendors.nvidia.spills import FIRST_SM, INSTRUCTION_BYTES
+from gpubin.vendors.nvidia.attributes import FIRST_SM, INSTRUCTION_BYTES
 from gpubin.vendors.tables import gpu_table
 
 # In the order of the fields of Mix.
