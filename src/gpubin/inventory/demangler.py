@@ -58,6 +58,7 @@ def _ask(name: str, longest: int, effort: _Effort) -> tuple[int, str] | None:
 
 @cache
 def _helper(_pid: int) -> "Pool":
+    """One for each process, since a fork must not share its parent's pipes."""
     # The helper imports this module too, and starts sooner without the pool.
     from gpubin.parallel.pool import Pool
 

@@ -144,7 +144,7 @@ def _memory(array: object, role: str, name: str | None, label: str) -> Memory:
 
 def _strided(label: str, view: Array) -> UsageError:
     return UsageError(
-        f"{label}: a plain pointer cannot describe a _strided view (shape {view.shape}, strides {view.strides}); "
+        f"{label}: a plain pointer cannot describe a strided view (shape {view.shape}, strides {view.strides}); "
         "pass a copy made by np.ascontiguousarray"
     )
 

@@ -49,6 +49,7 @@ def dispatch(request: Dispatch) -> dict[int, Array]:
 
 @cache
 def _pool(_pid: int) -> Pool:
+    """One for each process, since a fork must not share its parent's pipes."""
     return Pool(1)
 
 
