@@ -13,14 +13,14 @@ from collections import Counter
 from msgspec import structs
 
 import gpubin
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import resolve, vendor_of
-from gpubin.analysis.check.ignoring import Waivers
-from gpubin.analysis.check.judging import Judge
-from gpubin.analysis.check.libraries import libraries
-from gpubin.analysis.check.loading import is_jit, load
+from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.library import Judge
 from gpubin.inventory.binary import inventory_of
 from gpubin.inventory.select import targets_of
+from gpubin.loading.gpus import resolve, vendor_of
+from gpubin.loading.groups import libraries
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import is_jit, load
 
 
 def planted(library, evidence, vendor):

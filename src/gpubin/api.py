@@ -1,8 +1,7 @@
 """The public names, which `gpubin` itself hands out."""
 
 from gpubin.analysis.check.check import Check, check
-from gpubin.analysis.check.gpunames import gpus
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.result import Verdict
 from gpubin.analysis.diff.diff import Change, Diff, diff
 from gpubin.analysis.diff.snapshot import snapshot
 from gpubin.analysis.gate.gate import Gate, GateRow, gate
@@ -16,6 +15,7 @@ from gpubin.inventory.binary import Binary, open
 from gpubin.inventory.names import demangle
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.limits import Limits
+from gpubin.loading.gpunames import gpus
 from gpubin.model import BuildInfo, Kernel, Location, Param, Problem
 from gpubin.rewrite.extract import extract
 from gpubin.rewrite.precompile import Precompiled, precompile

@@ -184,7 +184,7 @@ def test_nor_does_what_is_left_of_a_set(tmp_path):
 
 def test_code_added_for_one_gpu_does_not_speak_for_another_gpus_driver(tmp_path, monkeypatch):
     """Of a large library only the smallest images are decoded."""
-    monkeypatch.setattr("gpubin.analysis.check.evidence._SAMPLE_BYTES", 0)
+    monkeypatch.setattr("gpubin.loading.samples._SAMPLE_BYTES", 0)
     text = b".version 7.0\n.target sm_80\n.address_size 64\n.visible .entry k() { ret; }\n//" + b" " * 20000
     path = save(
         tmp_path,

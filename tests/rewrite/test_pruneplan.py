@@ -7,14 +7,14 @@ import os
 import pytest
 
 import gpubin
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import resolve
 from gpubin.inventory.inputs import Options
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.select import target_matcher
 from gpubin.io import source
 from gpubin.io.limits import Limits
 from gpubin.io.pieces import joined
+from gpubin.loading.gpus import resolve
+from gpubin.loading.samples import Evidence
 from gpubin.rewrite.keep import Wanted
 from gpubin.rewrite.pruneplan import plan_pruning
 from gpubin.vendors.entry import Addition, Revision

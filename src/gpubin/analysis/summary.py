@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from gpubin.analysis.check.check import GpuVerdict, by_gpu, vendors_in, verdicts
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import common_gpus
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.result import Verdict
 from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.parts import Part, unpacked_size
 from gpubin.inventory.select import targets_of
+from gpubin.loading.gpus import common_gpus
+from gpubin.loading.samples import Evidence
 from gpubin.model import Contents, Debug, Detail, Kind, Problem
 
 

@@ -11,10 +11,10 @@ from msgspec import structs
 
 from gpubin.analysis.check.check import Check, check
 from gpubin.analysis.check.environment import active_environment
-from gpubin.analysis.check.gpus import resolve
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.result import Verdict
 from gpubin.cli import common, formats, stories, table, terminal
 from gpubin.io.units import counted
+from gpubin.loading.gpus import resolve
 
 EXAMPLES = [
     "gpubin check",

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import structs
 
 from gpubin.analysis.check.check import Check
-from gpubin.analysis.check.expecting import Unmet
-from gpubin.analysis.check.explaining import DRIVER_ONLY, RESTS_ON_SEARCH
-from gpubin.analysis.check.extras import FOR_NEWER_GPUS
-from gpubin.analysis.check.precompiling import words_and_command
-from gpubin.analysis.check.verdicts import Verdict
-from gpubin.analysis.telling import Story, details, headline, is_worth_telling, stake, stories_of
+from gpubin.analysis.check.expect import Unmet
+from gpubin.analysis.check.offer import words_and_command
+from gpubin.analysis.check.policy.extras import FOR_NEWER_GPUS
+from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.stories import Story, details, headline, is_worth_telling, stake, stories_of
+from gpubin.analysis.check.wording import DRIVER_ONLY, RESTS_ON_SEARCH
 from gpubin.cli import table, terminal
 from gpubin.io.units import counted, listed
 

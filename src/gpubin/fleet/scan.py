@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, BinaryIO
 from msgspec import Struct
 
 from gpubin import version
-from gpubin.analysis.check.gpus import resolve, with_software
 from gpubin.errors import UsageError
 from gpubin.inventory import paths
 from gpubin.inventory.inputs import Options
@@ -17,6 +16,7 @@ from gpubin.inventory.select import Patterns
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, path_list, writing
 from gpubin.io.units import format_size
+from gpubin.loading.gpus import resolve, with_software
 from gpubin.model import Problem
 from gpubin.parallel.cores import job_count
 

@@ -13,8 +13,7 @@ from msgspec import Struct, structs
 
 from gpubin import version
 from gpubin.analysis.check.check import vendors_in, verdicts
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.result import Verdict
 from gpubin.errors import ClusterError, InputError
 from gpubin.fields import RECORD_LIST_FIELDS, SCAN_DETAIL
 from gpubin.fleet.shards import Done, Shards, scratch_path
@@ -26,6 +25,7 @@ from gpubin.inventory.parts import unpacked_size
 from gpubin.inventory.select import targets_of
 from gpubin.inventory.walk.opener import folder_markers
 from gpubin.io.output import same_file, writing
+from gpubin.loading.samples import Evidence
 from gpubin.model import Gpu, Kernel, Location, Problem, ProblemKind
 
 _UNKNOWN = dict.fromkeys(("format", "unpacked_bytes", "gpu_bytes", "objects", "kernels", "vendors", "targets"))

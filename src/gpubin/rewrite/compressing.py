@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from msgspec import structs
 
 from gpubin import registry
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import oldest_level
-from gpubin.analysis.check.libraries import Unit
 from gpubin.inventory.objects import CodeObject, entry_of, kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.io.limits import Limits
+from gpubin.loading.gpus import oldest_level
+from gpubin.loading.groups import Unit
+from gpubin.loading.samples import Evidence
 from gpubin.model import Gpu
 from gpubin.vendors.interface import ContainerFormat, Image, Software, Vendor
 

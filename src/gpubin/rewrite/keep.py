@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import oldest_level, vendor_of
-from gpubin.analysis.check.libraries import Unit
-from gpubin.analysis.check.loading import described, fits, is_jit
-from gpubin.analysis.check.verdicts import settings
+from gpubin.analysis.check.result import settings
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Container
+from gpubin.loading.gpus import oldest_level, vendor_of
+from gpubin.loading.groups import Unit
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import described, fits, is_jit
 from gpubin.model import Fit, Gpu
 from gpubin.vendors.interface import Vendor
 

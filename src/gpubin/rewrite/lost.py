@@ -1,16 +1,16 @@
 """The GPUs on which pruning stops some code from loading."""
 
-from gpubin.analysis.check.alternatives import Alternatives
 from gpubin.analysis.check.check import vendors_in
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import distinct_gpus
-from gpubin.analysis.check.libraries import Unit, libraries
-from gpubin.analysis.check.loading import chance, fits
-from gpubin.analysis.check.packages import Packages
-from gpubin.analysis.check.verdicts import settings
+from gpubin.analysis.check.policy.alternatives import Alternatives
+from gpubin.analysis.check.result import settings
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Part
+from gpubin.loading.gpus import distinct_gpus
+from gpubin.loading.groups import Unit, libraries
+from gpubin.loading.owners import Packages
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import chance, fits
 from gpubin.model import Gpu
 
 

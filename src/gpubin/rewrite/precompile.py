@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct, structs
 
-from gpubin.analysis.check.gpus import parse_driver, resolve, vendor_of, with_software
-from gpubin.analysis.check.precompiling import Task
+from gpubin.analysis.check.offer import Task
 from gpubin.errors import UsageError, refusal
 from gpubin.inventory.inputs import Options
 from gpubin.inventory.objects import entry_of
@@ -15,6 +14,7 @@ from gpubin.inventory.select import Patterns
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
 from gpubin.io.units import listed
+from gpubin.loading.gpus import parse_driver, resolve, vendor_of, with_software
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
 from gpubin.packages.names import parse_label

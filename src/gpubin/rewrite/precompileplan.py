@@ -9,17 +9,17 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpubin.analysis.check.check import verdicts
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.explaining import cause_and_kernels
-from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.libraries import Library, Unit, libraries
-from gpubin.analysis.check.loading import fits, is_jit, load
-from gpubin.analysis.check.precompiling import Task, homes_in, task_for
+from gpubin.analysis.check.offer import Task, homes_in, task_for
+from gpubin.analysis.check.wording import cause_and_kernels
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, entry_of
 from gpubin.inventory.parts import Container
 from gpubin.io.span import Span
 from gpubin.io.units import counted, format_size
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.groups import Library, Unit, libraries
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import fits, is_jit, load
 from gpubin.model import Gpu
 from gpubin.rewrite.plan import NewImage, Plan, Spool
 from gpubin.toolchain.precompilers import Program, Runner

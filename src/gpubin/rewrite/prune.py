@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct, structs
 
-from gpubin.analysis.check.gpus import parse_driver, resolve
 from gpubin.analysis.size.download import deflated_size
 from gpubin.errors import UsageError, refusal
 from gpubin.inventory.inputs import Options
@@ -15,6 +14,7 @@ from gpubin.inventory.parts import Part, package_size, unpacked_size
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
+from gpubin.loading.gpus import parse_driver, resolve
 from gpubin.packages.marker import Run
 from gpubin.packages.names import parse_label
 from gpubin.parallel.threads import ordered_map

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from gpubin.analysis.check.check import ask_about_features
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.libraries import Unit
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.io.units import counted
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.groups import Unit
+from gpubin.loading.samples import Evidence
 from gpubin.rewrite import compressing, sets
 from gpubin.rewrite import keep as keeping
 from gpubin.rewrite.build.container import ContainerJob, revise_all

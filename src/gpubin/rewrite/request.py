@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec import Struct, structs
 
 from gpubin.analysis.check.check import literal_verdicts
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.packages import Packages
 from gpubin.analysis.check.pruned import Losses
 from gpubin.errors import ReadError, UnreadableInputError, UsageError, refusal
 from gpubin.inventory import paths
@@ -16,6 +14,8 @@ from gpubin.inventory.inputs import Options
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.parts import Part
 from gpubin.io.output import StrPath
+from gpubin.loading.owners import Packages
+from gpubin.loading.samples import Evidence
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
 from gpubin.rewrite.scope import Scope

@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable, Iterator
 
 from gpubin import registry
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.libraries import Unit, libraries
-from gpubin.analysis.check.loading import fits, is_jit
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Part
+from gpubin.loading.groups import Unit, libraries
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import fits, is_jit
 from gpubin.model import Gpu
 from gpubin.rewrite.keep import Wanted
 

@@ -12,9 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from msgspec import Struct
 
 from gpubin.analysis.check.check import literal_verdicts
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import oldest_level
-from gpubin.analysis.check.verdicts import RANKS, Verdict
+from gpubin.analysis.check.result import RANKS, Verdict
 from gpubin.errors import refusal
 from gpubin.inventory import decoding
 from gpubin.inventory.inventory import Inventory
@@ -22,6 +20,8 @@ from gpubin.inventory.objects import CodeObject, entry_of
 from gpubin.inventory.parts import Part, unpacked_size
 from gpubin.io.output import is_within, writing
 from gpubin.io.units import counted, listed
+from gpubin.loading.gpus import oldest_level
+from gpubin.loading.samples import Evidence
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan

@@ -2,11 +2,11 @@
 
 import pytest
 
-from gpubin.analysis.check.alternatives import Alternatives
-from gpubin.analysis.check.libraries import libraries
-from gpubin.analysis.check.packages import Packages
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.policy.alternatives import Alternatives
+from gpubin.analysis.check.result import Verdict
 from gpubin.inventory.binary import opened
+from gpubin.loading.groups import libraries
+from gpubin.loading.owners import Packages
 from gpubin.model import Gpu
 from tests.support.builders import amd, cuda, hosts, linking
 from tests.support.checking import code, tree

@@ -98,7 +98,7 @@ def test_damage_never_passes(project, keys):
 
 
 def test_damage_beyond_the_sample_of_check_shows(project, monkeypatch):
-    monkeypatch.setattr("gpubin.analysis.check.evidence._SAMPLE_BYTES", 0)
+    monkeypatch.setattr("gpubin.loading.samples._SAMPLE_BYTES", 0)
     broken = cuda.entry(sm=75, codec="zstd", stored=b"not zstd at all!", decoded=1 << 20)
     project.build({NAME: wheel(libdemo=checking.library([checking.code(80), broken]))})
     for keys, status in ("", 3), ("verify = false", 0):

@@ -6,15 +6,15 @@ from msgspec import Struct
 
 from gpubin import registry
 from gpubin.analysis.check.environment import active_environment
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.expecting import Unmet, parse_expected
-from gpubin.analysis.check.gpus import common_gpus, distinct_gpus, resolve, vendor_of, with_software
-from gpubin.analysis.check.survey import Survey, vendors_in
-from gpubin.analysis.check.verdicts import BEST_FIRST, Verdict, overall
+from gpubin.analysis.check.expect import Unmet, parse_expected
+from gpubin.analysis.check.passes import Survey, vendors_in
+from gpubin.analysis.check.result import BEST_FIRST, Verdict, overall
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.select import Patterns
+from gpubin.loading.gpus import common_gpus, distinct_gpus, resolve, vendor_of, with_software
+from gpubin.loading.samples import Evidence
 from gpubin.model import Gpu, Loads, Problem
 
 __all__ = ["Check", "GpuVerdict", "ask_about_features", "by_gpu", "check", "literal_verdicts", "vendors_in", "verdicts"]

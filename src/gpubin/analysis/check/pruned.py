@@ -12,15 +12,15 @@ from typing import NamedTuple
 from msgspec import structs
 
 from gpubin import registry
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.libraries import Library, Unit, above_target_folders
-from gpubin.analysis.check.loading import pruned_away
-from gpubin.analysis.check.packages import Packages, Root, below, roots
-from gpubin.analysis.check.runtimes import file_name
-from gpubin.analysis.check.verdicts import Verdict, settings
+from gpubin.analysis.check.result import Verdict, settings
 from gpubin.inventory.objects import kind_of
 from gpubin.inventory.select import target_order
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.groups import Library, Unit, above_target_folders
+from gpubin.loading.owners import Packages, Root, below, roots
+from gpubin.loading.runtimes import file_name
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import pruned_away
 from gpubin.model import Gpu, Location, Version
 from gpubin.packages import marker
 from gpubin.packages.environment import reinstall_command

@@ -6,11 +6,11 @@ Stored verdicts come from the rules of the release that wrote them, so no row re
 from collections.abc import Iterator
 
 from gpubin import registry
-from gpubin.analysis.check.gpus import distinct_gpus, vendor_of
-from gpubin.analysis.check.verdicts import RANKS, is_loss, overall
+from gpubin.analysis.check.result import RANKS, is_loss, overall
 from gpubin.analysis.diff.baseline import Baseline, Record
 from gpubin.analysis.diff.change import Change
 from gpubin.analysis.diff.losses import Move, families, moves
+from gpubin.loading.gpus import distinct_gpus, vendor_of
 from gpubin.model import Gpu, Loads
 
 

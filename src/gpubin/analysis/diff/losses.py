@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpubin import registry
-from gpubin.analysis.check.verdicts import is_loss, overall
+from gpubin.analysis.check.result import is_loss, overall
 from gpubin.analysis.diff.baseline import Baseline, Record
 from gpubin.analysis.diff.pairing import pair_names
 from gpubin.analysis.diff.reach import UNNAMED, Builds, Reach, either, loadable, reach

@@ -11,9 +11,6 @@ from msgspec import UNSET, UnsetType, structs
 
 from gpubin import registry
 from gpubin.analysis.check.check import literal_verdicts, vendors_in
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import distinct_gpus
-from gpubin.analysis.check.loading import is_jit
 from gpubin.analysis.diff import baseline
 from gpubin.analysis.diff.baseline import DEBUG_LEVELS, Baseline, Loading, Record, StoredLibrary, StoredPackage
 from gpubin.errors import UsageError
@@ -25,6 +22,9 @@ from gpubin.inventory.parts import Part, package_size, unpacked_size
 from gpubin.inventory.select import target_order, targets_of
 from gpubin.io.atomic import write_file
 from gpubin.io.output import StrPath
+from gpubin.loading.gpus import distinct_gpus
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import is_jit
 from gpubin.model import Detail, Kernel, Location, Problem
 
 

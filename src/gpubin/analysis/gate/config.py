@@ -11,9 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from gpubin.analysis.check.expecting import parse_expected
-from gpubin.analysis.check.gpus import parse_driver, parse_release, resolve
-from gpubin.analysis.check.verdicts import BEST_FIRST
+from gpubin.analysis.check.expect import parse_expected
+from gpubin.analysis.check.result import BEST_FIRST
 from gpubin.analysis.diff.diff import parse_rule
 from gpubin.errors import UsageError
 from gpubin.inventory.paths import cannot_open, shown
@@ -21,6 +20,7 @@ from gpubin.inventory.select import split_list
 from gpubin.io.output import StrPath
 from gpubin.io.span import saved_text
 from gpubin.io.units import parse_size
+from gpubin.loading.gpus import parse_driver, parse_release, resolve
 
 _OWN_FILE, _PROJECT_FILE = "gpubin.toml", "pyproject.toml"
 

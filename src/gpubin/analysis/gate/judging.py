@@ -8,10 +8,8 @@ from typing import Literal, TypeAlias
 from msgspec import Struct, structs
 
 from gpubin.analysis.check.check import Check, check
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import resolve
-from gpubin.analysis.check.ignoring import Waivers
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.result import Verdict
 from gpubin.analysis.diff.diff import Diff, compare
 from gpubin.analysis.gate import baselines
 from gpubin.analysis.gate.baselines import Snapshot
@@ -21,6 +19,8 @@ from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.parts import package_size
 from gpubin.inventory.select import split_list
 from gpubin.io.units import counted, format_size, listed, parse_size
+from gpubin.loading.gpus import resolve
+from gpubin.loading.samples import Evidence
 from gpubin.model import Location
 
 Outcome: TypeAlias = Literal["pass", "fail", "unknown"]

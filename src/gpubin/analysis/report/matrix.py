@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from gpubin import registry
-from gpubin.analysis import telling
+from gpubin.analysis.check import stories as telling
 from gpubin.analysis.check.check import GpuVerdict, by_gpu
-from gpubin.analysis.check.explaining import cause_and_kernels
-from gpubin.analysis.check.gpunames import parse_gpu
-from gpubin.analysis.check.libraries import Library
-from gpubin.analysis.check.precompiling import words_and_command
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.offer import words_and_command
+from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.wording import cause_and_kernels
 from gpubin.inventory.objects import kind_of
 from gpubin.inventory.select import targets_of
+from gpubin.loading.gpunames import parse_gpu
+from gpubin.loading.groups import Library
 from gpubin.model import Location
 
 Namer = Callable[[Location], str]

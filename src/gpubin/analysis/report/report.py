@@ -8,7 +8,6 @@ from itertools import accumulate
 import msgspec
 from msgspec import Struct, structs
 
-from gpubin.analysis.check.libraries import libraries
 from gpubin.analysis.diff.snapshot import relative_name
 from gpubin.analysis.report import page
 from gpubin.analysis.report.columns import Listed, capped, columns
@@ -24,6 +23,7 @@ from gpubin.inventory.names import template_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.atomic import write_file
 from gpubin.io.output import StrPath, start_of
+from gpubin.loading.groups import libraries
 from gpubin.model import Contents, Detail, Location, Problem
 from gpubin.version import __version__
 

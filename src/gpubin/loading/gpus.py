@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from msgspec import structs
 
 from gpubin import registry
-from gpubin.analysis.check.gpunames import parse_gpu, split_names
 from gpubin.errors import UsageError
 from gpubin.inventory.select import Patterns
+from gpubin.loading.gpunames import parse_gpu, split_names
 from gpubin.model import Gpu, Version
 from gpubin.vendors.interface import Vendor
 

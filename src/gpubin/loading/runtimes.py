@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpubin.analysis.check.packages import Packages
 from gpubin.errors import ReadError
 from gpubin.hosts.interface import Dependencies
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.parts import Part
+from gpubin.loading.owners import Packages
 from gpubin.model import Location, Version
 from gpubin.vendors.interface import RuntimeNames
 

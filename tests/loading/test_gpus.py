@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from gpubin.analysis.check.gpunames import gpus, parse_gpu, split_names
 from gpubin.errors import UsageError
+from gpubin.loading.gpunames import gpus, parse_gpu, split_names
 from gpubin.vendors.amd.targets import PROCESSORS
 from gpubin.vendors.tables import gpu_table
 from tests.support import ROOT

@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.libraries import Unit
-from gpubin.analysis.check.loading import Outcome, fits, load
 from gpubin.inventory.names import is_boilerplate
+from gpubin.loading.groups import Unit
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import Outcome, fits, load
 from gpubin.model import Gpu
 from gpubin.vendors.interface import DriverNeed
 

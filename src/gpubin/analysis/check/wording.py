@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from gpubin.analysis.check.evidence import KERNELS_NAMED, Evidence
-from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.libraries import Unit
-from gpubin.analysis.check.loading import Outcome, is_jit, refused_runtime
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.result import Verdict
 from gpubin.inventory.names import demangle, is_boilerplate, template_name
 from gpubin.inventory.objects import entry_of, kind_of
 from gpubin.inventory.select import targets_of
 from gpubin.io.units import counted, format_size
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.groups import Unit
+from gpubin.loading.samples import KERNELS_NAMED, Evidence
+from gpubin.loading.select import Outcome, is_jit, refused_runtime
 from gpubin.model import Gpu
 from gpubin.vendors.interface import Image
 

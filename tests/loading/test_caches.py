@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpubin.analysis.check.libraries import libraries
 from gpubin.inventory.binary import opened
+from gpubin.loading.groups import libraries
 from tests.support.builders import cuda, hosts
 from tests.support.checking import cubin, tree
 

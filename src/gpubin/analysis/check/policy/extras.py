@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from msgspec import structs
 
 from gpubin import registry
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.libraries import Library
-from gpubin.analysis.check.loading import fits
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.result import Verdict
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.groups import Library
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import fits
 from gpubin.model import Gpu
 
 FOR_NEWER_GPUS = "an extra that does not count, since it is only for features of newer GPUs"

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, structs
 
-from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.libraries import Unit
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.groups import Unit
 from gpubin.model import Gpu, Loads
 
 BEST_FIRST = ("native", "jit", "partial", "none")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpubin.analysis.check.packages import Packages
 from gpubin.inventory.binary import opened
+from gpubin.loading.owners import Packages
 from gpubin.model import Location
 from tests.support.builders import cuda, hosts
 from tests.support.checking import tree

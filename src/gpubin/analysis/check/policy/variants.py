@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 
 from gpubin import registry
-from gpubin.analysis.check.libraries import Unit
+from gpubin.loading.groups import Unit
 from gpubin.model import Kind
 from gpubin.vendors.interface import Image, Vendor
 

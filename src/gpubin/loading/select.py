@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpubin import registry
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.libraries import Unit
 from gpubin.inventory.objects import CodeObject, entry_of, kind_of
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.groups import Unit
+from gpubin.loading.samples import Evidence
 from gpubin.model import Fit, Gpu, Kind, Loads, Version
 from gpubin.vendors.interface import DriverNeed, Image, Software, Vendor
 

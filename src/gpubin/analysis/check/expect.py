@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from gpubin import registry
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.explaining import affected
-from gpubin.analysis.check.ignoring import Waivers
-from gpubin.analysis.check.libraries import Library, Unit
+from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.wording import affected
 from gpubin.errors import UsageError
 from gpubin.inventory.select import Patterns, target_matcher
+from gpubin.loading.groups import Library, Unit
+from gpubin.loading.samples import Evidence
 from gpubin.vendors.interface import Vendor
 
 

@@ -6,20 +6,21 @@ from functools import cached_property
 from msgspec import structs
 
 from gpubin import registry
-from gpubin.analysis.check import expecting, extras
-from gpubin.analysis.check.alternatives import Alternatives
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.expecting import Unmet
-from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.ignoring import Waivers
-from gpubin.analysis.check.judging import Judge
-from gpubin.analysis.check.libraries import Library, libraries
-from gpubin.analysis.check.packages import Packages
+from gpubin.analysis.check import expect as expecting
+from gpubin.analysis.check.expect import Unmet
+from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.library import Judge
+from gpubin.analysis.check.policy import extras
+from gpubin.analysis.check.policy.alternatives import Alternatives
 from gpubin.analysis.check.pruned import Losses
-from gpubin.analysis.check.verdicts import RANKS, Verdict
+from gpubin.analysis.check.result import RANKS, Verdict
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.select import Patterns, targets_of
 from gpubin.io.units import counted
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.groups import Library, libraries
+from gpubin.loading.owners import Packages
+from gpubin.loading.samples import Evidence
 from gpubin.model import Gpu, Location, Problem
 from gpubin.vendors.interface import Finding, Vendor
 

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from gpubin.analysis.check import explaining, precompiling
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import vendor_of
-from gpubin.analysis.check.ignoring import Waivers
-from gpubin.analysis.check.libraries import Library, Unit
-from gpubin.analysis.check.loading import Outcome, is_jit, load, pruned_away
-from gpubin.analysis.check.strings import Strings
-from gpubin.analysis.check.variants import Variants
-from gpubin.analysis.check.verdicts import BEST_FIRST, Verdict, overall, settings
+from gpubin.analysis.check import offer as precompiling
+from gpubin.analysis.check import wording as explaining
+from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.policy.strings import Strings
+from gpubin.analysis.check.policy.variants import Variants
+from gpubin.analysis.check.result import BEST_FIRST, Verdict, overall, settings
 from gpubin.inventory.select import targets_of
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.groups import Library, Unit
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import Outcome, is_jit, load, pruned_away
 from gpubin.model import Gpu
 from gpubin.packages.marker import Gap
 

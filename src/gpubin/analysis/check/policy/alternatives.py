@@ -9,13 +9,13 @@ from itertools import compress
 from typing import NamedTuple, TypeVar
 
 from gpubin import registry
-from gpubin.analysis.check import runtimes
-from gpubin.analysis.check.libraries import Library
-from gpubin.analysis.check.packages import Packages
-from gpubin.analysis.check.runtimes import Shared, file_name
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.result import Verdict
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import has_readable_kernels
+from gpubin.loading import runtimes
+from gpubin.loading.groups import Library
+from gpubin.loading.owners import Packages
+from gpubin.loading.runtimes import Shared, file_name
 from gpubin.model import Detail, Gpu, Location, Version
 from gpubin.vendors.interface import RuntimeNames, Vendor
 

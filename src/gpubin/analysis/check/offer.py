@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.gpus import oldest_level, vendor_of
-from gpubin.analysis.check.libraries import Library, Unit
-from gpubin.analysis.check.loading import Outcome, fits, is_jit
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.result import Verdict
 from gpubin.hosts.elf import read as elf
 from gpubin.inventory.objects import CodeObject, entry_of
 from gpubin.inventory.parts import Container, Part
+from gpubin.loading.gpus import oldest_level, vendor_of
+from gpubin.loading.groups import Library, Unit
+from gpubin.loading.samples import Evidence
+from gpubin.loading.select import Outcome, fits, is_jit
 from gpubin.model import Gpu
 from gpubin.vendors.interface import Image
 from gpubin.vendors.precompiler import Order, Precompiler

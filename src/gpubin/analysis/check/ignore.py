@@ -2,10 +2,10 @@
 
 import os
 
-from gpubin.analysis.check.evidence import Evidence
-from gpubin.analysis.check.libraries import Library, Unit
 from gpubin.inventory.names import name_matcher
 from gpubin.inventory.select import Patterns, glob_matcher, split_list
+from gpubin.loading.groups import Library, Unit
+from gpubin.loading.samples import Evidence
 from gpubin.model import Location
 
 

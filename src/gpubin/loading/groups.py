@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from gpubin import registry
-from gpubin.analysis.check.caches import cache_folders
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Container, Part
+from gpubin.loading.caches import cache_folders
 from gpubin.model import Kind, Location
 from gpubin.vendors.history import History
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gpubin.analysis.check.libraries import Library, Unit
 from gpubin.errors import ReadError
 from gpubin.inventory import decoding
 from gpubin.inventory.decoding import Payload
@@ -16,6 +15,7 @@ from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels, kind_of
 from gpubin.inventory.select import targets_of
 from gpubin.io.codecs import decode_start
+from gpubin.loading.groups import Library, Unit
 from gpubin.model import Contents, Detail, Version
 from gpubin.vendors.history import History, Step
 

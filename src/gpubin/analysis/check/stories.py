@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from gpubin.analysis.check.check import GpuVerdict
-from gpubin.analysis.check.explaining import IF_USED, cause_and_kernels
-from gpubin.analysis.check.precompiling import words_and_command
-from gpubin.analysis.check.verdicts import Verdict
+from gpubin.analysis.check.offer import words_and_command
+from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.wording import IF_USED, cause_and_kernels
 from gpubin.io.units import format_size
 
 # Compiling this much takes long enough to pass for a hang.

@@ -1,0 +1,1 @@
+"""Inferences about which of its code a package uses. `--strict` makes none of them."""

@@ -1,0 +1,1 @@
+"""What libraries hold, which image of theirs a GPU loads, and which GPUs a change loses."""
