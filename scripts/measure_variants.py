@@ -13,38 +13,41 @@ from collections import Counter
 from msgspec import structs
 
 import gpubin
-from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.ignore import NOTHING_WAIVED
 from gpubin.analysis.check.library import Judge
 from gpubin.inventory.binary import inventory_of
 from gpubin.inventory.select import targets_of
 from gpubin.loading.gpus import resolve, vendor_of
-from gpubin.loading.groups import libraries
-from gpubin.loading.samples import Evidence
-from gpubin.loading.select import is_jit, load
+from gpubin.loading.reader import Reader
+from gpubin.loading.select import load, loads
 
 
-def planted(library, evidence, vendor):
+def planted(library, reader, vendor):
     """Whether each planted hole was missed, with its target."""
-    evidence.sample([library])
-    units = [unit for unit in library.units if evidence.counts(unit) and not unit.searched]
-    units = [unit for unit in units if unit.objects[0].vendor == vendor.name]
-    if len(units) < 2:
+    containers = [container for container in library.counted(vendor.name) if not container.searched]
+    if len(containers) < 2:
         return
-    shapes = Counter(targets_of(unit.objects) for unit in units)
+    shapes = Counter(targets_of(container.images) for container in containers)
     commonest = max(shapes, key=lambda shape: (len(shape) > 3, shapes[shape]))
-    alike = (unit for unit in units if targets_of(unit.objects) == commonest)
-    if (victim := next(filter(evidence.has_kernels, alike), None)) is None:
+    alike = (container for container in containers if targets_of(container.images) == commonest)
+    if (victim := next((container for container in alike if container.kernels), None)) is None:
         return
+    # The reader would have searched a container with such a hole for newer instructions.
+    reader.samples.learn_needs([reader.objects[victim]])
+    needs = tuple(gpu for image in reader.objects[victim] for gpu in reader.samples.needs.get(image, ()))
 
-    def passes(judged, gpu):
-        row = Judge(library, judged, evidence, Waivers(None, evidence), strict=False).verdict(gpu, None)
-        return row.verdict in ("native", "jit")
+    def passes(changed, gpu):
+        own = tuple(changed if container is victim else container for container in containers)
+        return loads(
+            Judge(structs.replace(library, containers=own), vendor, NOTHING_WAIVED, strict=False).on(gpu).verdict
+        )
 
-    for image in (image for image in victim.objects if not is_jit(image)):
+    for place, image in enumerate(victim.images):
         [gpu] = resolve(vendor.home_gpu(image.target))
-        holed = structs.replace(victim, objects=[other for other in victim.objects if other is not image])
-        if load(holed, gpu, evidence).result == "none" and passes(units, gpu):
-            yield passes([holed if unit is victim else unit for unit in units], gpu), image.target
+        images, sizes = ((*own[:place], *own[place + 1 :]) for own in (victim.images, victim.sizes))
+        holed = structs.replace(victim, images=images, sizes=sizes, needs_more_than=needs)
+        if image.role != "jit" and load(images, gpu).result == "none" and passes(victim, gpu):
+            yield passes(holed, gpu), image.target
 
 
 def main(gpus, *paths):
@@ -52,9 +55,8 @@ def main(gpus, *paths):
         for strict in (True, False):
             failures = gpubin.check(binary, gpus, strict=strict).failures
             print(f"false alarms{' with --strict' * strict}: {len(failures)}")
-        inventory, vendor = inventory_of(binary), vendor_of(resolve(gpus)[0])
-        evidence = Evidence(inventory)
-        results = [(library, *each) for library in libraries(inventory) for each in planted(library, evidence, vendor)]
+        reader, vendor = Reader(inventory_of(binary)), vendor_of(resolve(gpus)[0])
+        results = [(library, *hole) for library in reader.read().libraries for hole in planted(library, reader, vendor)]
     for library, missed, target in results:
         if missed:
             print(f"missed {target} in {library.location.path.rpartition('/')[2]}")

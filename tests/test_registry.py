@@ -75,7 +75,7 @@ def test_an_archive_with_no_writer_is_refused_by_name(monkeypatch, tmp_path):
         gpubin.prune(path, tmp_path / "out", gpu="h100")
 
 
-@pytest.mark.parametrize("package", ["analysis", "rewrite", "inventory", "fleet"])
+@pytest.mark.parametrize("package", ["analysis", "rewrite", "loading", "inventory", "fleet"])
 def test_no_name_of_a_format_or_vendor_is_compared(package):
     index = registry.index()
     names = {known.name for known in (*registry.ARCHIVES, *registry.HOSTS, *registry.VENDORS, *index.containers)}

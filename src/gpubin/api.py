@@ -1,7 +1,7 @@
 """The public names, which `gpubin` itself hands out."""
 
-from gpubin.analysis.check.check import Check, check
-from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.check import check
+from gpubin.analysis.check.result import Check, Verdict
 from gpubin.analysis.diff.diff import Change, Diff, diff
 from gpubin.analysis.diff.snapshot import snapshot
 from gpubin.analysis.gate.gate import Gate, GateRow, gate

@@ -60,9 +60,9 @@ class ReadError(GpubinError):
 
     kind: ClassVar[ProblemKind] = "unreadable"
 
-    def __init__(self, location: Location, message: str) -> None:
+    def __init__(self, location: Location, message: str, room: int | None = None) -> None:
         super().__init__(location, message)
-        self.problem = Problem(location, self.kind, message)
+        self.problem = Problem(location, self.kind, message, room)
 
     def __str__(self) -> str:
         return str(self.problem)

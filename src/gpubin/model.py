@@ -1,5 +1,6 @@
 """The records that every layer shares. They hold no file data, so they are cheap to keep and can be pickled."""
 
+import re
 from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Struct, field, structs
@@ -11,6 +12,11 @@ FoundBy: TypeAlias = Literal["file", "section", "search"]
 ProblemKind: TypeAlias = Literal["damaged", "unsupported", "limit", "unreadable", "mismatch", "missing", "crashed"]
 Loads: TypeAlias = Literal["native", "jit", "partial", "none", "unknown"]
 """The five verdicts."""
+Cause: TypeAlias = Literal[
+    "no-code", "jit", "driver", "no-rule", "settings", "pruned", "damaged", "wrong-vendor", "unlinked", "index",
+    "compiler", "other-gpu",
+]  # fmt: skip
+"""Why a verdict is not `native`."""
 Debug: TypeAlias = Literal["none", "lineinfo", "full"]
 Version: TypeAlias = tuple[int, int]
 Triple: TypeAlias = tuple[int, int, int]
@@ -48,6 +54,21 @@ class Location(Struct, frozen=True):
         """The file and member as one string."""
         return self.file if self.member is None else f"{self.file}!{self.member}"
 
+    @property
+    def name(self) -> str:
+        """Of the file or member, without its folders and archives."""
+        return re.split(r"[/\\!]", self.path)[-1]
+
+    @property
+    def root(self) -> "Location | None":
+        """The innermost archive around a member."""
+        return None if self.member is None else Location(self.file, self.member.rpartition("!")[0] or None)
+
+    @property
+    def inner(self) -> str:
+        """The path inside `root`, or else on disk."""
+        return self.file if self.member is None else self.member.rpartition("!")[2]
+
     def __str__(self) -> str:
         text = self.path
         if self.section is not None:
@@ -59,12 +80,14 @@ class Location(Struct, frozen=True):
         return text
 
 
-class Problem(Struct, frozen=True):
+class Problem(Struct, frozen=True, omit_defaults=True):
     """Something that could not be read in full. The rest of the input still was."""
 
     location: Location
     kind: ProblemKind
     message: str
+    room: int | None = None
+    """For a range that does not fit: how many bytes there are from `location` on."""
 
     def __str__(self) -> str:
         return f"{self.location}: {self.message}"

@@ -3,7 +3,7 @@
 import pytest
 
 from gpubin.inventory.binary import opened
-from gpubin.loading.owners import Packages
+from gpubin.loading.owners import Owners
 from gpubin.model import Location
 from tests.support.builders import cuda, hosts
 from tests.support.checking import tree
@@ -13,7 +13,8 @@ SITE = "lib/python3.12/site-packages"
 
 def owner(path, member=None):
     with opened(path) as inventory:
-        return Packages(inventory).owner(Location(str(path), member))
+        found = Owners(inventory).of(Location(str(path), member))
+        return found and found.package.title
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

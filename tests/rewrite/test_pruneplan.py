@@ -14,7 +14,7 @@ from gpubin.io import source
 from gpubin.io.limits import Limits
 from gpubin.io.pieces import joined
 from gpubin.loading.gpus import resolve
-from gpubin.loading.samples import Evidence
+from gpubin.loading.reader import Reader
 from gpubin.rewrite.keep import Wanted
 from gpubin.rewrite.pruneplan import plan_pruning
 from gpubin.vendors.entry import Addition, Revision
@@ -29,12 +29,10 @@ from tests.support.pruning import without_history
 def planned(path, gpu=None, keep=None, *, strip=False, compress=False, driver=None):
     """The plan, and the bytes of its new containers."""
     with contextlib.closing(Inventory([str(path)], Options(True, False, Limits()), None)) as old:
-        evidence = Evidence(old)
-        evidence.learn(old.objects())
+        reader = Reader(old)
+        reader.samples.learn(old.objects())
         wanted = Wanted(resolve(gpu) if gpu else [], target_matcher(keep), False, driver)
-        plan = plan_pruning(
-            old, wanted, evidence, Step("prune", "0", ()), lambda _: False, strip=strip, compress=compress
-        )
+        plan = plan_pruning(reader, wanted, Step("prune", "0", ()), lambda _: False, strip=strip, compress=compress)
         return plan, b"".join(map(joined, plan.containers.values()))
 
 

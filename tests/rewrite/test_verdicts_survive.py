@@ -17,7 +17,7 @@ NVIDIA = ["V100", "T4", "A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 509
 AMD = {"RX 6900 XT": "gfx1030", "MI250X": "gfx90a", "MI300X": "gfx942", "RX 7900 XTX": "gfx1100"}
 DRIVERS = [None, 470, 535, 570, 580]
 PASSES = ("native", "jit")
-PTX = ".version %s\n.target sm_%d\n.address_size 64\n.visible .entry k() { .reg .b32 r; %s ret; }\n"
+PTX = ".version %s\n.target sm_%d\n.address_size 64\n.visible .entry add_one() { .reg .b32 r; %s ret; }\n"
 FIRST_PTX = {70: "7.0", 75: "7.0", 80: "7.0", 86: "7.1", 89: "7.8", 90: "7.8", 100: "8.6", 120: "8.7"}
 
 

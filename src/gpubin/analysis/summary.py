@@ -5,19 +5,20 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from gpubin.analysis.check.check import GpuVerdict, by_gpu, vendors_in, verdicts
-from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.check import read_and_judge
+from gpubin.analysis.check.judgement import Judgement
+from gpubin.analysis.check.result import GpuVerdict, by_gpu
+from gpubin.analysis.check.wording import explained
 from gpubin.inventory.binary import Binary, Inputs, opened
-from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.parts import Part, unpacked_size
 from gpubin.inventory.select import targets_of
 from gpubin.loading.gpus import common_gpus
-from gpubin.loading.samples import Evidence
+from gpubin.loading.reader import Reader, vendors_in
 from gpubin.model import Contents, Debug, Detail, Kind, Problem
 
 
-class LibrarySummary(Struct, frozen=True):
+class LibrarySummary(Struct, frozen=True, kw_only=True):
     file: str
     member: str | None
     bytes: int
@@ -25,12 +26,12 @@ class LibrarySummary(Struct, frozen=True):
     objects: int
     kernels: int | None
     targets: tuple[str, ...]
-    unreadable_objects: int = 0
-    debug_objects: int = 0
-    lineinfo_objects: int = 0
+    unreadable_objects: int
+    debug_objects: int
+    lineinfo_objects: int
 
 
-class Summary(Struct, frozen=True):
+class Summary(Struct, frozen=True, kw_only=True):
     vendors: tuple[str, ...]
     targets: tuple[str, ...]
     runs_on: tuple[GpuVerdict, ...]
@@ -48,27 +49,29 @@ class Summary(Struct, frozen=True):
     libraries: tuple[LibrarySummary, ...]
     """Those with GPU code, most first."""
     problems: tuple[Problem, ...]
-    unreadable_objects: int = 0
+    unreadable_objects: int
     """Those whose kernels cannot be read, for their kind or for damage. With any, `kernels` is a lower bound."""
-    debug_objects: int = 0
+    debug_objects: int
     """Those built with full debug information."""
-    lineinfo_objects: int = 0
+    lineinfo_objects: int
     """Those with line tables only."""
 
 
 def summary(source: Inputs | Binary) -> Summary:
     with opened(source) as inventory:
-        return summarize(inventory, inventory.contents(inventory.objects(), Detail(resources=False, build=True)))[1]
+        return summarize(
+            Reader(inventory), inventory.contents(inventory.objects(), Detail(resources=False, build=True))
+        )[0]
 
 
-def summarize(inventory: Inventory, decoded: Iterable[tuple[CodeObject, Contents]]) -> tuple[list[Verdict], Summary]:
-    """The verdicts on the common GPUs, and the summary. The caller decodes, so that it can use the kernels too."""
+def summarize(reader: Reader, decoded: Iterable[tuple[CodeObject, Contents]]) -> tuple[Summary, list[Judgement]]:
+    """The summary, and the judgements on the common GPUs. The caller decodes, so that it can use the kernels too."""
     kernels: Counter[CodeObject] = Counter()
     names: set[int] = set()
     levels: dict[CodeObject, Debug | None] = {}
-    evidence = Evidence(inventory)
+    inventory = reader.inventory
     for found, contents in decoded:
-        evidence.note(found, contents)
+        reader.samples.note(found, contents)
         kernels[found] = len(contents.kernels)
         levels[found] = contents.debug
         names.update([hash(kernel.name) for kernel in contents.kernels])
@@ -103,11 +106,11 @@ def summarize(inventory: Inventory, decoded: Iterable[tuple[CodeObject, Contents
     ]
     everything, vendors = list(inventory.objects()), vendors_in(inventory)
     gpus = common_gpus(vendors)
-    rows = verdicts(inventory, gpus, evidence)[0]
-    return rows, Summary(
+    judgements = read_and_judge(reader, gpus)[1]
+    whole = Summary(
         vendors=tuple(vendor.name for vendor in vendors),
         targets=targets_of(everything),
-        runs_on=tuple(by_gpu(rows, gpus)),
+        runs_on=by_gpu([explained(judgement).row for judgement in judgements], gpus),
         kinds=dict(Counter(each.kind for each in everything).most_common()),
         objects=len(everything),
         searched_objects=sum(each.found_by == "search" for each in everything),
@@ -121,3 +124,4 @@ def summarize(inventory: Inventory, decoded: Iterable[tuple[CodeObject, Contents
         libraries=tuple(sorted(libraries, key=lambda library: -library.gpu_bytes)),
         problems=tuple(inventory.problems()),
     )
+    return whole, judgements

@@ -9,9 +9,9 @@ import os
 
 from msgspec import structs
 
-from gpubin.analysis.check.check import Check, check
+from gpubin.analysis.check.check import REQUIREMENTS, check
 from gpubin.analysis.check.environment import active_environment
-from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.result import Check, Verdict, explanations
 from gpubin.cli import common, formats, stories, table, terminal
 from gpubin.io.units import counted
 from gpubin.loading.gpus import resolve
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rocm", metavar="X.Y", help="the ROCm release, such as 6.3")
     parser.add_argument(
         "--require",
-        choices=("native", "jit", "partial"),
+        choices=REQUIREMENTS,
         default="jit",
         help="the worst verdict that passes (default: jit)",
     )
@@ -94,7 +94,7 @@ def _show_matrix(result: Check, paths: list[str]) -> None:
             names = ", ".join(f"{os.path.basename(stories.name_of(row, paths))} ({row.verdict})" for row in failing[:2])
             remark = names + (f" and {counted(len(failing) - 2, 'other')}" if len(failing) > 2 else "")
             if len(own) == 1:
-                remark = failing[0].reason.split(": " if whole.verdict == "partial" else "; ")[0]
+                remark = next(told.gist for told in explanations(result) if told.row is own[0])
         lines.append(structs.asdict(whole) | {"remark": remark})
     columns = [table.Column("GPU", "gpu"), table.Column("target", "gpu_target"), table.Column("verdict", "verdict")]
     table.write_table(

@@ -11,7 +11,7 @@ from itertools import groupby
 
 from msgspec import structs
 
-from gpubin.analysis.check.check import Check
+from gpubin.analysis.check.result import Check
 from gpubin.analysis.diff.diff import Diff
 from gpubin.analysis.gate.gate import Gate, GateRow, gate
 from gpubin.analysis.size.size import Size
@@ -164,7 +164,7 @@ def _write_json(result: Gate) -> None:
         """A problem has other fields in JSON than its record has, and is listed once for the whole."""
         if row.detail is None:
             return None
-        return {key: value for key, value in structs.asdict(row.detail).items() if key != "problems"}
+        return {key: value for key, value in structs.asdict(row.detail).items() if key != "problems" and key[0] != "_"}
 
     rows = [structs.asdict(row) | {"detail": without_problems(row)} for row in result.rows]
     summary = {name: getattr(result, name) for name in ("verdict", "warnings", "config", "updated")}

@@ -5,13 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
-from gpubin.analysis.check.check import Check
-from gpubin.analysis.check.expect import Unmet
-from gpubin.analysis.check.offer import words_and_command
-from gpubin.analysis.check.policy.extras import FOR_NEWER_GPUS
-from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.result import Check, Explanation, Unmet, Verdict, explanations
 from gpubin.analysis.check.stories import Story, details, headline, is_worth_telling, stake, stories_of
-from gpubin.analysis.check.wording import DRIVER_ONLY, RESTS_ON_SEARCH
 from gpubin.cli import table, terminal
 from gpubin.io.units import counted, listed
 
@@ -26,18 +21,19 @@ def name_of(row: Verdict | Unmet, paths: Sequence[str]) -> str:
 
 
 def show(result: Check, paths: Sequence[str], *, expected: Sequence[str] | None, everything: bool) -> None:
+    deciding = [told for told in explanations(result) if told.row.decides]
     for whole in result.gpus:
-        own = [row for row in result.rows if (row.gpu, row.gpu_target) == (whole.gpu, whole.gpu_target)]
-        terminal.say_wrapped(headline(whole, [row for row in own if row.decides]), style=_STYLES[whole.verdict])
+        own = [told for told in deciding if (told.row.gpu, told.row.gpu_target) == (whole.gpu, whole.gpu_target)]
+        terminal.say_wrapped(headline(whole, own), style=_STYLES[whole.verdict])
     if expected:
         _show_unmet(result.unmet, " ".join(expected), paths, everything)
 
     failures = set(result.failures)
-    stories = stories_of(row for row in result.rows if row.decides and (row in failures or is_worth_telling(row)))
-    told = stories if everything else stories[:_STORIES_SHOWN]
-    for story in told:
+    stories = stories_of(told for told in deciding if told.row in failures or is_worth_telling(told))
+    shown = stories if everything else stories[:_STORIES_SHOWN]
+    for story in shown:
         _tell(story, paths, everything)
-    if untold := [rows[0] for story in stories[len(told) :] for rows in story]:
+    if untold := [own[0].row for story in stories[len(shown) :] for own in story]:
         names = listed([os.path.basename(name_of(row, paths)) for row in untold], 3)
         terminal.say()
         terminal.say_wrapped(f"Other trouble, which --all shows: {names}")
@@ -52,18 +48,18 @@ def show(result: Check, paths: Sequence[str], *, expected: Sequence[str] | None,
 def _tell(story: Story, paths: Sequence[str], everything: bool) -> None:
     # The package with the most at stake leads: that is the one to replace, and the others often come with it.
     by_package: dict[object, Story] = {}
-    for rows in sorted(story, key=stake):
-        by_package.setdefault(rows[0].package or (rows[0].file, rows[0].member), []).append(rows)
+    for own in sorted(story, key=stake):
+        by_package.setdefault(own[0].row.package or (own[0].row.file, own[0].row.member), []).append(own)
     groups = list(by_package.values())
     lead = groups[0][0]
     terminal.say()
-    terminal.say_wrapped(f"On {', '.join(row.gpu for row in lead)}:", style="bold")
+    terminal.say_wrapped(f"On {', '.join(told.row.gpu for told in lead)}:", style="bold")
     _name(groups[0], paths, everything)
     for label, values in details(lead if everything else lead[:_GPUS_EXPLAINED]).items():
         for place, value in enumerate(dict.fromkeys(filter(None, values))):
             terminal.say_wrapped(value, f"{'':11}{'' if place else label + ':':<9}")
         if label == "to run":
-            _offer([row for rows in groups[0] for row in rows], everything)
+            _offer([told for own in groups[0] for told in own], everything)
     shown = groups if everything else groups[:_PACKAGES_SHOWN]
     for group in shown[1:]:
         _name(group, paths, everything)
@@ -71,9 +67,9 @@ def _tell(story: Story, paths: Sequence[str], everything: bool) -> None:
         terminal.say(f"{'':11}and {counted(hidden, 'more library', 'more libraries')}, which --all shows")
 
 
-def _offer(rows: list[Verdict], everything: bool) -> None:
+def _offer(explained: list[Explanation], everything: bool) -> None:
     """Each command keeps to one line, however long, so that it can be pasted."""
-    commands = list(dict.fromkeys(filter(None, (words_and_command(row)[1] for row in rows))))
+    commands = list(dict.fromkeys(told.row.command for told in explained if told.offer))
     shown = commands if everything else commands[:_GPUS_EXPLAINED]
     for command in shown:
         terminal.say(f"{'':20}{command}")
@@ -82,7 +78,7 @@ def _offer(rows: list[Verdict], everything: bool) -> None:
 
 
 def _name(group: Story, paths: Sequence[str], everything: bool) -> None:
-    first, *others = (rows[0] for rows in group)
+    first, *others = (own[0].row for own in group)
     names = [name_of(first, paths), *(os.path.basename(name_of(row, paths)) for row in others)]
     text = listed(names, len(names) if everything else 2) + (f"  (from {first.package})" if first.package else "")
     terminal.say_wrapped(text, f"  {first.verdict:<9}")
@@ -125,17 +121,19 @@ def _closing(result: Check, stories: list[Story]) -> Iterator[str]:
     def libraries(rows: Iterable[Verdict]) -> set[tuple[str, str | None]]:
         return {(row.file, row.member) for row in rows}
 
+    def with_search(fate: str) -> set[tuple[str, str | None]]:
+        return libraries(told.row for told in explanations(result) if told.row.decides and told.search == fate)
+
     deciding = [row for row in result.rows if row.decides]
-    if fine := libraries(deciding) - libraries(rows[0] for story in stories for rows in story):
+    if fine := libraries(deciding) - libraries(own[0].row for story in stories for own in story):
         other = "other " if stories else ""
         yield f"{counted(len(fine), f'{other}library is', f'{other}libraries are')} fine."
     set_aside = {whole.gpu: sum(row.variants for row in deciding if row.gpu == whole.gpu) for whole in result.gpus}
     if counts := [f"{count:,} on {gpu}" for gpu, count in set_aside.items() if count]:
         yield f"Containers set aside as run-time variants for other GPUs: {', '.join(counts)}. --strict counts them."
-    if any(RESTS_ON_SEARCH in row.reason for row in deciding):
-        count = len(libraries(row for row in deciding if RESTS_ON_SEARCH in row.reason))
+    if count := len(with_search("decides")):
         yield f"For {counted(count, 'library', 'libraries')} the verdict rests on code found by search."
-    extras = [row for row in result.rows if FOR_NEWER_GPUS in row.reason]
+    extras = [row for row in result.rows if row.set_aside == "extra"]
     if extras:
         names = listed((os.path.basename(row.member or row.file) for row in extras), 3)
         gpus = ", ".join(dict.fromkeys(row.gpu for row in extras))
@@ -143,8 +141,7 @@ def _closing(result: Check, stories: list[Story]) -> Iterator[str]:
     skipped = list(result.not_judged)
     if passed_over := libraries(result.rows) - libraries(deciding) - libraries(extras):
         skipped.insert(0, counted(len(passed_over), "alternative build or cache", "alternative builds or caches"))
-    unjudged = (row for row in deciding if row.searched and DRIVER_ONLY not in row.reason)
-    if searched := libraries(row for row in unjudged if RESTS_ON_SEARCH not in row.reason):
+    if searched := with_search("unjudged"):
         skipped.append(f"code found by search in {counted(len(searched), 'library', 'libraries')}")
     if skipped:
         yield f"Not counted: {'; '.join(skipped)}."

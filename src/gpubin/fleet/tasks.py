@@ -12,8 +12,9 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin import version
-from gpubin.analysis.check.check import vendors_in, verdicts
+from gpubin.analysis.check.check import read_and_judge
 from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.wording import explained
 from gpubin.errors import ClusterError, InputError
 from gpubin.fields import RECORD_LIST_FIELDS, SCAN_DETAIL
 from gpubin.fleet.shards import Done, Shards, scratch_path
@@ -25,7 +26,7 @@ from gpubin.inventory.parts import unpacked_size
 from gpubin.inventory.select import targets_of
 from gpubin.inventory.walk.opener import folder_markers
 from gpubin.io.output import same_file, writing
-from gpubin.loading.samples import Evidence
+from gpubin.loading.reader import Reader, vendors_in
 from gpubin.model import Gpu, Kernel, Location, Problem, ProblemKind
 
 _UNKNOWN = dict.fromkeys(("format", "unpacked_bytes", "gpu_bytes", "objects", "kernels", "vendors", "targets"))
@@ -135,9 +136,9 @@ def scan_one(job: ScanJob, task: ScanTask) -> ScanOutcome:
 
 def _scanned(job: ScanJob, task: ScanTask, inventory: Inventory) -> ScanOutcome:
     with contextlib.closing(inventory), contextlib.closing(Shards(job.folder, task.key, task.file)) as shards:
-        evidence, kernels = Evidence(inventory), 0
+        reader, kernels = Reader(inventory), 0
         for found, contents in inventory.contents(inventory.objects(), SCAN_DETAIL):
-            evidence.note(found, contents)
+            reader.samples.note(found, contents)
             if count := len(contents.kernels):
                 origin = {name: [value] * count for name, value in origin_row(found).items()}
                 shards.add_columns("kernels", origin | _kernel_columns(contents.kernels), count)
@@ -147,8 +148,8 @@ def _scanned(job: ScanJob, task: ScanTask, inventory: Inventory) -> ScanOutcome:
             shards.add("objects", object_row(found))
         # A package with no GPU code does not fail on a GPU, and an audit should not list it.
         if job.gpus and (objects or inventory.problems()):
-            for verdict in verdicts(inventory, job.gpus, evidence)[0]:
-                shards.add("verdicts", structs.asdict(verdict))
+            for judgement in read_and_judge(reader, job.gpus)[1]:
+                shards.add("verdicts", structs.asdict(explained(judgement).row))
         totals = {
             "format": parts[0].packer or parts[0].format,
             "unpacked_bytes": unpacked_size(parts),
@@ -167,7 +168,10 @@ def record_failure(job: ScanJob, task: ScanTask, kind: ProblemKind, message: str
     """Give an input that could not be scanned at all its row, and its problem."""
     with contextlib.closing(Shards(job.folder, task.key, task.file)) as shards:
         for gpu in job.gpus:
-            shards.add("verdicts", structs.asdict(Verdict(task.file, None, gpu.name, gpu.target, "unknown", message)))
+            row = Verdict(
+                file=task.file, member=None, gpu=gpu.name, gpu_target=gpu.target, verdict="unknown", reason=message
+            )
+            shards.add("verdicts", structs.asdict(row))
         return _finish(shards, task, _UNKNOWN, [Problem(Location(task.file), kind, message)])
 
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 from gpubin import registry
 from gpubin.errors import UsageError
 from gpubin.inventory.objects import CodeObject
+from gpubin.vendors.interface import Image
 
 Patterns = str | Iterable[str] | None
 
@@ -48,7 +49,7 @@ def selector(target: Patterns = None, kind: Patterns = None) -> Callable[[CodeOb
     return lambda found: (not kinds or found.kind in kinds) and (not targets or matches(found.target))
 
 
-def targets_of(found: Iterable[CodeObject]) -> tuple[str, ...]:
+def targets_of(found: Iterable[CodeObject | Image]) -> tuple[str, ...]:
     return _ordered(registry.index(), frozenset([each.target for each in found if each.target]))
 
 

@@ -43,13 +43,19 @@ class Span:
     def damage(self, message: str, offset: int = 0) -> DamageError:
         return DamageError(self.location(offset), message)
 
+    def overrun(self, what: str, offset: int, size: int) -> DamageError:
+        room = max(self.size - offset, 0)
+        message = f"{what} declares {size:,} bytes but {room:,} remain"
+        return DamageError(self.location(self.size - room), message, room)
+
     def check(self, offset: int, size: int, what: str) -> None:
         if offset < 0 or size < 0:
             raise self.damage(f"{what} has a negative offset or size")
         if offset > self.size:
-            raise self.damage(f"{what} starts at byte {offset:,}, but there are only {self.size:,}")
+            message = f"{what} starts at byte {offset:,}, but there are only {self.size:,}"
+            raise DamageError(self.location(), message, self.size)
         if offset + size > self.size:
-            raise self.damage(f"{what} declares {size:,} bytes but {self.size - offset:,} remain", offset)
+            raise self.overrun(what, offset, size)
 
     def sub(self, offset: int, size: int | None = None, what: str = "range") -> "Span":
         if size is None:

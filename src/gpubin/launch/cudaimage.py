@@ -7,9 +7,11 @@ from gpubin.errors import InputError, RefusedError, UsageError
 from gpubin.inventory.decoding import file_bytes
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import demangle, name_matcher, template_name
-from gpubin.inventory.objects import CodeObject, kind_of
+from gpubin.inventory.objects import CodeObject
 from gpubin.io.units import listed
-from gpubin.model import Contents, Detail, Fit, Kernel
+from gpubin.loading.records import ImageRecord
+from gpubin.loading.select import fit, fits
+from gpubin.model import Contents, Detail, Fit, Gpu, Kernel, Version
 from gpubin.vendors.nvidia import compat
 from gpubin.vendors.nvidia.ptxtext import as_utf8
 from gpubin.vendors.nvidia.vendor import NVIDIA
@@ -37,8 +39,12 @@ def launchable(inventory: Inventory, source: str) -> list[CodeObject]:
     raise InputError(f"{source}: found no WGSL or SPIR-V compute shader, cubin or PTX")
 
 
-def _fit(image: CodeObject, capability: str, toolkit: tuple[int, int] | None = None) -> Fit:
-    return compat.fit(image.target or "an unknown target", capability, toolkit)
+def _record(image: CodeObject, toolkit: Version | None = None) -> ImageRecord:
+    return ImageRecord(kind=image.kind, target=image.target, toolkit=toolkit, vendor=image.vendor)
+
+
+def _fit(image: CodeObject, capability: str, toolkit: Version | None = None) -> Fit:
+    return fit(NVIDIA, _record(image, toolkit), capability)
 
 
 def _holding(inventory: Inventory, images: Iterable[CodeObject], name: str | None, capability: str) -> list[Choice]:
@@ -82,15 +88,10 @@ def choose(inventory: Inventory, source: str, name: str | None, capability: str)
         inventory.raise_first_problem()
         raise _why_not(found, source, name, capability)
     usable = _one_kernel(usable, source, name)
-    usable.sort(
-        key=lambda each: (
-            not each.fit.runs,
-            NVIDIA.preference(kind_of(each.image), each.image.target, each.fit),
-        )
-    )
-    best = usable[0]
+    images = tuple(_record(choice.image, choice.contents.toolkit) for choice in usable)
+    best, *others = (usable[candidate.place] for candidate in fits(images, Gpu(capability, NVIDIA.name, capability)))
     warnings = [] if best.fit.runs else [best.fit.why]
-    if any(each.image.target == best.image.target for each in usable[1:]):
+    if any(each.image.target == best.image.target for each in others):
         warnings.append(f"several {best.image.target} images define this kernel; using {best.image.location}")
     warnings += [f"a better image may have been missed: {problem}" for problem in inventory.problems()[:1]]
     return best, warnings

@@ -34,10 +34,9 @@ def _is_cached(path: str, paths: set[str]) -> bool:
 
 
 def _cache_of(file: Location, inputs: Sequence[str]) -> Location:
-    if file.member is not None:
-        archive, mark, name = file.member.rpartition("!")
-        folder = _DEVICE.sub("", "/".join(name.split("/")[:-2]))
-        return Location(file.file, (archive + mark + folder).removesuffix("!") or None)
+    if archive := file.root:
+        folder = _DEVICE.sub("", "/".join(file.inner.split("/")[:-2]))
+        return archive.inside(folder) if folder else archive
     folder = _DEVICE.sub("", os.path.dirname(os.path.dirname(file.file)))
     # The input may be a part of the cache.
     roots = (root for root in inputs if file.file.startswith(os.path.join(root, "")) and len(root) >= len(folder))

@@ -26,6 +26,14 @@ def oldest_level(gpu: Gpu, driver: int | None = None) -> int:
     return max(first or 0, min(stated, last or stated))
 
 
+def newest_level(gpu: Gpu) -> int | None:
+    """The newest driver or runtime that the GPU can have: the one that is installed, or else its last."""
+    if (software := vendor_of(gpu).software) is None:
+        return None
+    level = software.installed(gpu)
+    return software.supporting(gpu.target)[1] if level is None else level
+
+
 def _local_gpus() -> list[Gpu]:
     answers = [vendor.local_gpus() for vendor in registry.VENDORS if vendor.local_gpus]
     found = [gpu for own, _ in answers for gpu in own]
@@ -82,7 +90,7 @@ def common_gpus(vendors: Iterable[Vendor]) -> list[Gpu]:
 
 
 def distinct_gpus(vendors: Iterable[Vendor]) -> list[Gpu]:
-    """One product for each target, a common one where there is a choice."""
+    """One product for each target, a common one where there is a choice. Each vendor's oldest come first."""
     found: dict[str, Gpu] = {}
     for vendor in vendors:
         products = [Gpu(product.name, vendor.name, product.target) for product in vendor.catalogue().products]

@@ -23,14 +23,14 @@ from gpubin.packages.tree import names_in, read_file
 class Root(NamedTuple):
     """What lies under a folder on disk or in an archive, as a tree to read records from."""
 
-    packages: "Packages"
+    owners: "Owners"
     top: Location
 
     def names(self, folder: str) -> list[str]:
-        return self.packages.names(below(self.top, folder))
+        return self.owners.names(below(self.top, folder))
 
     def read(self, path: str) -> bytes | None:
-        return self.packages.read(below(self.top, path))
+        return self.owners.read(below(self.top, path))
 
 
 class Owner(NamedTuple):
@@ -43,7 +43,7 @@ def _spelled(path: str, manager: Manager) -> str:
     return path.removeprefix("usr/") if manager is DPKG else path
 
 
-class _Owners:
+class _Listing:
     def __init__(self, packages: Iterable[Package]) -> None:
         self.packages = list(packages)
         self._modules = {package.path(f"{module}/"): package for package in self.packages for module in package.modules}
@@ -63,47 +63,39 @@ class _Owners:
         return (owners.pop() if len(owners) == 1 else None) or next(whole, None)
 
 
-class Packages:
+class Owners:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         self._answers: dict[Location, Owner | None] = {}
-        self._records: dict[tuple[Location, Manager], _Owners] = {}
+        self._records: dict[tuple[Location, Manager], _Listing] = {}
 
-    def owner(self, location: Location) -> str | None:
-        """The name and version, as in `torch 2.14.1`. The location may be a folder."""
-        found = self.find(location)
-        return shown(found.package.title) if found else None
-
-    def find(self, location: Location) -> Owner | None:
+    def of(self, location: Location) -> Owner | None:
+        """The location may be a folder."""
         if location not in self._answers:
             self._answers[location] = self._find(location)
         return self._answers[location]
 
-    def _owners(self, root: Location, manager: Manager) -> _Owners:
-        if (root, manager) not in self._records:
-            self._records[root, manager] = _Owners(manager.installed(Root(self, root), ""))
-        return self._records[root, manager]
+    def packages(self, root: Location, manager: Manager) -> list[Package]:
+        """Those whose records lie in a folder."""
+        return self._listing(root, manager).packages
 
-    def installed_above(self, location: Location) -> Iterator[tuple[Owner, str]]:
-        """Each package whose records lie above a location, with the path from its base."""
-        for root, path in roots(location):
-            for manager in managers_for(path):
-                for package in self._owners(root, manager).packages:
-                    yield Owner(Root(self, root), package), posixpath.relpath(f"/{path}", f"/{package.base}")
+    def _listing(self, root: Location, manager: Manager) -> _Listing:
+        if (root, manager) not in self._records:
+            self._records[root, manager] = _Listing(manager.installed(Root(self, root), ""))
+        return self._records[root, manager]
 
     def _find(self, location: Location) -> Owner | None:
         for root, path in roots(location):
             for manager in managers_for(path):
-                if found := self._owners(root, manager).of(_spelled(path, manager)):
+                if found := self._listing(root, manager).of(_spelled(path, manager)):
                     return Owner(Root(self, root), found)
-        if location.member is None:
+        if (archive := location.root) is None:
             return self._wheel(location) if location.file.endswith(".whl") else None
-        archive = Location(location.file, location.member.rpartition("!")[0] or None)
-        return self._wheel(location) or self._wheel(archive) or self.find(archive)
+        return self._wheel(location) or self._wheel(archive) or self.of(archive)
 
     def _wheel(self, archive: Location) -> Owner | None:
-        top = Location(archive.file, "" if archive.member is None else f"{archive.member}!")
-        found = [each for each in self._owners(top, PIP).packages if each.record.endswith("/RECORD") and not each.base]
+        top = archive.inside("")
+        found = [wheel for wheel in self.packages(top, PIP) if wheel.record.endswith("/RECORD") and not wheel.base]
         return Owner(Root(self, top), found[0]) if len(found) == 1 else None
 
     @cached_property
@@ -133,11 +125,10 @@ class Packages:
 
 def roots(location: Location) -> Iterator[tuple[Location, str]]:
     """Each folder above a location, nearest first, with the path from there. An archive's top has an empty name."""
-    if location.member is not None:
-        archive, mark, name = location.member.rpartition("!")
-        steps = name.split("/")
+    if archive := location.root:
+        steps = location.inner.split("/")
         for depth in reversed(range(len(steps))):
-            yield Location(location.file, archive + mark + "/".join(steps[:depth])), "/".join(steps[depth:])
+            yield archive.inside("/".join(steps[:depth])), "/".join(steps[depth:])
     elif file := next(filter(os.path.lexists, (location.file, _unescaped(location.file))), None):
         for path in dict.fromkeys(map(Path, (os.path.abspath(file), os.path.realpath(file)))):
             for folder in path.parents:

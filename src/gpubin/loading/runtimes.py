@@ -8,7 +8,7 @@ from gpubin.errors import ReadError
 from gpubin.hosts.interface import Dependencies
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.parts import Part
-from gpubin.loading.owners import Packages
+from gpubin.loading.owners import Owners
 from gpubin.model import Location, Version
 from gpubin.vendors.interface import RuntimeNames
 
@@ -16,23 +16,19 @@ from gpubin.vendors.interface import RuntimeNames
 _FILE_NAME = re.compile(r"(?:lib)?(.+?)(?:64)?(?:_(\d{1,9})(?:_\d+)?)?(?:-[0-9a-f]{8,})*\.(?:dll|so((?:\.\d{1,9})*))")
 
 
-class Shared(NamedTuple):
+class Soname(NamedTuple):
     """A shared library, whichever of its names it goes by: `libcudart.so.12` is also `libcudart.so.12.4.127`."""
 
     stem: str
     major: int | None
 
 
-def file_name(location: Location) -> str:
-    return re.split(r"[/\\!]", location.path)[-1]
-
-
-def shared(name: str) -> Shared | None:
+def soname(name: str) -> Soname | None:
     match = _FILE_NAME.fullmatch(name.lower())
     if match is None:
         return None
     number = match[3].split(".")[1] if match[3] else match[2]
-    return Shared(match[1], int(number) if number else None)
+    return Soname(match[1], int(number) if number else None)
 
 
 def dependencies(part: Part) -> Dependencies:
@@ -43,23 +39,23 @@ def dependencies(part: Part) -> Dependencies:
         return Dependencies()
 
 
-def runtime_among(needed: tuple[str, ...], names: RuntimeNames) -> dict[Shared, str]:
+def runtime_among(needed: tuple[str, ...], names: RuntimeNames) -> dict[Soname, str]:
     """The runtime library, or failing that its companions, each with its file name."""
-    known = {library: name for name in needed if (library := shared(name))}
+    known = {library: name for name in needed if (library := soname(name))}
     for pattern in (names.library, names.companions):
         if found := {library: name for library, name in known.items() if re.fullmatch(pattern, library.stem)}:
             return found
     return {}
 
 
-def installed(inventory: Inventory, names: RuntimeNames) -> Iterator[tuple[Shared, Location]]:
+def installed(inventory: Inventory, names: RuntimeNames) -> Iterator[tuple[Soname, Location]]:
     wanted = re.compile(f"{names.library}|{names.companions}")
     for part in inventory.parts():
-        library = shared(file_name(part.location)) if part.host else None
+        library = soname(part.location.name) if part.host else None
         if library and wanted.fullmatch(library.stem) and not re.search(r"[/\\]stubs[/\\]", part.location.path):
             # PyTorch's ROCm wheels leave the versions out of their file names.
             own_name = dependencies(part).own_name if library.major is None else None
-            yield shared(own_name or "") or library, part.location
+            yield soname(own_name or "") or library, part.location
 
 
 def tag_pattern(names: RuntimeNames) -> str:
@@ -76,10 +72,11 @@ def tagged_release(text: str, names: RuntimeNames) -> Version | None:
     return (int(major), int(minor)) if minor else None
 
 
-def release_of(runtime: Location, names: RuntimeNames, packages: Packages) -> Version | None:
+def release_of(runtime: Location, name: Soname, names: RuntimeNames, owners: Owners) -> Version | None:
     """The release of an installed runtime library. A file name with under three numbers is only a soname."""
-    package, _, version = (packages.owner(runtime) or "").partition(" ")
-    match = re.search(r"\.so\.(\d{1,4})\.(\d{1,4})\.\d", file_name(runtime))
-    if match is None and re.fullmatch(names.package, package.lower()):
+    owner = owners.of(runtime) if re.fullmatch(names.library, name.stem) else None
+    project, version = (owner.package.name, owner.package.version) if owner else ("", "")
+    match = re.search(r"\.so\.(\d{1,4})\.(\d{1,4})\.\d", runtime.name)
+    if match is None and re.fullmatch(names.package, project.lower()):
         match = re.match(r"(\d{1,4})\.(\d{1,4})", version)
     return (int(match[1]), int(match[2])) if match else tagged_release(version, names)

@@ -1,30 +1,31 @@
-"""What `check` has to learn from inside the images, at a small part of the cost of decoding them all."""
+"""What has been learned from inside the images, at a small part of the cost of decoding them all."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from msgspec import structs
-
+from gpubin import registry
 from gpubin.errors import ReadError
 from gpubin.inventory import decoding
 from gpubin.inventory.decoding import Payload
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels, kind_of
-from gpubin.inventory.select import targets_of
 from gpubin.io.codecs import decode_start
-from gpubin.loading.groups import Library, Unit
+from gpubin.loading.gpus import distinct_gpus
 from gpubin.model import Contents, Detail, Version
-from gpubin.vendors.history import History, Step
 
 # How much of a library is decoded in full, smallest images first. Most libraries fit, and so are checked throughout.
 _SAMPLE_BYTES = 32 << 20
 _COST_OF_AN_OBJECT = 64 << 10
 # An image with nothing in it is a few kilobytes of tables.
-_MAYBE_EMPTY = 16 << 10
+MAYBE_EMPTY = 16 << 10
 KERNELS_NAMED = 4
+
+Objects = Sequence[CodeObject]
+"""The images of one container."""
 
 
 class Learned(NamedTuple):
@@ -33,233 +34,149 @@ class Learned(NamedTuple):
     version: str | None
     toolkit: Version | None
     relocatable: bool
+    every_kernel: tuple[str, ...] | None
 
 
-class Evidence:
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
-        self._learned: dict[CodeObject, Learned | None] = {}
-        self._stand_ins: dict[Unit, CodeObject] = {}
-        self._kernel_names: dict[Unit, set[str]] = {}
-        self._toolkits: dict[Unit, Version | None] = {}
-        self._needs: dict[CodeObject, dict[str, bool]] = {}
+def size_of(image: CodeObject) -> int:
+    return image.decoded_bytes or 0
 
-    def note(self, found: CodeObject, contents: Contents) -> None:
+
+def probe(images: Objects, role: str | None = None) -> CodeObject | None:
+    """The cheapest image that can stand for its container."""
+    readable = (image for image in images if has_readable_kernels(image) and role in (None, kind_of(image).role))
+    return min(readable, key=size_of, default=None)
+
+
+class Samples:
+    def __init__(self, inventory: Inventory, *, every_kernel: bool) -> None:
+        self._inventory, self._every_kernel = inventory, every_kernel
+        self.learned: dict[CodeObject, Learned | None] = {}
+        """None for an image that could not be read."""
+        self._toolkits: dict[CodeObject, Version | None] = {}
+        self.needs: dict[CodeObject, tuple[str, ...]] = {}
+        """The GPUs that lack instructions which an image uses."""
+
+    def note(self, image: CodeObject, contents: Contents) -> None:
         """Keep what matters of an image that has been decoded for any reason."""
-        self._learned[found] = _essentials(contents)
+        self._keep(image, _essentials(contents, self._every_kernel))
 
-    def learn(self, objects: Iterable[CodeObject]) -> None:
-        wanted = sorted({each for each in objects if each not in self._learned}, key=lambda each: each.id)
-        if wanted:
-            self._learned |= dict.fromkeys(wanted)
-            self._learned.update(self._inventory.parsed(wanted, _learn))
+    def _keep(self, image: CodeObject, known: Learned) -> None:
+        # Each target's image repeats the names.
+        names = known.every_kernel and tuple(map(sys.intern, known.every_kernel))
+        self.learned[image] = known._replace(every_kernel=names) if names else known
 
-    def sample(self, libraries: Sequence[Library]) -> None:
-        # All at once, since one library's sample is too little to keep every core busy.
-        probes = {library: set(filter(None, map(_probe, library.units))) for library in libraries}
-        self.learn(found for library in libraries for found in _sample_of(library, probes[library]))
-        for library in libraries:
-            self._follow_up(library, probes[library])
+    def learn(self, images: Iterable[CodeObject], *, every_kernel: bool = False) -> bool:
+        """Returns whether there was anything new to decode."""
 
-    def _follow_up(self, library: Library, probes: set[CodeObject]) -> None:
-        smallest = min(probes, key=lambda probe: (probe.decoded_bytes or 0, probe.id), default=None)
-        self._stand_ins |= {unit: smallest for unit in library.units if smallest}
+        def is_new(image: CodeObject) -> bool:
+            known = self.learned.get(image)
+            return every_kernel and known.every_kernel is None if known else image not in self.learned
 
-        # Only a container outside any section has nothing but its images to say that it awaits a device link.
-        has_sections = any(unit.registered for unit in library.units)
-        asked = {} if has_sections else {unit: _probe(unit, "machine") for unit in library.units if not unit.pooled}
-        self.learn(filter(None, asked.values()))
-        waiting = {
-            unit for unit, probe in asked.items() if probe and (known := self._learned[probe]) and known.relocatable
-        }
-        library.units = [unit for unit in library.units if unit not in waiting]
-        library.has_link_only_code |= bool(waiting)
+        if wanted := sorted(set(filter(is_new, images)), key=lambda image: image.id):
+            self.learned |= dict.fromkeys(wanted)
+            for image, known in self._inventory.parsed(wanted, partial(_learn, every_kernel or self._every_kernel)):
+                self._keep(image, known)
+        return bool(wanted)
 
-        # An image with nothing in it does not speak for its neighbours, since code can be conditional on the target.
-        self.learn(
-            image for unit in library.units if _is_small(unit) and not self._holds(unit) for image in unit.objects
-        )
+    def known(self, images: Objects) -> list[Learned]:
+        return [known for image in images if (known := self.learned.get(image))]
 
-    def _holds(self, unit: Unit, *, data_too: bool = True) -> bool:
-        """Whether any image that has been decoded so far has something in it, or could not be read."""
-        if unit.history and data_too:
-            return not unit.history.is_empty
-        learned = [self._learned[image] for image in unit.objects if image in self._learned]
+    def shows(self, images: Objects, *, data_too: bool) -> bool:
+        """Whether any image that has been decoded so far has kernels, or data, or could not be read."""
+        learned = (self.learned[image] for image in images if image in self.learned)
         return any(known is None or known.first_kernels or (data_too and known.has_data) for known in learned)
 
-    def counts(self, unit: Unit) -> bool:
-        """Whether there may be anything in it to load. The answer does not depend on what else has been decoded."""
-        return not _is_small(unit) or self._holds(unit)
+    def lacks(self, images: Objects, *, data_too: bool) -> bool:
+        """An empty image does not speak for its neighbours, since code can be conditional on the target."""
+        return all(image in self.learned for image in images) and not self.shows(images, data_too=data_too)
 
-    def _holds_on_a_closer_look(self, unit: Unit, *, data_too: bool) -> bool:
-        for image in sorted(unit.objects, key=lambda image: image.decoded_bytes or 0):
-            if not self._holds(unit, data_too=data_too):
-                self.learn([image])
-        return self._holds(unit, data_too=data_too)
+    def look_into(self, containers: Sequence[Objects], *, data_too: bool) -> bool:
+        """Decode enough of each to tell whether it holds anything. Returns whether there was anything new."""
+        first = self.learn(min(images, key=size_of) for images in containers if not self.shows(images, data_too=False))
+        unsure = (images for images in containers if not self.shows(images, data_too=data_too))
+        return self.learn(image for images in unsure for image in images) or first
 
-    def holds_anything(self, unit: Unit) -> bool:
-        return self._holds_on_a_closer_look(unit, data_too=True)
+    def sample(self, libraries: Iterable[Sequence[Objects]]) -> None:
+        # All at once, since one library's sample is too little to keep every core busy.
+        self.learn(image for containers in libraries for image in _sample_of(containers))
 
-    def has_kernels(self, unit: Unit) -> bool:
-        return self._holds_on_a_closer_look(unit, data_too=False)
-
-    def empty_before_the_first_full(self, units: Iterable[Unit]) -> list[Unit]:
-        """Looks no further than it takes to find that some unit holds something."""
-        return list(takewhile(lambda unit: not self.holds_anything(unit), units))
-
-    def likeness(self, unit: Unit) -> Hashable:
-        """Equal for containers that load alike on every GPU, whatever kernels they hold."""
-        images = []
-        for image in unit.objects:
-            known, entry = self._learned.get(image), entry_of(image)
-            if known is None or unit.searched:
-                return unit
-            inside = known.version, known.toolkit, bool(known.first_kernels), known.has_data
-            images.append(
-                (
-                    image.kind,
-                    image.target,
-                    image.version,
-                    entry.stream.codec,
-                    entry.start is None,
-                    entry.packaging,
-                    inside,
+    def learn_toolkits(self, containers: Iterable[Objects]) -> None:
+        """Of those with no image decoded. The start of one may say, and else the smallest is decoded."""
+        unknown = []
+        for images in containers:
+            own = [image for image in images if kind_of(image).toolkit_from_start]
+            if own and own[0] not in self._toolkits and not any(known.toolkit for known in self.known(own)):
+                smallest = min(own, key=size_of)
+                self._toolkits[own[0]] = toolkit = (
+                    None if smallest in self.learned else self._toolkit_from_start(smallest)
                 )
-            )
-        return unit.registered, unit.history, tuple(images)
+                unknown += [] if toolkit else [smallest]
+        self.learn(unknown)
 
-    def shows_need(self, unit: Unit, device: str) -> bool:
-        """Whether its code uses what the GPU of this target lacks."""
-        if unit.history and device in unit.history.needs_more_than:
-            return True
-        for image in unit.objects:
-            if uses_newer := kind_of(image).uses_newer:
-                known = self._needs.setdefault(image, {})
-                if device not in known:
-                    [(_, result)] = self._inventory.map([image], partial(_uses, uses_newer, device))
-                    known[device] = bool(result)
-                return known[device]
-        return False
+    def toolkit(self, images: Objects) -> Version | None:
+        """What made a container's machine code."""
+        own = [image for image in images if kind_of(image).toolkit_from_start]
+        decoded = max((known.toolkit for known in self.known(own) if known.toolkit), default=None)
+        return decoded or (self._toolkits.get(own[0]) if own else None)
 
-    def history_after(self, step: Step, unit: Unit) -> History:
-        """All that has been asked about a container so far, for when it no longer has the images that would answer."""
-        needs = {device for image in unit.objects for device, shown in self._needs.get(image, {}).items() if shown}
-        if earlier := unit.history:
-            needs_more_than = tuple(sorted(needs.union(earlier.needs_more_than)))
-            return structs.replace(earlier, steps=(*earlier.steps, step), needs_more_than=needs_more_than)
-        loadable = Unit([image for image in unit.objects if kind_of(image).role != "link"] or unit.objects)
-        machine = next((image for image in unit.objects if kind_of(image).toolkit_from_start), None)
-        kinds = sorted({image.kind for image in unit.objects})
-        is_empty = not self.holds_anything(loadable)
-        return History(
-            steps=(step,),
-            had=tuple((kind, targets_of(image for image in unit.objects if image.kind == kind)) for kind in kinds),
-            toolkit=self.toolkit(machine, unit) if machine else None,
-            needs_more_than=tuple(sorted(needs)),
-            is_empty=is_empty,
-            is_small=is_empty and _is_small(loadable),
-        )
-
-    def first_kernels(self, unit: Unit) -> tuple[str, ...]:
-        self.learn(filter(None, [_probe(unit)]))
-        probe = _probe(unit)
-        if probe and (known := self._learned[probe]) and known.first_kernels:
-            return known.first_kernels
-        return next(
-            (
-                known.first_kernels
-                for image in unit.objects
-                if (known := self._learned.get(image)) and known.first_kernels
-            ),
-            (),
-        )
-
-    def all_kernels(self, units: list[Unit]) -> dict[Unit, set[str]]:
-        names: dict[Unit, set[str]] = {unit: set() for unit in units if unit not in self._kernel_names}
-        owners = {each: unit for unit in names for each in unit.objects}
-        for found, contents in self._inventory.contents(owners, Detail(resources=False)):
-            names[owners[found]].update(kernel.name for kernel in contents.kernels)
-        self._kernel_names |= names
-        return {unit: self._kernel_names[unit] for unit in units}
-
-    def version(self, found: CodeObject) -> str | None:
-        if found.version is None:
-            self.learn([found])
-        known = self._learned.get(found)
-        return (known and known.version) or found.version
-
-    def sampled_version(self, found: CodeObject, unit: Unit, *, exactly: bool) -> str | None:
-        """The format version of machine code. Its container's cheapest image stands in, or else its library's."""
-        stand_in = _probe(unit, "machine") if exactly else self._stand_ins.get(unit)
-        return found.version or (self.version(stand_in) if stand_in and stand_in.kind == found.kind else None)
-
-    def toolkit(self, found: CodeObject, unit: Unit) -> Version | None:
-        """The toolkit that made a cubin. For one that was not sampled, another from the same compile stands in."""
-        if unit.history and any(step.command == "precompile" for step in unit.history.steps):
-            self.learn([found])
-        if known := self._learned.get(found):
-            return known.toolkit
-        if unit not in self._toolkits:
-            self._toolkits[unit] = self._unit_toolkit(found, unit)
-        return self._toolkits[unit]
-
-    def _unit_toolkit(self, found: CodeObject, unit: Unit) -> Version | None:
-        if sampled := [known.toolkit for each in unit.objects if (known := self._learned.get(each)) and known.toolkit]:
-            return max(sampled)
-        entry, from_start = entry_of(found), kind_of(found).toolkit_from_start
+    def _toolkit_from_start(self, image: CodeObject) -> Version | None:
+        entry, from_start = entry_of(image), kind_of(image).toolkit_from_start
+        if not from_start or entry.start is not None or entry.problem or image.compression not in ("none", "zstd"):
+            return None
         try:
-            if entry.start is None and not entry.problem and found.compression in ("none", "zstd"):
-                start = (
-                    entry.stream.span.peek(4096) if found.compression == "none" else decode_start(entry.stream, 4096)
-                )
-                if from_start and (toolkit := from_start(start)):
-                    return toolkit
+            is_plain = image.compression == "none"
+            return from_start(entry.stream.span.peek(4096) if is_plain else decode_start(entry.stream, 4096))
         except ReadError as error:
             self._inventory.report(error.problem)
-        smallest = min(
-            (each for each in unit.objects if each.kind == found.kind), key=lambda each: each.decoded_bytes or 0
-        )
-        self.learn([smallest])
-        known = self._learned[smallest]
-        return known.toolkit if known else None
+            return None
+
+    def learn_needs(self, containers: Iterable[Objects]) -> None:
+        """Search the first image of each that shows which instructions it uses."""
+        steps: dict[CodeObject, Callable[[Payload], tuple[str, ...]]] = {}
+        for images in containers:
+            image = next((image for image in images if kind_of(image).uses_newer), None)
+            if image and image.vendor and image not in self.needs and (uses_newer := kind_of(image).uses_newer):
+                vendor = registry.index().vendors[image.vendor]
+                older = [
+                    gpu.target for gpu in distinct_gpus([vendor]) if vendor.is_newer(image.target or "", gpu.target)
+                ]
+                steps |= {image: partial(_lacking, uses_newer, older)} if older else {}
+        wanted = sorted(steps.items(), key=lambda step: step[0].id)
+        self.needs |= {image: gpus or () for image, gpus in self._inventory.run(wanted, parses=True)}
 
 
-def _essentials(contents: Contents) -> Learned:
+def _essentials(contents: Contents, every_kernel: bool) -> Learned:
+    names = tuple(kernel.name for kernel in contents.kernels)
     # One more than a failure names, to tell whether there are more.
-    own = (kernel.name for kernel in contents.kernels if not is_boilerplate(kernel.name))
-    names = tuple(islice(own, KERNELS_NAMED + 1)) or tuple(kernel.name for kernel in contents.kernels[:1])
-    return Learned(names, contents.has_data, contents.version, contents.toolkit, contents.relocatable)
+    first = tuple(islice((name for name in names if not is_boilerplate(name)), KERNELS_NAMED + 1)) or names[:1]
+    facts = contents.has_data, contents.version, contents.toolkit, contents.relocatable
+    return Learned(first, *facts, names if every_kernel else None)
 
 
-def _learn(payload: Payload) -> Learned:
-    return _essentials(decoding.contents(Detail(resources=False), payload))
+def _learn(every_kernel: bool, payload: Payload) -> Learned:
+    return _essentials(decoding.contents(Detail(resources=False), payload), every_kernel)
 
 
-def _sample_of(library: Library, probes: set[CodeObject]) -> set[CodeObject]:
-    wanted = {probe for probe in probes if (probe.decoded_bytes or 0) <= _MAYBE_EMPTY}
-    readable = [each for unit in library.units for each in unit.objects if has_readable_kernels(each)]
+def _sample_of(containers: Sequence[Objects]) -> set[CodeObject]:
+    probes = set(filter(None, map(probe, containers)))
+    readable = [image for images in containers for image in images if has_readable_kernels(image)]
+    wanted = {image for image in probes if size_of(image) <= MAYBE_EMPTY} | set(smallest_of_each_kind(readable))
     left, streams = _SAMPLE_BYTES, set()
-    for found in sorted(readable, key=lambda each: (each not in probes, entry_of(each).stream.size)):
-        stream = entry_of(found).stream
+    for image in sorted(readable, key=lambda image: (image not in probes, entry_of(image).stream.size)):
+        stream = entry_of(image).stream
         cost = _COST_OF_AN_OBJECT + (0 if stream in streams else stream.size)
         if cost <= left:
             left -= cost
             streams.add(stream)
-            wanted.add(found)
+            wanted.add(image)
     return wanted
 
 
-def _probe(unit: Unit, role: str | None = None) -> CodeObject | None:
-    """The cheapest image that can stand for the unit."""
-    readable = (image for image in unit.objects if has_readable_kernels(image) and role in (None, kind_of(image).role))
-    return min(readable, key=lambda image: image.decoded_bytes or 0, default=None)
+def smallest_of_each_kind(images: Iterable[CodeObject]) -> list[CodeObject]:
+    by_size = sorted(filter(has_readable_kernels, images), key=size_of, reverse=True)
+    return list({image.kind: image for image in by_size}.values())
 
 
-def _is_small(unit: Unit) -> bool:
-    if unit.history:
-        return unit.history.is_small
-    return all((image.decoded_bytes or 0) <= _MAYBE_EMPTY for image in unit.objects) and _probe(unit) is not None
-
-
-def _uses(uses_newer: Callable[[memoryview, str], bool], device: str, payload: Payload) -> bool:
-    return uses_newer(payload.span.view(), device)
+def _lacking(uses_newer: Callable[[memoryview, str], bool], gpus: list[str], payload: Payload) -> tuple[str, ...]:
+    """The GPUs come oldest first, and each has the instructions of those before it."""
+    return tuple(takewhile(partial(uses_newer, payload.span.view()), gpus))

@@ -1,130 +1,143 @@
-"""What a runtime does with one container on one GPU."""
+"""Which image of a container a runtime loads on a GPU, and the one order of verdicts."""
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
+
+from msgspec import structs
 
 from gpubin import registry
-from gpubin.inventory.objects import CodeObject, entry_of, kind_of
-from gpubin.loading.gpus import vendor_of
-from gpubin.loading.groups import Unit
-from gpubin.loading.samples import Evidence
-from gpubin.model import Fit, Gpu, Kind, Loads, Version
-from gpubin.vendors.interface import DriverNeed, Image, Software, Vendor
+from gpubin.loading.gpus import newest_level, vendor_of
+from gpubin.loading.records import ContainerRecord, ImageRecord
+from gpubin.model import Fit, Gpu, Loads
+from gpubin.vendors.interface import DriverNeed, Image, Vendor
+
+RANKS: dict[Loads, int] = {"none": 0, "partial": 1, "unknown": 2, "jit": 3, "native": 4}
+Doubt: TypeAlias = Literal["floor", "software", "fallback", "variant", "string"]
+"""Why an image that fits the GPU may or may not load: its driver is not known, the machine's driver is not, another
+image might be tried, or the library might not use this container or string."""
+
+
+class Candidate(NamedTuple):
+    place: int
+    """Among the images of its container."""
+    image: ImageRecord
+    fit: Fit
 
 
 class Outcome(NamedTuple):
     result: Loads
-    image: CodeObject | None = None
-    """The image that the runtime picks, even if the driver then refuses it."""
+    chosen: Candidate | None = None
+    """What the runtime picks, even if the driver then refuses it."""
     need: DriverNeed | None = None
-    why: tuple[str, ...] = ()
+    misfits: tuple[Candidate, ...] = ()
+    """If nothing is picked: the images that may fit, or else all."""
+    doubt: Doubt | None = None
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.chosen is not None and self.chosen.image.role == "jit"
 
 
-@lru_cache(maxsize=4096)
-def _fit(
-    vendor: Vendor, kind: Kind, target: str | None, packaging: str | None, device: str, toolkit: Version | None
-) -> Fit:
-    if target is None:
-        return Fit(None, f"{kind} code has an unknown target")
-    return vendor.fit(Image(kind, target, toolkit=toolkit, packaging=packaging), device)
+def loads(verdict: Loads) -> bool:
+    return RANKS[verdict] >= RANKS["jit"]
 
 
-def fits(unit: Unit, gpu: Gpu, evidence: Evidence) -> list[tuple[CodeObject, Fit]]:
-    """Every image for the GPU's vendor, in the runtime's order of preference."""
-    found, vendor = [], vendor_of(gpu)
-    for image in unit.objects:
-        if image.vendor in (gpu.vendor, None):
-            fit = _fit(vendor, image.kind, image.target, entry_of(image).packaging, gpu.target, None)
-            if fit.runs is None and kind_of(image).toolkit_from_start:
-                fit = _fit(
-                    vendor,
-                    image.kind,
-                    image.target,
-                    entry_of(image).packaging,
-                    gpu.target,
-                    evidence.toolkit(image, unit),
-                )
-            found.append((image, fit))
-    return sorted(found, key=lambda pair: vendor.preference(kind_of(pair[0]), pair[0].target, pair[1]))
+def is_loss(old: Loads, new: Loads) -> bool:
+    """Whether a verdict got worse, and no longer says that everything loads."""
+    return RANKS[new] < RANKS[old] and not loads(new)
 
 
-def chance(candidates: Iterable[Fit]) -> int:
-    """Nothing runs, something may, or something does: 0, 1 or 2."""
-    return max(((False, None, True).index(fit.runs) for fit in candidates), default=0)
+def overall(verdicts: Iterable[Loads]) -> Loads:
+    """The verdict of several libraries, or containers, taken together."""
+    present = set(verdicts)
+    if "unknown" in present:
+        return "unknown"
+    if present <= {"native", "jit"}:
+        return "jit" if "jit" in present else "native"
+    return "none" if present == {"none"} else "partial"
 
 
-def pruned_away(unit: Unit, gpu: Gpu, evidence: Evidence) -> list[str]:
-    """The targets that the original had for the GPU, if pruning has left it a worse chance."""
-    if unit.history is None or unit.history.is_empty:
-        return []
-    index, vendor, packaging = registry.index(), vendor_of(gpu), entry_of(unit.objects[0]).packaging
-    has_link_input = any(kind_of(image).role == "link" for image in unit.objects)
-    own = [(kind, target) for kind, target in unit.history.images if index.vendor_of(target, kind) is vendor]
-    had = [
-        (target, _fit(vendor, kind, target, packaging, gpu.target, unit.history.toolkit))
-        for kind, target in (own if has_link_input else unit.built_for(gpu.vendor))
-    ]
-    now = chance(fit for _, fit in fits(unit, gpu, evidence))
-    return [target for target, fit in had if chance([fit]) > now]
+def settings(gpu: Gpu, images: Iterable[Image]) -> list[Gpu]:
+    """The GPU with each setting of the features that it leaves open and that the code cares about."""
+    built = list({image.target for image in images if image.target})
+    return [structs.replace(gpu, target=target) for target in vendor_of(gpu).settings(gpu.target, built)]
 
 
-def is_jit(image: CodeObject) -> bool:
-    return kind_of(image).role == "jit"
+@lru_cache(maxsize=1 << 14)
+def fit(vendor: Vendor, image: Image, device: str) -> Fit:
+    if image.target is None:
+        return Fit(None, f"{image.kind} code has an unknown target")
+    return vendor.fit(image, device)
 
 
-def described(image: CodeObject, unit: Unit, gpu: Gpu, evidence: Evidence) -> Image:
-    toolkit = version = None
-    if kind_of(image).toolkit_from_start:
-        toolkit = evidence.toolkit(image, unit)
-    elif is_jit(image):
-        version = evidence.version(image)
-    else:
-        version = evidence.sampled_version(image, unit, exactly=gpu.release is not None)
-    grouped, packaging = image.decoded_offset is not None, entry_of(image).packaging
-    return Image(image.kind, image.target, version, toolkit, image.compression, grouped, packaging, unit.registered)
+@lru_cache(maxsize=1 << 12)
+def fits(images: tuple[ImageRecord, ...], gpu: Gpu) -> tuple[Candidate, ...]:
+    """Every image for the GPU's vendor, as its runtime prefers them: machine code first, then the nearest."""
+    vendor = vendor_of(gpu)
+
+    def preference(candidate: Candidate) -> tuple[bool, bool, int, bool]:
+        _, image, found = candidate
+        return not found.runs, image.role == "jit", found.distance, vendor.tie_break(image.target or "")
+
+    own = ((place, image) for place, image in enumerate(images) if image.vendor in (gpu.vendor, None))
+    return tuple(sorted((Candidate(*pair, fit(vendor, pair[1], gpu.target)) for pair in own), key=preference))
 
 
-def _newest_level(gpu: Gpu, software: Software) -> tuple[int | None, str]:
-    """The newest driver or runtime that the GPU can have, and a clause that says so."""
-    if (level := software.installed(gpu)) is not None:
-        return level, f"not {software.spell(level)}"
-    last = software.supporting(gpu.target)[1]
-    return last, f"and this GPU's last is {software.spell(last or 0)}"
-
-
-def load(unit: Unit, gpu: Gpu, evidence: Evidence) -> Outcome:
-    candidates = fits(unit, gpu, evidence)
-    usable = [image for image, fit in candidates if fit.runs]
+@lru_cache(maxsize=1 << 12)
+def load(images: tuple[ImageRecord, ...], gpu: Gpu) -> Outcome:
+    candidates = fits(images, gpu)
+    usable = [candidate for candidate in candidates if candidate.fit.runs]
     if not usable:
-        doubts = [fit.why for _, fit in candidates if fit.runs is None]
-        return Outcome("unknown" if doubts else "none", why=tuple(doubts or (fit.why for _, fit in candidates)))
-    image, software = usable[0], vendor_of(gpu).software
-    result: Loads = "jit" if is_jit(image) else "native"
+        doubtful = tuple(candidate for candidate in candidates if candidate.fit.runs is None)
+        return Outcome("unknown" if doubtful else "none", misfits=doubtful or candidates)
+    chosen, software = usable[0], vendor_of(gpu).software
+    result: Loads = "jit" if chosen.image.role == "jit" else "native"
     if software is None:
-        return Outcome(result, image)
+        return Outcome(result, chosen)
 
-    need = software.need(described(image, unit, gpu, evidence))
-    level, limit = _newest_level(gpu, software)
+    need, level = software.need(chosen.image), newest_level(gpu)
     if level is None or (level >= need.at_least and (need.exact or software.installed(gpu) is None)):
-        return Outcome(result, image, need)
+        return Outcome(result, chosen, need)
     if level >= need.at_least:
-        return Outcome("unknown", image, need, (f"it is not known which {software.name} {need.cause} needs",))
-    why = f"{need.cause} needs {software.name} {software.spell(need.at_least)} or newer, {limit}"
-    if doubt := software.doubt(gpu):
-        return Outcome("unknown", image, need, (why, doubt))
-    if any(software.need(described(other, unit, gpu, evidence)).at_least <= level for other in usable[1:]):
-        doubt = f"it is not documented whether {'the ' * software.is_driver}{software.name} then tries another image"
-        return Outcome("unknown", image, need, (why, doubt))
-    return Outcome("none", image, need, (why,))
+        return Outcome("unknown", chosen, need, doubt="floor")
+    if software.doubt(gpu):
+        return Outcome("unknown", chosen, need, doubt="software")
+    if any(software.need(other.image).at_least <= level for other in usable[1:]):
+        return Outcome("unknown", chosen, need, doubt="fallback")
+    return Outcome("none", chosen, need)
 
 
-def refused_runtime(unit: Unit, gpu: Gpu, evidence: Evidence) -> DriverNeed | None:
-    """What the runtime that registers the unit needs, if the machine has less. It then fails before anything loads."""
-    software = vendor_of(gpu).software
-    level = _newest_level(gpu, software)[0] if software else None
-    own = [image for image in unit.objects if image.vendor == gpu.vendor]
+def chance(found: Iterable[Fit]) -> int:
+    """Nothing runs, something may, or something does: 0, 1 or 2."""
+    return max(((False, None, True).index(one.runs) for one in found), default=0)
+
+
+def as_built(container: ContainerRecord) -> tuple[ImageRecord, ...]:
+    """The images that it had before gpubin changed it. Link input counts only if that is what it still holds."""
+    if container.history is None or container.history.is_empty:
+        return ()
+    index, first, toolkit = registry.index(), container.images[0], container.history.toolkit
+    has_link_input = any(image.role == "link" for image in container.images)
+    return tuple(
+        ImageRecord(kind=kind, target=target, toolkit=toolkit, packaging=first.packaging, vendor=vendor.name)
+        for kind, target in container.history.images
+        if (vendor := index.vendor_of(target, kind)) and (has_link_input or index.kinds[kind].role != "link")
+    )
+
+
+def pruned_away(container: ContainerRecord, gpu: Gpu) -> list[str]:
+    """The targets that the original had for the GPU, if pruning has left it a worse chance."""
+    had = fits(as_built(container), gpu)
+    now = chance(candidate.fit for candidate in fits(container.images, gpu)) if had else 0
+    return [image.target or "" for _, image, found in had if chance([found]) > now]
+
+
+def refused_runtime(container: ContainerRecord, gpu: Gpu) -> DriverNeed | None:
+    """What the runtime that registers it needs, if the machine has less. That fails before anything loads."""
+    software, level = vendor_of(gpu).software, newest_level(gpu)
+    own = [image for image in container.images if image.vendor == gpu.vendor]
     if software is None or level is None or not own:
         return None
-    need = software.runtime_need(described(min(own, key=is_jit), unit, gpu, evidence))
+    need = software.runtime_need(min(own, key=lambda image: image.role == "jit"))
     return need if need and need.at_least > level else None

@@ -9,10 +9,9 @@ from gpubin.inventory.objects import CodeObject, entry_of, kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.io.limits import Limits
 from gpubin.loading.gpus import oldest_level
-from gpubin.loading.groups import Unit
-from gpubin.loading.samples import Evidence
+from gpubin.loading.records import ContainerRecord
 from gpubin.model import Gpu
-from gpubin.vendors.interface import ContainerFormat, Image, Software, Vendor
+from gpubin.vendors.interface import ContainerFormat, Software, Vendor
 
 
 def choose(
@@ -20,7 +19,7 @@ def choose(
     kept: Mapping[Container, set[CodeObject]],
     gpus: Sequence[Gpu],
     driver: int | None,
-    evidence: Evidence,
+    records: Mapping[Container, ContainerRecord],
     limits: Limits,
 ) -> dict[CodeObject, str]:
     codecs: dict[CodeObject, str] = {}
@@ -28,7 +27,7 @@ def choose(
         if form is None or _is_read_by_its_host(part, form, limits):
             continue
         own = [container for container in kept if container.format is form and not container.relocatable]
-        images = {each: _described(each, container, evidence) for container in own for each in container.objects}
+        images = {found: image for one in own for found, image in zip(one.objects, records[one].images, strict=True)}
         readable = form.codecs(list(images.values())) if form.codecs else []
         staying = [each for container in own for each in kept[container] if _is_loaded(each)]
         for found in staying:
@@ -55,16 +54,6 @@ def _is_read_by_its_host(part: Part, form: ContainerFormat, limits: Limits) -> b
         return False
     sections = part.host.sections(part.span, limits.meter(part.span))
     return not any(section.name in form.registering_sections for section in sections)
-
-
-def _described(found: CodeObject, container: Container, evidence: Evidence) -> Image:
-    toolkit = (
-        evidence.toolkit(found, Unit(container.objects, history=container.history))
-        if kind_of(found).toolkit_from_start
-        else None
-    )
-    entry = entry_of(found)
-    return Image(found.kind, found.target, found.version, toolkit, found.compression, entry.start is not None)
 
 
 def _ceiling(vendor: Vendor, software: Software, image: CodeObject, gpus: Sequence[Gpu], driver: int | None) -> int:

@@ -1,17 +1,16 @@
 """Which images of a container stay."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpubin.analysis.check.result import settings
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Container
 from gpubin.loading.gpus import oldest_level, vendor_of
-from gpubin.loading.groups import Unit
-from gpubin.loading.samples import Evidence
-from gpubin.loading.select import described, fits, is_jit
-from gpubin.model import Fit, Gpu
-from gpubin.vendors.interface import Vendor
+from gpubin.loading.records import ImageRecord
+from gpubin.loading.select import Candidate, fits, settings
+from gpubin.model import Gpu
+
+Images = tuple[ImageRecord, ...]
 
 
 class Wanted(NamedTuple):
@@ -29,70 +28,67 @@ def is_prunable(container: Container) -> bool:
     return not form.selects_by_label or all(entry.label for entry in container.entries)
 
 
-def useful(container: Container, wanted: Wanted, evidence: Evidence) -> set[CodeObject]:
-    """What was asked for. It may be nothing."""
-    found = {each for each in container.objects if wanted.targets(each.target)}
-    unit = Unit(container.objects, history=container.history)
-    for gpu in wanted.gpus:
-        for setting in settings(gpu, [unit]):
-            found |= _for_gpu(unit, setting, evidence) | _for_older_drivers(unit, setting, wanted.driver, evidence)
+def useful(images: Images, wanted: Wanted) -> set[int]:
+    """The places of the images that were asked for. There may be none."""
+    found = {place for place, image in enumerate(images) if wanted.targets(image.target)}
+    for setting in (setting for gpu in wanted.gpus for setting in settings(gpu, images)):
+        candidates = fits(images, setting)
+        found.update(one.place for one in _for_gpu(candidates, setting))
+        found.update(one.place for one in _for_older_drivers(candidates, setting, wanted.driver))
     return found
 
 
-def kept(container: Container, wanted: Wanted, evidence: Evidence) -> set[CodeObject]:
-    found = useful(container, wanted, evidence)
-    found |= {each for each in container.objects if each.vendor is None or (wanted.all_ptx and is_jit(each))}
+def kept(container: Container, images: Images, asked_for: set[int], wanted: Wanted) -> set[CodeObject]:
+    pairs = list(zip(container.objects, images, strict=True))
+    found = {container.objects[place] for place in asked_for}
+    found |= {stored for stored, image in pairs if image.vendor is None or (wanted.all_ptx and image.role == "jit")}
     # What a runtime does with an empty container is not documented. It does know what to do with a wrong image.
-    for vendor in {each.vendor for each in container.objects} - {None}:
-        own = [each for each in container.objects if each.vendor == vendor]
-        loadable = [each for each in own if kind_of(each).role != "link"] or own
+    for vendor in {image.vendor for image in images} - {None}:
+        own = [stored for stored in container.objects if stored.vendor == vendor]
+        loadable = [stored for stored in own if kind_of(stored).role != "link"] or own
         if found.isdisjoint(loadable):
-            found.add(min(loadable, key=lambda each: each.stored_bytes))
+            found.add(min(loadable, key=lambda stored: stored.stored_bytes))
     return found
 
 
-def _for_older_drivers(unit: Unit, gpu: Gpu, driver: int | None, evidence: Evidence) -> set[CodeObject]:
+def _for_older_drivers(candidates: Sequence[Candidate], gpu: Gpu, driver: int | None) -> Iterator[Candidate]:
     """What a driver that is too old for the best image has to fall back on."""
     software, oldest = vendor_of(gpu).software, oldest_level(gpu, driver)
-    usable = [image for image, fit in fits(unit, gpu, evidence) if fit.runs and kind_of(image).role != "link"]
-    if software is None or len(usable) < 2:
-        return set()
-    found, floor = set(), software.need(described(usable[0], unit, gpu, evidence)).at_least
-    for image in usable[1:]:
-        if floor > oldest and (need := software.need(described(image, unit, gpu, evidence)).at_least) < floor:
-            found.add(image)
-            floor = need
-    return found
+    usable = [one for one in candidates if one.fit.runs and one.image.role != "link"]
+    if software and usable:
+        floor = software.need(usable[0].image).at_least
+        for one in usable[1:]:
+            if floor > oldest and (need := software.need(one.image).at_least) < floor:
+                yield one
+                floor = need
 
 
-def _for_gpu(unit: Unit, gpu: Gpu, evidence: Evidence) -> set[CodeObject]:
-    candidates, vendor = fits(unit, gpu, evidence), vendor_of(gpu)
-    loaded = [(image, fit) for image, fit in candidates if kind_of(image).role != "link"]
-    found = _best([pair for pair in loaded if not is_jit(pair[0])], vendor)
-    if found:
-        found |= _nearer_in_doubt(loaded, found, gpu)
+def _for_gpu(candidates: Sequence[Candidate], gpu: Gpu) -> Iterator[Candidate]:
+    loaded = [one for one in candidates if one.image.role != "link"]
+    doubtful = [one for one in loaded if one.fit.runs is None]
+    if sure := _best((one for one in loaded if one.image.role != "jit"), gpu):
+        yield from sure + _nearer(doubtful, sure, gpu)
     else:
         # Where the rules do not say, whatever might have run still might.
-        found = _best([pair for pair in loaded if is_jit(pair[0])], vendor)
-        found |= {image for image, fit in loaded if fit.runs is None}
-    for kind in {image.kind for image, _ in candidates if kind_of(image).role == "link"}:
-        found |= _best([pair for pair in candidates if pair[0].kind == kind], vendor)
-    return found
+        yield from _best(loaded, gpu) + doubtful
+    for kind in {one.image.kind for one in candidates if one.image.role == "link"}:
+        yield from _best((one for one in candidates if one.image.kind == kind), gpu)
 
 
-def _nearer_in_doubt(loaded: list[tuple[CodeObject, Fit]], sure: set[CodeObject], gpu: Gpu) -> set[CodeObject]:
+def _nearer(doubtful: list[Candidate], sure: list[Candidate], gpu: Gpu) -> list[Candidate]:
     """Machine code that may run, and that the runtime would then pick before what surely does."""
-    if any(image in sure and fit.distance == 0 for image, fit in loaded):
-        return set()
-    remoteness = vendor_of(gpu).remoteness
-    furthest = max(remoteness(image.target or "", gpu.target) for image in sure)
-    doubtful = (image for image, fit in loaded if fit.runs is None and kind_of(image).role == "machine")
-    return {image for image in doubtful if remoteness(image.target or "", gpu.target) <= furthest}
+
+    def remoteness(one: Candidate) -> tuple[int, int]:
+        return vendor_of(gpu).remoteness(one.image.target or "", gpu.target)
+
+    if any(one.fit.distance == 0 for one in sure):
+        return []
+    return [one for one in doubtful if one.image.role == "machine" and remoteness(one) <= max(map(remoteness, sure))]
 
 
-def _best(candidates: list[tuple[CodeObject, Fit]], vendor: Vendor) -> set[CodeObject]:
+def _best(candidates: Iterable[Candidate], gpu: Gpu) -> list[Candidate]:
     """The nearest plain image, and every specific one, since the driver's choice among those is not documented."""
-    usable = [(image, fit) for image, fit in candidates if fit.runs]
-    specific = {image for image, _ in usable if vendor.is_specific(image.target or "")}
-    nearest = min((fit.distance for image, fit in usable if image not in specific), default=None)
-    return specific | {image for image, fit in usable if image not in specific and fit.distance == nearest}
+    usable = [one for one in candidates if one.fit.runs]
+    specific = [one for one in usable if vendor_of(gpu).is_specific(one.image.target or "")]
+    nearest = min((one.fit.distance for one in usable if one not in specific), default=None)
+    return [one for one in usable if one in specific or one.fit.distance == nearest]

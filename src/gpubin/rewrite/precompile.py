@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct, structs
 
-from gpubin.analysis.check.offer import Task
 from gpubin.errors import UsageError, refusal
 from gpubin.inventory.inputs import Options
 from gpubin.inventory.objects import entry_of
@@ -21,7 +20,7 @@ from gpubin.packages.names import parse_label
 from gpubin.rewrite import precompileplan
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan, Spool
-from gpubin.rewrite.precompileplan import Left, Made, left_module
+from gpubin.rewrite.precompileplan import Left, Made, Task, left_module
 from gpubin.rewrite.request import Original, Request, Tags, opened
 from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.rewrite.scope import Scope
@@ -116,7 +115,7 @@ def precompile(
         made = {task: result for task, result in results.items() if isinstance(result, Made)}
         _refuse_if_only_left(left, len(made))
         rows.extend(_row(task, chosen[task], result.was_cached) for task, result in made.items())
-        adding = precompileplan.plan_adding(made, original.inventory, spool, original.evidence, step)
+        adding = precompileplan.plan_adding(made, original.reader, spool, step)
         adding.warnings += [f"the build cache was not updated: {runner.cache_trouble}"] if runner.cache_trouble else []
         return adding
 
@@ -147,7 +146,7 @@ def _choose(original: Original, ptxas: StrPath | None, left: list[Left]) -> tupl
     present = {image.vendor for image in inventory.objects()}
     for gpu in (gpu for gpu in gpus if gpu.vendor not in present):
         raise refusal(f"{inventory.inputs[0]!s} has no {vendor_of(gpu).platform} code to compile for {gpu.name}")
-    tasks, unfit = precompileplan.survey(inventory, gpus, original.evidence)
+    tasks, unfit = precompileplan.survey(original.reader, gpus)
     original.refuse_if_damaged()
     left += unfit
     found = {compiler: precompilers.programs(compiler, ptxas) for compiler in {task.compiler for task in tasks}}

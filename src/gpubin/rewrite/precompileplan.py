@@ -2,33 +2,34 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import product
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpubin.analysis.check.check import verdicts
-from gpubin.analysis.check.offer import Task, homes_in, task_for
-from gpubin.analysis.check.wording import cause_and_kernels
+from gpubin.analysis.check.check import read_and_judge
+from gpubin.analysis.check.offer import Recipe, recipe_for
+from gpubin.analysis.check.wording import explained
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, entry_of
+from gpubin.inventory.objects import CodeObject, entry_of, kind_of
 from gpubin.inventory.parts import Container
 from gpubin.io.span import Span
 from gpubin.io.units import counted, format_size
 from gpubin.loading.gpus import vendor_of
-from gpubin.loading.groups import Library, Unit, libraries
-from gpubin.loading.samples import Evidence
-from gpubin.loading.select import fits, is_jit, load
+from gpubin.loading.reader import Reader
+from gpubin.loading.select import fit, fits, load
 from gpubin.model import Gpu
 from gpubin.rewrite.plan import NewImage, Plan, Spool
 from gpubin.toolchain.precompilers import Program, Runner
 from gpubin.vendors.entry import Revision
 from gpubin.vendors.history import Step
 from gpubin.vendors.interface import Image
+from gpubin.vendors.precompiler import Order, Precompiler
 
 
-class Left(Struct, frozen=True):
+class Left(Struct, frozen=True, kw_only=True):
     """Something that still has no machine code for a GPU."""
 
     file: str
@@ -46,56 +47,54 @@ class Made(NamedTuple):
     was_cached: bool
 
 
+class Task(NamedTuple):
+    container: Container
+    source: CodeObject
+    compiler: Precompiler
+    order: Order
+    arguments: tuple[str, ...]
+
+
 def left_module(image: CodeObject, gpu: Gpu, reason: str) -> Left:
-    return Left(image.file, image.member, gpu.name, image.id, entry_of(image).identifier, reason)
+    source = entry_of(image).identifier
+    return Left(file=image.file, member=image.member, gpu=gpu.name, module=image.id, source=source, reason=reason)
 
 
-def survey(inventory: Inventory, gpus: Sequence[Gpu], evidence: Evidence) -> tuple[dict[Task, Gpu], list[Left]]:
+def survey(reader: Reader, gpus: Sequence[Gpu]) -> tuple[dict[Task, Gpu], list[Left]]:
+    homes = {image: one for part in reader.inventory.parts() for one in part.containers for image in one.objects}
+    for gpu in (gpu for gpu in gpus if gpu.driver or gpu.release):
+        # A container from an earlier release's run has code from two toolkits, and no history that says so.
+        own = (image for image in homes if image.vendor == gpu.vendor and kind_of(image).role == "machine")
+        reader.samples.learn(
+            one for one in own if fit(vendor_of(gpu), Image(kind=one.kind, target=one.target), gpu.target).runs
+        )
+    records, judgements = read_and_judge(reader, gpus)
+    rows = {(row.origin.location, row.gpu): row for row in judgements}
     tasks: dict[Task, Gpu] = {}
     left: list[Left] = []
-    rows = {(row.file, row.member, row.gpu_target): row for row in verdicts(inventory, gpus, evidence)[0]}
-    for library in libraries(inventory):
-        if library.is_cache:
-            continue
-        evidence.sample([library])
-        homes, place = homes_in(library), library.location
-        for gpu in gpus:
-            row, bare = rows.get((place.file, place.member, gpu.target)), 0
-            is_lacking = row is not None and row.decides and row.verdict != "native"
-            if gpu.driver or gpu.release:
-                # After an earlier run a container has code from two toolkits, so no image can stand in for another.
-                best = (next((each for each, fit in fits(u, gpu, evidence) if fit.runs), None) for u in library.units)
-                evidence.learn(each for each in best if each and not is_jit(each))
-            for unit in (unit for unit in library.units if any(each.vendor == gpu.vendor for each in unit.objects)):
-                outcome = load(unit, gpu, evidence)
-                found = task_for(unit, outcome, gpu, evidence, homes)
-                if isinstance(found, Task):
-                    tasks.setdefault(found, gpu)
-                elif found and is_lacking:
-                    left.append(
-                        left_module(next(filter(is_jit, (e for e, _ in fits(unit, gpu, evidence)))), gpu, found)
-                    )
-                elif outcome.result != "native" and not unit.is_string and evidence.counts(unit):
-                    bare += 1
-            # The verdict knows which containers are meant for other GPUs, and so are not missed.
-            if row and is_lacking and row.verdict != "jit" and bare > row.variants:
-                reason = (
-                    f"nothing to compile in {counted(bare - row.variants, 'container')}: {cause_and_kernels(row)[0]}"
-                )
-                left.append(Left(place.file, place.member, gpu.name, None, None, reason))
-            if row is None or is_lacking:
-                left += _awaiting_link(library, gpu)
+    for library, gpu in product((library for library in records.libraries if not library.is_cache), gpus):
+        row, bare = rows.get((library.location, gpu)), 0
+        is_lacking = row is not None and row.aside is None and row.verdict != "native"
+        for container in (container for container in library.containers if container.has_code_of(gpu.vendor)):
+            objects, recipe = reader.objects[container], recipe_for(container, gpu)
+            if isinstance(recipe, Recipe):
+                source = objects[recipe.place]
+                tasks.setdefault(Task(homes[source], source, *recipe[1:]), gpu)
+            elif recipe and is_lacking:
+                place = next(place for place, image, _ in fits(container.images, gpu) if image.role == "jit")
+                left.append(left_module(objects[place], gpu, recipe))
+            elif load(container.images, gpu).result != "native" and not container.is_string and container.counts:
+                bare += 1
+        # The verdict knows which containers are meant for other GPUs, and so are not missed.
+        if row and is_lacking and row.verdict != "jit" and bare > row.variants:
+            reason = f"nothing to compile in {counted(bare - row.variants, 'container')}: {explained(row).why}"
+            file, member = library.location.file, library.location.member
+            left.append(Left(file=file, member=member, gpu=gpu.name, module=None, source=None, reason=reason))
+        for container in library.unlinked if row is None or is_lacking else ():
+            usable = [candidate for candidate in fits(container.images, gpu) if candidate.fit.runs]
+            if usable and all(candidate.image.role == "jit" for candidate in usable):
+                left.append(left_module(reader.objects[container][usable[0].place], gpu, "it needs a device link"))
     return tasks, left
-
-
-def _awaiting_link(library: Library, gpu: Gpu) -> Iterator[Left]:
-    vendor = vendor_of(gpu)
-    waiting = [each for part in library.parts for each in part.containers if each.relocatable]
-    for container in waiting:
-        own = (each for each in container.objects if each.vendor == gpu.vendor)
-        usable = [each for each in own if vendor.fit(Image(each.kind, each.target), gpu.target).runs]
-        if usable and all(map(is_jit, usable)):
-            yield left_module(usable[0], gpu, "it needs a device link")
 
 
 def compile_all(
@@ -128,7 +127,7 @@ def compile_all(
     return {task: results[task] for task in chosen}
 
 
-def plan_adding(made: Mapping[Task, Made], inventory: Inventory, spool: Spool, evidence: Evidence, step: Step) -> Plan:
+def plan_adding(made: Mapping[Task, Made], reader: Reader, spool: Spool, step: Step) -> Plan:
     plan, grouped = Plan(spool=spool), dict[Container, list[Task]]()
     for task in made:
         grouped.setdefault(task.container, []).append(task)
@@ -141,8 +140,8 @@ def plan_adding(made: Mapping[Task, Made], inventory: Inventory, spool: Spool, e
             new = NewImage(kind=task.compiler.writes, target=target, sha256=hashlib.sha256(code).hexdigest())
             plan.added.setdefault(container, []).append(new)
         assert container.format is not None and container.format.rewrite is not None
-        history = evidence.history_after(step, Unit(container.objects, history=container.history))
+        history = reader.history_after(step, container)
         revision = Revision([True] * len(container.entries), added=additions, history=history)
-        pieces = container.format.rewrite(span, container.entries, revision, inventory.limits.meter(span))
+        pieces = container.format.rewrite(span, container.entries, revision, reader.inventory.limits.meter(span))
         plan.containers[container] = spool.hold(pieces, span.location())
     return plan

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct, structs
 
+from gpubin.analysis.check.policy.alternatives import never_chosen
 from gpubin.analysis.size.download import deflated_size
 from gpubin.errors import UsageError, refusal
 from gpubin.inventory.inputs import Options
@@ -14,12 +15,15 @@ from gpubin.inventory.parts import Part, package_size, unpacked_size
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
-from gpubin.loading.gpus import parse_driver, resolve
+from gpubin.loading.gpus import distinct_gpus, parse_driver, resolve
+from gpubin.loading.holdings import holdings
+from gpubin.loading.lost import Blur, moves
+from gpubin.loading.reader import vendors_in
 from gpubin.packages.marker import Run
 from gpubin.packages.names import parse_label
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite import keep as keeping
-from gpubin.rewrite import lost, pruneplan
+from gpubin.rewrite import pruneplan
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan
 from gpubin.rewrite.request import Original, Request, Tags
@@ -113,8 +117,10 @@ def prune(
         if allow_empty and next(old.objects(), None) is None:
             return Plan()
         _refuse_if_useless(original, wanted)
+        # Losses are counted by kernel, and damage must not be sealed into a new container.
+        original.reader.samples.learn(old.objects())
         return pruneplan.plan_pruning(
-            old, wanted, original.evidence, step, original.scope.is_linked_to, strip=strip, compress=compress
+            original.reader, wanted, step, original.scope.is_linked_to, strip=strip, compress=compress
         )
 
     return rewrite(request, plan, _report)
@@ -135,10 +141,18 @@ def _report(original: Original, changes: Changes, verified: Verified, done: Rewr
         old_download_bytes=same + _download_size((part for part in old.parts() if part in replaced), old.jobs),
         new_download_bytes=same + _download_size(verified.new_parts, old.jobs),
         download_estimated=package_size(old.parts()) is None,
-        lost_gpus=lost.lost_gpus(old, staying, original.evidence),
+        lost_gpus=_lost_gpus(original, changes.gone),
         searched_bytes=sum(image.stored_bytes for image in alone if image.found_by == "search"),
         unprunable_bytes=sum(image.stored_bytes for image in alone if image.found_by != "search"),
     )
+
+
+def _lost_gpus(original: Original, gone: set[CodeObject]) -> tuple[str, ...]:
+    reader, records = original.reader, original.records
+    before, after = (holdings(reader, records, never_chosen(records), taken) for taken in (set(), gone))
+    pairs = [(holding, after.get(name)) for name, holding in before.items()]
+    found = moves(pairs, distinct_gpus(vendors_in(original.inventory)), Blur())
+    return tuple(gpu.name for gpu, libraries in found if any(library.lost for library in libraries))
 
 
 def _download_size(parts: Iterable[Part], jobs: int) -> int:
@@ -165,12 +179,13 @@ def _download_size(parts: Iterable[Part], jobs: int) -> int:
 def _refuse_if_useless(original: Original, wanted: keeping.Wanted) -> None:
     inventory, patterns = original.inventory, original.request.run.keep
     containers = [container for part in inventory.parts() for container in part.containers]
+    shapes = {record.images for record in original.reader.describe(containers)}
     present = targets_of(inventory.objects())
     has = f"it has {' '.join(present)}" if present else "it has no GPU code (--allow-empty accepts that)"
     for gpu in wanted.gpus:
         alone = wanted._replace(gpus=[gpu])
-        fits = any(keeping.useful(container, alone, original.evidence) for container in containers)
-        if not fits or all(row.verdict == "none" for row in original.verdicts if row.gpu == gpu.name):
+        fits = any(keeping.useful(images, alone) for images in shapes)
+        if not fits or all(row.verdict == "none" for row in original.judgements if row.gpu == gpu):
             raise refusal(f"nothing in {inventory.inputs[0]!s} runs on {gpu.name} ({gpu.target}); {has}")
     # A mistyped target would otherwise drop the very code that was meant to stay.
     for pattern in patterns or ([] if wanted.gpus else [""]):

@@ -3,14 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from gpubin.analysis.check.check import ask_about_features
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.io.units import counted
 from gpubin.loading.gpus import vendor_of
-from gpubin.loading.groups import Unit
-from gpubin.loading.samples import Evidence
+from gpubin.loading.reader import Reader
 from gpubin.rewrite import compressing, sets
 from gpubin.rewrite import keep as keeping
 from gpubin.rewrite.build.container import ContainerJob, revise_all
@@ -19,55 +16,43 @@ from gpubin.vendors.history import Step
 
 
 def plan_pruning(
-    inventory: Inventory,
+    reader: Reader,
     wanted: keeping.Wanted,
-    evidence: Evidence,
     step: Step,
     is_linked_to: Callable[[Part], bool],
     *,
     strip: bool,
     compress: bool,
 ) -> Plan:
-    spool = Spool()
+    inventory, spool = reader.inventory, Spool()
     plan = Plan(strip=strip, spool=spool)
-    unused = sets.for_other_gpus(inventory, wanted, evidence, is_linked_to)
+    unused = sets.for_other_gpus(reader, wanted, is_linked_to)
     plan.removed = {part for part in unused if _can_be_written(part, inventory)}
     plan.dropped = {image for part in plan.removed for image in part.objects}
 
     editable = set(prunable(inventory))
     own = {
-        part: [each for each in part.containers if each in editable]
+        part: [container for container in part.containers if container in editable]
         for part in inventory.parts()
         if part not in plan.removed
     }
-    kept = {
-        container: keeping.kept(container, wanted, evidence) for containers in own.values() for container in containers
-    }
-    thinned = {container for container, staying in kept.items() if len(staying) < len(container.objects)}
-    evidence.learn(
-        image for part, containers in own.items() if not thinned.isdisjoint(containers) for image in part.objects
-    )
-    if any(
-        kind_of(image).uses_newer
-        for container in thinned
-        for image in container.objects
-        if image not in kept[container]
-    ):
-        # So that each history has the answers that `check` will not find in what is left.
-        ask_about_features(inventory, evidence)
+    everything = [container for containers in own.values() for container in containers]
+    records = dict(zip(everything, reader.describe(everything), strict=True))
+    useful = {images: keeping.useful(images, wanted) for images in {record.images for record in records.values()}}
+    kept = {one: keeping.kept(one, record.images, useful[record.images], wanted) for one, record in records.items()}
 
     jobs = []
     for part, containers in own.items():
         staying = {container: kept[container] for container in containers}
         codecs = (
-            compressing.choose(part, staying, wanted.gpus, wanted.driver, evidence, inventory.limits)
+            compressing.choose(part, staying, wanted.gpus, wanted.driver, records, inventory.limits)
             if compress and staying
             else {}
         )
         for container, images in staying.items():
             own_codecs = {image: codecs[image] for image in images if image in codecs}
-            if strip or own_codecs or container in thinned:
-                history = evidence.history_after(step, Unit(container.objects, history=container.history))
+            if strip or own_codecs or len(images) < len(container.objects):
+                history = reader.history_after(step, container)
                 job = ContainerJob(container=container, kept=images, strip=strip, codecs=own_codecs, history=history)
                 jobs.append(job)
 

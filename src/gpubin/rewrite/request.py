@@ -6,16 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct, structs
 
-from gpubin.analysis.check.check import literal_verdicts
-from gpubin.analysis.check.pruned import Losses
+from gpubin.analysis.check.passes import judge
 from gpubin.errors import ReadError, UnreadableInputError, UsageError, refusal
 from gpubin.inventory import paths
 from gpubin.inventory.inputs import Options
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.parts import Part
 from gpubin.io.output import StrPath
-from gpubin.loading.owners import Packages
-from gpubin.loading.samples import Evidence
+from gpubin.loading.reader import Reader
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
 from gpubin.rewrite.scope import Scope
@@ -86,14 +84,15 @@ class Original:
     def __init__(self, request: Request, scope: Scope, inventory: Inventory, cleanup: contextlib.ExitStack) -> None:
         """What the steps leave on `cleanup` is closed with the inventory."""
         self.request, self.scope, self.inventory, self.cleanup = request, scope, inventory, cleanup
-        self.evidence = Evidence(inventory)
+        self.reader = Reader(inventory, every_kernel=True)
         self.refuse_if_damaged()
-        self.verdicts = literal_verdicts(inventory, request.gpus, self.evidence) if request.gpus else []
+        self.records = self.reader.read()
+        self.judgements = judge(self.records, request.gpus, strict=True)
         self.refuse_if_damaged()
 
     def refuse_if_damaged(self, in_full: Iterable[Part] = ()) -> None:
         """Every image of these parts is decoded first."""
-        self.evidence.learn(image for part in in_full for image in part.objects)
+        self.reader.samples.learn(image for part in in_full for image in part.objects)
         if problems := self.inventory.problems():
             if next(self.inventory.objects(), None) is None:
                 raise UnreadableInputError(problems[0].location, f"{problems[0].message}; nothing was written")
@@ -102,9 +101,8 @@ class Original:
     def markers_of_version_1(self) -> Iterator[tuple[Part, str]]:
         """A library that has such a marker is judged by that, since it holds no history of that pruning."""
         files = [part for part in self.inventory.parts() if part.parent is None]
-        losses = Losses(Packages(self.inventory), self.evidence, {part.location: part.size for part in files})
         for part in (part for part in files if part.containers or part.is_library_archive):
-            yield from ((part, marker) for marker in losses.markers_of_version_1(part.location))
+            yield from ((part, marker) for marker in self.reader.receipts.markers_of_version_1(part.location))
 
 
 @contextlib.contextmanager

@@ -4,27 +4,22 @@ The program chooses among them by name, and two files need not hold the same ker
 beside one that fits better.
 """
 
-import re
 from collections.abc import Callable, Iterator
 
 from gpubin import registry
-from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Part
-from gpubin.loading.groups import Unit, libraries
-from gpubin.loading.samples import Evidence
-from gpubin.loading.select import fits, is_jit
+from gpubin.loading.reader import Reader
+from gpubin.loading.select import fits
 from gpubin.model import Gpu
 from gpubin.rewrite.keep import Wanted
 
 
-def for_other_gpus(
-    inventory: Inventory, wanted: Wanted, evidence: Evidence, is_linked_to: Callable[[Part], bool]
-) -> set[Part]:
-    parts = list(inventory.parts())
+def for_other_gpus(reader: Reader, wanted: Wanted, is_linked_to: Callable[[Part], bool]) -> set[Part]:
+    inventory, parts = reader.inventory, list(reader.inventory.parts())
     going, staying = set[Part](), set[Part]()
-    for members in _sets(inventory, parts):
-        unused = _unused(members, wanted, evidence)
+    for members in _sets(reader, parts):
+        unused = _unused(members, wanted, reader)
         going |= unused
         # An archive of code can serve several libraries.
         staying |= members - unused
@@ -35,16 +30,16 @@ def for_other_gpus(
     return going | {part for part in _indexes(parts, going, staying) if not is_linked_to(part)}
 
 
-def _sets(inventory: Inventory, parts: list[Part]) -> Iterator[set[Part]]:
+def _sets(reader: Reader, parts: list[Part]) -> Iterator[set[Part]]:
     owners = {image: part for part in parts if part.is_gpu_file for image in part.objects}
     if not owners:
         return
-    for library in libraries(inventory):
-        for unit in library.units:
-            if unit.pooled and not unit.searched and not library.is_cache:
-                yield {owners[image] for image in unit.objects if image in owners}
+    for library in reader.libraries:
+        for group in library.loadable:
+            if group.record.pooled and not group.record.searched and not library.is_cache:
+                yield {owners[image] for image in group.objects if image in owners}
     for part in parts:
-        moved = inventory.moved_containers(part)
+        moved = reader.inventory.moved_containers(part)
         suffixes = {
             each.format.outsourcing.manifest_suffix for each in moved if each.format and each.format.outsourcing
         }
@@ -54,21 +49,24 @@ def _sets(inventory: Inventory, parts: list[Part]) -> Iterator[set[Part]]:
             yield {owners[image] for container in moved for image in container.objects if image in owners}
 
 
-def _unused(members: set[Part], wanted: Wanted, evidence: Evidence) -> set[Part]:
-    unit = Unit([image for part in members for image in part.objects])
-    named = [image for image in unit.objects if wanted.targets(image.target)]
-    vendors = {image.vendor for image in unit.objects}
+def _unused(members: set[Part], wanted: Wanted, reader: Reader) -> set[Part]:
+    containers = [container for part in members for container in part.containers]
+    objects = [image for container in containers for image in container.objects]
+    images = tuple(image for record in reader.describe(containers) for image in record.images)
+    named = [image for image in objects if wanted.targets(image.target)]
+    vendors = {image.vendor for image in objects}
     gpus = [gpu for gpu in wanted.gpus if gpu.vendor in vendors]
     if not gpus and not named:
         return set()
     needed = set(named)
     for gpu in [*gpus, *set(filter(None, map(_home, named)))]:
-        candidates = fits(unit, gpu, evidence)
-        if gpu in gpus and not any(fit.runs for _, fit in candidates):
+        candidates = fits(images, gpu)
+        if gpu in gpus and not any(candidate.fit.runs for candidate in candidates):
             return set()
-        needed.update(image for image, fit in candidates if fit.runs is not False)
-    for image in unit.objects:
-        if None in (image.vendor, image.target) or kind_of(image).role == "link" or (wanted.all_ptx and is_jit(image)):
+        needed.update(objects[place] for place, _, fit in candidates if fit.runs is not False)
+    roles = ("link", "jit") if wanted.all_ptx else ("link",)
+    for image in objects:
+        if None in (image.vendor, image.target) or kind_of(image).role in roles:
             needed.add(image)
     return {part for part in members if needed.isdisjoint(part.objects)}
 
@@ -79,8 +77,7 @@ def _home(image: CodeObject) -> Gpu | None:
 
 
 def _place(part: Part) -> tuple[str, str]:
-    name = re.split(r"[/\\!]", part.location.path)[-1]
-    return part.location.path.removesuffix(name), name
+    return part.location.path.removesuffix(part.location.name), part.location.name
 
 
 def _architectures(parts: set[Part]) -> set[tuple[str, str]]:

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
-from gpubin.analysis.check.check import literal_verdicts
-from gpubin.analysis.check.result import RANKS, Verdict
+from gpubin.analysis.check.judgement import Judgement
+from gpubin.analysis.check.passes import judge
 from gpubin.errors import refusal
 from gpubin.inventory import decoding
 from gpubin.inventory.inventory import Inventory
@@ -21,7 +21,9 @@ from gpubin.inventory.parts import Part, unpacked_size
 from gpubin.io.output import is_within, writing
 from gpubin.io.units import counted, listed
 from gpubin.loading.gpus import oldest_level
-from gpubin.loading.samples import Evidence
+from gpubin.loading.reader import Reader
+from gpubin.loading.select import RANKS, loads
+from gpubin.model import Location
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan
@@ -47,9 +49,9 @@ def verify(original: Original, plan: Plan, changes: Changes, staged: Mapping[str
     old, gpus = original.inventory, original.request.gpus
     new, reread = _read_back(original, changes, staged)
     expected, fresh = _unmatched(old, new, plan, [part for part in old.parts() if part.root in reread], changes.gone)
-    found, evidence = _hashes(new, fresh), Evidence(new)
-    evidence.learn(fresh)
-    verdicts = literal_verdicts(new, gpus, evidence) if gpus else []
+    found, reader = _hashes(new, fresh), Reader(new)
+    reader.samples.learn(fresh)
+    verdicts = judge(reader.read(), gpus, strict=True) if gpus else []
 
     # The archives that hold a library's moved code are not among the changed files.
     moved = {part.location for part in new.parts() if part.moved_to and not part.problems}
@@ -57,7 +59,7 @@ def verify(original: Original, plan: Plan, changes: Changes, staged: Mapping[str
         raise refusal("the result does not read back cleanly, which is a fault in gpubin", problems)
     if expected != found:
         raise refusal("the result does not hold exactly the kept code, which is a fault in gpubin")
-    _refuse_worse_verdicts(original, new, verdicts, {_place(new, place.file, place.member) for place in moved})
+    _refuse_worse_verdicts(original, new, verdicts, {_place(new, place) for place in moved})
 
     replaced = reread | changes.on_disk.keys()
     return Verified(
@@ -136,32 +138,32 @@ def _unmatched(
     expected = _hashes(old, (image for rest in unmatched.values() for image in rest))
     expected.update((*_identity(old, image), plan.altered[image]) for image in staying if image in plan.altered)
     for part in kept:
-        place = _place(old, part.location.file, part.location.member)
+        place = _place(old, part.location)
         added = (image for container in part.containers for image in plan.added.get(container, ()))
         expected.update((*place, image.kind, image.target, image.sha256) for image in added)
     return expected, sorted(fresh, key=lambda image: image.id)
 
 
-def _refuse_worse_verdicts(original: Original, new: Inventory, after: list[Verdict], skipped: set[_Key]) -> None:
-    now = {(row.gpu, row.gpu_target, _place(new, row.file, row.member)): row for row in after if row.has}
-    at_hand = {gpu.name: max(oldest_level(gpu), original.request.run.driver or 0) for gpu in original.request.gpus}
-    for row in original.verdicts:
-        place, name = _place(original.inventory, row.file, row.member), row.member or row.file
-        result = row if place in skipped else now.get((row.gpu, row.gpu_target, place), row)
+def _refuse_worse_verdicts(original: Original, new: Inventory, after: list[Judgement], skipped: set[_Key]) -> None:
+    now = {(row.gpu, _place(new, row.origin.location)): row for row in after if row.has}
+    for row in original.judgements:
+        gpu, location = row.gpu, row.origin.location
+        place, name = _place(original.inventory, location), location.member or location.file
+        result = row if place in skipped else now.get((gpu, place), row)
         if RANKS[result.verdict] < RANKS[row.verdict]:
-            raise refusal(f"{name} would go from {row.verdict} to {result.verdict} on {row.gpu}")
-        allowed = max(row.min_driver or 0, at_hand[row.gpu])
-        if row.min_driver and RANKS[row.verdict] >= RANKS["jit"] and (result.min_driver or 0) > allowed:
-            raise refusal(f"{name} would need driver {result.min_driver} on {row.gpu}, where {allowed} does now")
+            raise refusal(f"{name} would go from {row.verdict} to {result.verdict} on {gpu.name}")
+        allowed = max(row.driver or 0, oldest_level(gpu), original.request.run.driver or 0)
+        if row.driver and loads(row.verdict) and (result.driver or 0) > allowed:
+            raise refusal(f"{name} would need driver {result.driver} on {gpu.name}, where {allowed} does now")
 
 
-def _place(inventory: Inventory, file: str, member: str | None) -> _Key:
-    return file.removeprefix(inventory.titles()[0]).lstrip(os.sep), member and _VERSIONED.sub("", member)
+def _place(inventory: Inventory, location: Location) -> _Key:
+    file = location.file.removeprefix(inventory.titles()[0]).lstrip(os.sep)
+    return file, location.member and _VERSIONED.sub("", location.member)
 
 
 def _identity(inventory: Inventory, image: CodeObject) -> _Key:
-    location = image.location
-    return *_place(inventory, location.file, location.member), image.kind, image.target
+    return *_place(inventory, image.location), image.kind, image.target
 
 
 def _hashes(inventory: Inventory, wanted: Iterable[CodeObject]) -> Counter[_Key]:

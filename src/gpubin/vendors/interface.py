@@ -12,6 +12,7 @@ from gpubin.io.pieces import Piece
 from gpubin.io.span import Span
 from gpubin.model import (
     BuildInfo,
+    Cause,
     Contents,
     Debug,
     Detail,
@@ -212,6 +213,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     """A verdict that does not come from a container's images."""
 
     verdict: Loads
+    cause: Cause
     reason: str
     location: Location | None = None
     fix: str | None = None
@@ -219,6 +221,18 @@ class Finding(Struct, frozen=True, kw_only=True):
     workaround: str | None = None
     """For someone who cannot rebuild."""
     error: str | None = None
+
+
+class Support(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a runtime needs beside the code, as far as names tell: a folder of indexes, or a compiler."""
+
+    location: Location
+    names: tuple[str, ...] = ()
+    """The files in the folder."""
+    owner: str = ""
+    """The end of the folder's path, where that says whose it is."""
+    releases: tuple[Version, ...] = ()
+    """The oldest and the newest that the compiler may be."""
 
 
 class RuntimeNames(Struct, frozen=True, kw_only=True):
@@ -297,17 +311,21 @@ class Vendor(Struct, frozen=True, eq=False, kw_only=True):
     occupancy: Callable[[Kernel, str, int | None, int], Occupancy | None] = lambda *_: None
     """Of machine code for a target, given a block size and dynamic shared memory. None where it is not known."""
     remoteness: Callable[[str, str], tuple[int, int]] = lambda *_: (0, 0)
-    """Orders the texts that start with a target, so that those nearest to the GPU come first."""
+    """Orders targets, so that those nearest to the GPU come first."""
     advice: Callable[[Sequence[str], str], str]
     """What to build, so that code for these targets runs on the GPU too."""
+    build_flags: Callable[[str], str | None] = lambda _: None
+    """The compiler's flags for a GPU, where `advice` may quote them."""
     other_build: Callable[[Sequence[str], str], str] = lambda _, device: f"for {device}"
     """Which build to look for, when one with these targets has nothing for the GPU."""
     workaround: Callable[[Sequence[str], Gpu], str | None] = lambda *_: None
     """How to run code for these targets on the GPU without rebuilding it, and at what risk."""
     no_image: Callable[[Gpu, bool], str]
     """The runtime's message when nothing fits. The flag says whether the code went through a device link."""
-    file_findings: Callable[[Sequence[Location], Gpu], Iterable[Finding]] = lambda *_: ()
-    """What the names of all the files show: one that the GPU needs and lacks, or a compiler that is too old for it."""
+    support: Callable[[Sequence[Location]], Iterable[Support]] = lambda _: ()
+    """What there is of that among all the files."""
+    support_findings: Callable[[Sequence[Support], Gpu], Iterable[Finding]] = lambda *_: ()
+    """An index that the GPU needs and lacks, or a compiler that does not know it."""
     interference: Callable[[Gpu, Sequence[Gpu]], Finding | None] = lambda *_: None
     """For a library that loads on a GPU of this machine: what its other GPUs, for which it has no code, do to that."""
     index_target: Callable[[str], str | None] = lambda _: None
@@ -316,7 +334,3 @@ class Vendor(Struct, frozen=True, eq=False, kw_only=True):
     """What can go wrong on a machine with this GPU once the code for all others is gone."""
     precompiler: Callable[[], "Precompiler"] | None = None
     """How to compile ahead of time what its driver would compile at first use."""
-
-    def preference(self, kind: CodeKind, target: str | None, fit: Fit) -> tuple[bool, int, bool]:
-        """Sorts images as a runtime prefers them: machine code first, then the nearest."""
-        return kind.role == "jit", fit.distance, self.tie_break(target or "")

@@ -1,11 +1,14 @@
 """What a vendor provides so that the code which its driver would compile can be compiled ahead of time."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from gpubin.model import Kind, Version
 from gpubin.vendors.entry import Addition
 from gpubin.vendors.listing import Tool
+
+Obstacle: TypeAlias = Literal["bare", "searched", "host", "archive"]
+"""Why a container cannot take more code: there is none, it was found by search, or its file or archive cannot grow."""
 
 
 class Order(NamedTuple):

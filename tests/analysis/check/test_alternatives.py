@@ -2,11 +2,12 @@
 
 import pytest
 
-from gpubin.analysis.check.policy.alternatives import Alternatives
-from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.judgement import Judgement
+from gpubin.analysis.check.policy import alternatives
+from gpubin.analysis.check.wording import explained
 from gpubin.inventory.binary import opened
-from gpubin.loading.groups import libraries
-from gpubin.loading.owners import Packages
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.reader import Reader
 from gpubin.model import Gpu
 from tests.support.builders import amd, cuda, hosts, linking
 from tests.support.checking import code, tree
@@ -25,12 +26,13 @@ BUILDS = {f"p/libx_cuda{n}.so": build(n, f"libcudart.so.{n // 10}") for n in (11
 def judged(folder, files, verdicts=None, gpu=H100):
     """Each library's clause, or None if it decides. `verdicts` maps a part of a path to a verdict and a driver."""
     with opened(tree(folder, files)) as inventory:
-        found, rows = libraries(inventory), {}
-        names = {each: each.location.path.removeprefix(f"{folder}/") for each in found}
-        for library, name in names.items():
-            verdict, driver = next((v for key, v in (verdicts or {}).items() if key in name), ("none", None))
-            rows[library] = Verdict(name, None, gpu.name, gpu.target, verdict, "", min_driver=driver)
-        clauses = Alternatives(inventory, found, Packages(inventory)).passed_over(rows, gpu, set())
+        records, rows = Reader(inventory).read(), {}
+    names = {library: library.location.path.removeprefix(f"{folder}/") for library in records.libraries}
+    for library, name in names.items():
+        verdict, driver = next((v for key, v in (verdicts or {}).items() if key in name), ("none", None))
+        rows[library] = Judgement(origin=library, gpu=gpu, verdict=verdict, grounds="awaits-link", floor=driver)
+    passed_over = alternatives.passed_over(alternatives.find(records, vendor_of(gpu)), rows)
+    clauses = {library: explained(row).gist.partition("since ")[2] for library, row in passed_over.items()}
     return {name: clauses.get(library) for library, name in names.items()}
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import gpubin
 from tests.support.builders import cuda, hosts
-from tests.support.checking import code, library, ptx
+from tests.support.checking import code, cubin, library, ptx
 from tests.support.cli import run, save
 from tests.support.diffing import pair
 
@@ -30,13 +30,15 @@ def lost_on_a100(old, new):
     return [name for row in rows for loss in row.losses for name in loss["kernels"]]
 
 
-def first_version(folder, source, **verdicts):
+def first_version(folder, source, version=1, **verdicts):
+    """A snapshot with no more than an earlier version held. For version 2 the source has no relocatable code."""
     gpubin.snapshot(source, folder / "base.json")
-    stored = json.loads((folder / "base.json").read_text()) | {"version": 1}
-    for each in stored["libraries"]:
-        del each["unlinked"]
-    for each in stored["loading"]:
-        each["verdicts"] |= verdicts
+    stored = json.loads((folder / "base.json").read_text()) | {"version": version}
+    for place, own in enumerate(stored["libraries"]):
+        kept = {key: own[key] for key in ("name", "targets", "ptx_version")}
+        stored["libraries"][place] = kept | {"kernels": [line[:2] for line in own["kernels"]]}
+    for own in stored["loading"]:
+        own["verdicts"] |= verdicts
     return save(folder, json.dumps(stored).encode(), "first.json")
 
 
@@ -70,8 +72,41 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernels_that_stop_loading(tmp_path, name):
     old, new, expected = CASES[name]
-    assert lost_on_a100(old, new) == lost_on_a100(first_version(tmp_path, old), new) == expected
+    assert lost_on_a100(old, new) == expected
+    first = first_version(tmp_path, old)
+    assert lost_on_a100(first, new) == expected
+    # Version 1 does not say whether the image that went had a container to itself.
+    assert gpubin.diff(first, new, fail_on="lost-gpu").undecided == ("lost-gpu",) * (name == "a copy removed")
     assert gpubin.diff(first_version(tmp_path, new), new).rows == ()
+
+
+def test_containers_that_share_a_kernel_do_not_stand_in_for_each_other(tmp_path):
+    old, new = library(BOTH, unit("a", 80)), library(unit("a", 90), unit("a", 80))
+    assert lost_on_a100(old, new) == ["a"]
+    gpubin.snapshot(old, tmp_path / "now.json")
+    assert lost_on_a100(tmp_path / "now.json", new) == ["a"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_snapshot_cannot_tell_that_from_a_container_that_went(tmp_path, version):
+    new = save(tmp_path, library(unit("a", 90), unit("a", 80)), "new.so")
+    lossy, harmless = library(BOTH, unit("a", 80)), library(unit("a", 90), unit("a", 80), unit("a", 80))
+    assert (lost_on_a100(lossy, new), lost_on_a100(harmless, new)) == (["a"], [])
+    for old in (lossy, harmless):
+        result = run("diff", first_version(tmp_path, old, version), new, "--fail-on", "lost-gpu")
+        assert result.code == 3 and "cannot judge lost-gpu" in result.err
+
+
+def test_an_older_snapshot_decides_when_every_container_still_loads(tmp_path):
+    base = first_version(tmp_path, library(unit("a", 80, 86), unit("a", 80, 86)), 2)
+    result = gpubin.diff(base, library(unit("a", 80), unit("a", 80)), fail_on="lost-gpu")
+    assert result.failed == result.undecided == ()
+
+
+def test_a_set_that_is_left_with_one_file(tmp_path):
+    files = {"p/k/a.sm_80.cubin": cubin(80), "p/k/b.sm_90.cubin": cubin(90), "p/x.so": library(unit("x", 80, 90))}
+    left = {name: data for name, data in files.items() if "sm_80" not in name}
+    assert lost_on_a100(hosts.wheel(files), hosts.wheel(left)) == ["add_one"]
 
 
 def test_verdicts_from_other_rules_are_no_change(tmp_path):

@@ -6,7 +6,7 @@ import json
 import msgspec
 import pytest
 
-from gpubin.analysis.diff import baseline
+from gpubin.analysis.diff import file
 from gpubin.io.limits import Limits
 from tests.support import ROOT, corpus
 from tests.support.builders import cuda, hosts
@@ -42,7 +42,7 @@ def contains(loaded, stored):
 def test_version_1_loads_whole():
     stored = json.loads(STORED.read_text())
     assert stored["version"] == 1 and len(stored["libraries"][0]["targets"]) == 7
-    assert contains(json.loads(msgspec.json.encode(baseline.load(STORED, Limits()))), stored)
+    assert contains(json.loads(msgspec.json.encode(file.load(STORED, Limits()))), stored)
 
 
 def test_version_1_equals_its_source():
@@ -155,7 +155,17 @@ def test_a_snapshot_is_not_taken_for_a_build(tmp_path):
     assert (result.code, "already a snapshot" in result.err, (tmp_path / "two").exists()) == (2, True, False)
 
 
-def test_version_2_loads_whole_and_equals_its_source():
-    path = ROOT / "tests/stored/libdemo.v2.json"
-    assert contains(json.loads(msgspec.json.encode(baseline.load(path, Limits()))), json.loads(path.read_text()))
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_later_version_loads_whole_and_equals_its_source(version):
+    path = ROOT / f"tests/stored/libdemo.v{version}.json"
+    stored, loaded = json.loads(path.read_text()), json.loads(msgspec.json.encode(file.load(path, Limits())))
+    # The library has no relocatable code, which version 2 listed apart.
+    assert stored["version"] == version and not stored["libraries"][0].pop("unlinked", None)
+    assert contains(loaded, stored)
     assert compared(path, DEMO)["rows"] == []
+
+
+def test_a_kernel_in_containers_that_are_not_listed_is_damage(tmp_path):
+    data = (ROOT / "tests/stored/libdemo.v3.json").read_bytes().replace(b"]],0]", b"]],7]")
+    result = run("diff", save(tmp_path, data, "base.json"), DEMO)
+    assert result.code == 2 and "containers that it does not have" in result.err

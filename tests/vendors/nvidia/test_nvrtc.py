@@ -3,11 +3,13 @@
 import pytest
 
 from gpubin.model import Gpu, Location
-from gpubin.vendors.nvidia.nvrtc import findings
+from gpubin.vendors.nvidia.nvrtc import compilers, findings
 
 
 def found(names, capability):
-    return list(findings([Location("w.whl", name) for name in names.split()], Gpu("gpu", "nvidia", capability)))
+    return list(
+        findings(list(compilers([Location("w.whl", name) for name in names.split()])), Gpu("gpu", "nvidia", capability))
+    )
 
 
 @pytest.mark.parametrize(

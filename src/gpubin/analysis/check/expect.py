@@ -1,31 +1,22 @@
 """A builder's own list of architectures, checked to the letter against every container."""
 
 import re
-from collections.abc import Iterable, Sequence
-
-from msgspec import Struct
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpubin import registry
 from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.library import deciding_containers
+from gpubin.analysis.check.result import Unmet
 from gpubin.analysis.check.wording import affected
 from gpubin.errors import UsageError
 from gpubin.inventory.select import Patterns, target_matcher
-from gpubin.loading.groups import Library, Unit
-from gpubin.loading.samples import Evidence
+from gpubin.loading.records import ContainerRecord, LibraryRecord, Records
 from gpubin.vendors.interface import Vendor
 
-
-class Unmet(Struct, frozen=True):
-    """A library that lacks some of the expected targets."""
-
-    file: str
-    member: str | None
-    missing: tuple[str, ...]
-    reason: str
-    kernels: tuple[str, ...] = ()
+Expected = Mapping[Vendor, Sequence[str]]
 
 
-def parse_expected(written: Patterns) -> dict[Vendor, list[str]]:
+def parse(written: Patterns) -> Expected:
     """The targets that a list such as `8.0;9.0+PTX` or `80-real;90` asks a compiler for."""
     text = written if isinstance(written, str) else ";".join(written or ())
     expected: dict[Vendor, list[str]] = {}
@@ -42,19 +33,41 @@ def parse_expected(written: Patterns) -> dict[Vendor, list[str]]:
     return expected
 
 
-def unmet(
-    library: Library, units: Sequence[Unit], targets: list[str], evidence: Evidence, waivers: Waivers
-) -> Iterable[Unmet]:
+def lacking(records: Records, expected: Expected, waivers: Waivers) -> list[ContainerRecord]:
+    return [
+        container
+        for vendor, targets in expected.items()
+        for containers in _judged(records, vendor, waivers).values()
+        for container in _missing(containers, targets)
+    ]
+
+
+def unmet(records: Records, expected: Expected, waivers: Waivers) -> Iterator[Unmet]:
+    for vendor, targets in expected.items():
+        libraries = _judged(records, vendor, waivers)
+        for library, containers in libraries.items():
+            missing = _missing(containers, targets)
+            if culprits := [one for one in missing if one.may_have_kernels and not waivers.covers_kernels(one)]:
+                lack = tuple(target for target in targets if any(target in missing[one] for one in culprits))
+                kernels, affects = affected(culprits)
+                reason = f"{len(culprits):,} of {len(containers):,} containers lack {' '.join(lack)}"
+                reason += f"; affects {affects}" if affects else ""
+                place = library.location
+                yield Unmet(file=place.file, member=place.member, missing=lack, reason=reason, kernels=kernels)
+        if not libraries:
+            reason = f"there is no {vendor.title} code that a runtime would load"
+            yield Unmet(file=records.first_input.location.file, member=None, missing=tuple(targets), reason=reason)
+
+
+def _judged(records: Records, vendor: Vendor, waivers: Waivers) -> dict[LibraryRecord, Sequence[ContainerRecord]]:
+    kept = (library for library in records.libraries if not (library.is_cache or waivers.covers_library(library)))
+    return {library: deciding_containers(counted) for library in kept if (counted := library.counted(vendor.name))}
+
+
+def _missing(containers: Sequence[ContainerRecord], targets: Sequence[str]) -> dict[ContainerRecord, list[str]]:
     matchers = {target: target_matcher(target) for target in targets}
-    lacking: dict[Unit, list[str]] = {}
-    for unit in units:
-        present = {image.target for image in unit.objects}
-        if missing := [target for target, matches in matchers.items() if not any(map(matches, present))]:
-            lacking[unit] = missing
-    with_kernels = [unit for unit in lacking if evidence.has_kernels(unit)]
-    waived = waivers.covered_units(with_kernels)
-    if culprits := [unit for unit in with_kernels if unit not in waived]:
-        missing = [target for target in targets if any(target in lacking[unit] for unit in culprits)]
-        kernels, affects = affected(culprits, evidence)
-        reason = f"{len(culprits):,} of {len(units):,} containers lack {' '.join(missing)}{affects}"
-        yield Unmet(library.location.file, library.location.member, tuple(missing), reason, kernels)
+    by_images = {
+        images: [target for target, matches in matchers.items() if not any(matches(image.target) for image in images)]
+        for images in {container.images for container in containers}
+    }
+    return {container: by_images[container.images] for container in containers if by_images[container.images]}

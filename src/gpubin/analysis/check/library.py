@@ -1,138 +1,102 @@
 """One library on one GPU: from the outcome of each container to a verdict."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from msgspec import structs
 
-from gpubin.analysis.check import offer as precompiling
-from gpubin.analysis.check import wording as explaining
 from gpubin.analysis.check.ignore import Waivers
-from gpubin.analysis.check.policy.strings import Strings
+from gpubin.analysis.check.judgement import Containers, Judgement, Outcomes, own_targets
+from gpubin.analysis.check.policy import strings
 from gpubin.analysis.check.policy.variants import Variants
-from gpubin.analysis.check.result import BEST_FIRST, Verdict, overall, settings
+from gpubin.analysis.check.pruned import gap
 from gpubin.inventory.select import targets_of
-from gpubin.loading.gpus import vendor_of
-from gpubin.loading.groups import Library, Unit
-from gpubin.loading.samples import Evidence
-from gpubin.loading.select import Outcome, is_jit, load, pruned_away
+from gpubin.loading.records import ContainerRecord, LibraryRecord, images_in
+from gpubin.loading.select import RANKS, load, loads, pruned_away, settings
 from gpubin.model import Gpu
 from gpubin.packages.marker import Gap
+from gpubin.vendors.interface import Vendor
 
-_WORST_LAST = (*BEST_FIRST, "unknown")
+
+def deciding_containers(counted: Sequence[ContainerRecord]) -> Sequence[ContainerRecord]:
+    """The library chooses from code found by search, so that counts only if it is all there is."""
+    announced = [container for container in counted if not container.searched]
+    return announced or [container for container in counted if not container.is_string] or counted
 
 
 class Judge:
     """Judges the containers that one library has for one vendor, on any of that vendor's GPUs."""
 
-    def __init__(
-        self,
-        library: Library,
-        units: Sequence[Unit],
-        evidence: Evidence,
-        waivers: Waivers,
-        *,
-        strict: bool,
-        explain: bool = True,
-    ) -> None:
-        self.library = library
-        self.all_units = units
-        self._announced = [unit for unit in units if not unit.searched]
-        # The library chooses from code found by search, so that counts only if it is all there is.
-        self.units = self._announced or [unit for unit in units if not unit.is_string] or units
-        self._strings = Strings(units, evidence)
-        self._searched = targets_of(image for unit in units if unit.searched for image in unit.objects)
-        self._unjudged = targets_of(image for u in units if u.searched and not u.is_string for image in u.objects)
-        self._gpu_bytes = sum(image.stored_bytes for unit in units for image in unit.objects)
-        self._evidence = evidence
-        self._waivers = waivers
-        self._strict = strict
-        self._explain = explain
-        self._variants: Variants | None = None
+    def __init__(self, library: LibraryRecord, vendor: Vendor, waivers: Waivers, *, strict: bool) -> None:
+        self.library, self._vendor, self._waivers, self._strict = library, vendor, waivers, strict
+        counted = library.counted(vendor.name)
+        self._containers = deciding_containers(counted)
+        self._strings = [container for container in counted if container.is_string]
+        self._images = images_in(self._containers)
 
-    def verdict(self, gpu: Gpu, package: str | None, gap: Gap | None = None) -> Verdict | None:
-        """None if everything in the library was waived. A `gap` stands in for the history that old prunings lack."""
-        judged = {setting.target: self._with_setting(setting, package, gap) for setting in settings(gpu, self.units)}
-        rows = {target: row for target, row in judged.items() if row is not None}
-        if not rows:
+    def on(self, gpu: Gpu) -> Judgement | None:
+        """None if everything in the library was waived."""
+        found = self._on_each_setting(gpu, None)
+        is_inferred = found and not self._strict and (found.variants or found.verdict == "partial")
+        return (is_inferred and (told := gap(self.library, gpu)) and self._on_each_setting(gpu, told)) or found
+
+    def _on_each_setting(self, gpu: Gpu, told: Gap | None) -> Judgement | None:
+        cases = [case for setting in settings(gpu, self._images) if (case := self._on_setting(setting, told))]
+        if not cases:
             return None
-        row = max(rows.values(), key=lambda row: _WORST_LAST.index(row.verdict))
-        if len({row.verdict for row in rows.values()}) > 1:
-            cases = ", ".join(f"{row.verdict} on {target}" for target, row in rows.items())
-            best = min(rows, key=lambda target: _WORST_LAST.index(rows[target].verdict))
-            reason = f"depends on the GPU's settings: {cases}; name them, as in {best}, for a verdict"
-            row = structs.replace(row, verdict="unknown", reason=reason)
+        worst = min(cases, key=lambda case: RANKS[case.verdict])
+        if len({case.verdict for case in cases}) > 1:
+            by_setting = {case.gpu.target: case.verdict for case in cases}
+            worst = structs.replace(worst, verdict="unknown", by_setting=by_setting)
+        return structs.replace(worst, gpu=gpu, uses=tuple(dict.fromkeys(use for case in cases for use in case.uses)))
 
-        remark = ""
-        if not self._announced:
-            remark = explaining.RESTS_ON_SEARCH
-        elif self._unjudged:
-            remark = f"; code found by search ({' '.join(self._unjudged)}) was not judged"
-        elif self._searched:
-            remark = f"; code found by search ({' '.join(self._searched)}){explaining.DRIVER_ONLY}"
-        uses = tuple(dict.fromkeys(target for row in rows.values() for target in row.uses))
-        return structs.replace(
-            row, gpu_target=gpu.target, uses=uses, searched=self._searched, reason=row.reason + remark
-        )
-
-    def _with_setting(self, gpu: Gpu, package: str | None, gap: Gap | None) -> Verdict | None:
-        outcomes = {unit: load(unit, gpu, self._evidence) for unit in self.units if not unit.is_string}
-        set_aside = 0 if self._strict or gap == "lost" else self._set_aside(outcomes, gpu, gap)
-        needs = self._strings.add_to(outcomes, gpu)
-        for unit in self._waivers.covered_units([unit for unit in outcomes if outcomes[unit].result != "native"]):
-            del outcomes[unit]
-        if any(outcome.result in ("native", "jit") for outcome in outcomes.values()):
-            # Before a container fails a library that otherwise loads, make sure that there is something in it.
-            for unit in self._evidence.empty_before_the_first_full(
-                [u for u in outcomes if outcomes[u].result == "none"]
-            ):
-                del outcomes[unit]
+    def _on_setting(self, gpu: Gpu, told: Gap | None) -> Judgement | None:
+        outcomes = {container: load(container.images, gpu) for container in self._containers if not container.is_string}
+        variants = 0 if self._strict or told == "lost" else self._set_variants_aside(outcomes, gpu, told)
+        needs = strings.add_to(outcomes, self._strings, gpu)
+        some_load = any(loads(outcome.result) for outcome in outcomes.values())
+        for container, outcome in list(outcomes.items()):
+            # A container with nothing in it does not fail a library that otherwise loads.
+            is_harmless = outcome.result == "none" and container.is_empty and some_load
+            if outcome.result != "native" and (is_harmless or self._waivers.covers_kernels(container)):
+                del outcomes[container]
         if not outcomes:
             return None
 
-        loaded = [
-            outcome.image for outcome in outcomes.values() if outcome.image and outcome.result in ("native", "jit")
-        ]
-        compiled = [image.decoded_bytes for image in loaded if is_jit(image)]
+        grounds = Containers(gpu, outcomes)
+        used = {container: own.chosen for container, own in outcomes.items() if own.chosen and loads(own.result)}
+        compiled = [container.sizes[used[container].place] for container in used if outcomes[container].result == "jit"]
         needs += [outcome.need for outcome in outcomes.values() if outcome.need]
-        software = vendor_of(gpu).software
-        floor = max(need.at_least for need in needs) if needs and all(need.exact for need in needs) else None
-        row = Verdict(
-            file=self.library.location.file,
-            member=self.library.location.member,
-            gpu=gpu.name,
-            gpu_target=gpu.target,
-            verdict=overall(outcome.result for outcome in outcomes.values()),
-            reason="",
-            uses=targets_of(loaded),
-            min_driver=(floor or None) if software and software.is_driver else None,
-            min_runtime=software.spell(floor) if floor and software and not software.is_driver else None,
-            has=targets_of(image for unit in outcomes for image in unit.objects if image.vendor == gpu.vendor),
-            variants=set_aside,
+        return Judgement(
+            origin=self.library,
+            gpu=gpu,
+            verdict=grounds.verdict,
+            grounds=grounds,
+            uses=targets_of(chosen.image for chosen in used.values()),
+            has=own_targets(outcomes if loads(grounds.verdict) else grounds.culprits(), gpu),
+            floor=max(need.at_least for need in needs) or None if needs and all(need.exact for need in needs) else None,
+            variants=variants,
             jit_bytes=None if None in compiled else sum(filter(None, compiled)),
-            package=package,
-            gpu_bytes=self._gpu_bytes,
         )
-        if not self._explain:
-            return row
-        row = explaining.explained(row, outcomes, gpu, self._evidence)
-        return precompiling.with_offer(row, outcomes, self.library, gpu, self._evidence)
 
-    def _set_aside(self, outcomes: dict[Unit, Outcome], gpu: Gpu, gap: Gap | None) -> int:
+    @cached_property
+    def _variants(self) -> Variants:
+        return Variants(self._containers, self._vendor)
+
+    def _set_variants_aside(self, outcomes: Outcomes, gpu: Gpu, told: Gap | None) -> int:
         """Takes the containers that are meant for other GPUs out of `outcomes`, and says how many they were."""
-        failing = {unit: outcome for unit, outcome in outcomes.items() if outcome.result == "none"}
+        failing = {container: outcome for container, outcome in outcomes.items() if outcome.result == "none"}
         # An image that the driver refuses still shows that the library is meant for this GPU.
-        if not failing or all(each.result == "none" and each.image is None for each in outcomes.values()):
+        if not failing or all(outcome.result == "none" and not outcome.chosen for outcome in outcomes.values()):
             return 0
-        self._variants = self._variants or Variants(self.units, vendor_of(gpu), self._evidence.shows_need)
-        unfit = [unit for unit in failing if failing[unit].image is None and not pruned_away(unit, gpu, self._evidence)]
-        variants = set(unfit) if gap == "variants" else self._variants.among(unfit, gpu.target)
-        for unit in variants:
-            del outcomes[unit]
+        unfit = [container for container in failing if not (failing[container].chosen or pruned_away(container, gpu))]
+        variants = unfit if told == "variants" else self._variants.among(unfit, gpu.target)
+        for container in variants:
+            del outcomes[container]
 
         # The driver refuses these. Whether that matters depends on whether the library uses them on this GPU.
-        refused = [unit for unit, outcome in failing.items() if outcome.image and is_jit(outcome.image)]
+        refused = [container for container, outcome in failing.items() if outcome.is_compiled]
         if any(outcome.result == "native" for outcome in outcomes.values()):
-            for unit in self._variants.possibly_unused(refused):
-                doubt = "the library chooses code at run time, and may or may not use this on this GPU"
-                outcomes[unit] = failing[unit]._replace(result="unknown", why=(*failing[unit].why, doubt))
+            for container in self._variants.possibly_unused(refused):
+                outcomes[container] = failing[container]._replace(result="unknown", doubt="variant")
         return len(variants)

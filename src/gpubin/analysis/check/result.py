@@ -1,18 +1,19 @@
-"""The row that says how one library fares on one GPU, and how verdicts combine."""
+"""What `check` returns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
+from gpubin.analysis.check.judgement import Offer, SetAside
 from gpubin.loading.gpus import vendor_of
-from gpubin.loading.groups import Unit
-from gpubin.model import Gpu, Loads
-
-BEST_FIRST = ("native", "jit", "partial", "none")
-RANKS: dict[Loads, int] = {"none": 0, "partial": 1, "unknown": 2, "jit": 3, "native": 4}
+from gpubin.loading.select import overall
+from gpubin.model import Cause, Gpu, Loads, Problem
 
 
-class Verdict(Struct, frozen=True):
+class Verdict(Struct, frozen=True, kw_only=True):
+    """One library on one GPU."""
+
     file: str
     member: str | None
     gpu: str
@@ -32,7 +33,7 @@ class Verdict(Struct, frozen=True):
     variants: int = 0
     """How many containers were set aside as being for other GPUs."""
     decides: bool = True
-    """False for an alternative that does not count towards the GPU's verdict."""
+    """False for a library that does not count towards the GPU's verdict."""
     jit_bytes: int | None = None
     """The PTX or SPIR-V that would be compiled at first use."""
     package: str | None = None
@@ -43,24 +44,103 @@ class Verdict(Struct, frozen=True):
     """What the library's GPU code takes on disk."""
     min_runtime: str | None = None
     """The oldest ROCm release that loads the images used, where any is known to be too old."""
+    cause: Cause | None = None
+    set_aside: SetAside | None = None
+    """Why it does not count."""
+    command: str | None = None
+    """The command line in `workaround`, if that has one."""
 
 
-def overall(verdicts: Iterable[Loads]) -> Loads:
-    """The verdict of several libraries, or containers, taken together."""
-    present = set(verdicts)
-    if "unknown" in present:
-        return "unknown"
-    if present <= {"native", "jit"}:
-        return "jit" if "jit" in present else "native"
-    return "none" if present == {"none"} else "partial"
+class Explanation(Struct, frozen=True, kw_only=True):
+    """The pieces of a row's `reason` and `workaround`, which the terminal and the page lay out."""
+
+    row: Verdict
+    why: str
+    gist: str
+    """As much of `why` as a table has room for."""
+    affects: str
+    note: str
+    way_out: str | None
+    offer: Offer | None
+    flags: str | None
+    """The compiler's flags that `fix` quotes."""
+    is_conditional: bool
+    """Whether its code is compiled only if the library chooses that."""
+    search: Literal["decides", "unjudged", "text"] | None
+    """What became of the code that was found by search."""
 
 
-def is_loss(old: Loads, new: Loads) -> bool:
-    """Whether a verdict got worse, and no longer says that everything loads."""
-    return RANKS[new] < min(RANKS[old], RANKS["jit"])
+class GpuVerdict(Struct, frozen=True, kw_only=True):
+    """All the libraries taken together, on one GPU."""
+
+    gpu: str
+    gpu_target: str
+    verdict: Loads
+    min_driver: int | None
+    """What the code needs, or the GPU itself if that is more."""
+    max_driver: int | None
+    """The last that supports the GPU."""
+    remark: str | None
+    """Anything unusual in how a GPU of this machine was detected."""
 
 
-def settings(gpu: Gpu, units: Sequence[Unit]) -> list[Gpu]:
-    """The GPU with each setting of the features that it leaves open and that the code cares about."""
-    built = list({found.target for unit in units for found in unit.objects if found.target})
-    return [structs.replace(gpu, target=target) for target in vendor_of(gpu).settings(gpu.target, built)]
+class Unmet(Struct, frozen=True, kw_only=True):
+    """A library that lacks some of the expected targets."""
+
+    file: str
+    member: str | None
+    missing: tuple[str, ...]
+    reason: str
+    kernels: tuple[str, ...] = ()
+
+
+class Check(Struct, frozen=True, kw_only=True):
+    rows: tuple[Verdict, ...]
+    """One for each GPU and library."""
+    failures: tuple[Verdict, ...]
+    """The rows that count, and are known to be worse than was required."""
+    problems: tuple[Problem, ...]
+    gpus: tuple[GpuVerdict, ...]
+    unmet: tuple[Unmet, ...]
+    """The libraries that lack a target in `expect`."""
+    not_judged: tuple[str, ...]
+    """What has no row, in words."""
+    _explanations: tuple[Explanation, ...]
+
+    @property
+    def passed(self) -> bool:
+        """False also when something is unknown."""
+        unknown = any(row.verdict == "unknown" and row.decides for row in self.rows)
+        return not (self.failures or self.unmet or self.problems or unknown)
+
+
+def explanations(result: Check) -> tuple[Explanation, ...]:
+    """For gpubin's own layers. It is not an attribute, so that it stays out of the public interface."""
+    return result._explanations
+
+
+def by_gpu(rows: Sequence[Verdict], gpus: Sequence[Gpu]) -> tuple[GpuVerdict, ...]:
+    found = []
+    for gpu in {(gpu.name, gpu.target): gpu for gpu in gpus}.values():
+        own = [row for row in rows if (row.gpu, row.gpu_target) == (gpu.name, gpu.target)]
+        if not own:
+            continue
+        own = [row for row in own if row.decides] or own
+        software = vendor_of(gpu).software
+        first, last = software.supporting(gpu.target) if software and software.is_driver else (None, None)
+        floors = [row.min_driver for row in own if row.uses or row.min_driver]
+        floor = max(filter(None, [first, *floors])) if floors and all(floors) else None
+        # A library that is known to fail, beside one that is known to load, settles it whatever else is unknown.
+        known = overall(row.verdict for row in own if row.verdict != "unknown")
+        verdict = known if known == "partial" else overall(row.verdict for row in own)
+        found.append(
+            GpuVerdict(
+                gpu=gpu.name,
+                gpu_target=gpu.target,
+                verdict=verdict,
+                min_driver=floor,
+                max_driver=last,
+                remark=gpu.remark,
+            )
+        )
+    return tuple(found)

@@ -1,135 +1,300 @@
-"""The words that go with a verdict: the cause, the kernels affected, and the two kinds of way out."""
+"""The words of a verdict: the cause, the kernels affected, and the two kinds of way out."""
 
-import re
-from collections.abc import Mapping
+import os
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Literal
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from gpubin.analysis.check.result import Verdict
+from gpubin import registry
+from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.judgement import Absence, Containers, Judgement, Offer, Outcomes, SetAside
+from gpubin.analysis.check.result import Explanation, Verdict
 from gpubin.inventory.names import demangle, is_boilerplate, template_name
-from gpubin.inventory.objects import entry_of, kind_of
 from gpubin.inventory.select import targets_of
 from gpubin.io.units import counted, format_size
-from gpubin.loading.gpus import vendor_of
-from gpubin.loading.groups import Unit
-from gpubin.loading.samples import KERNELS_NAMED, Evidence
-from gpubin.loading.select import Outcome, is_jit, refused_runtime
-from gpubin.model import Gpu
-from gpubin.vendors.interface import Image
+from gpubin.loading.gpus import newest_level, vendor_of
+from gpubin.loading.reader import TELLING_BYTES
+from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Origin, Records, images_in
+from gpubin.loading.samples import KERNELS_NAMED
+from gpubin.loading.select import RANKS, Doubt, Outcome, fit, refused_runtime
+from gpubin.model import Cause, Gpu, Problem
+from gpubin.vendors.interface import DriverNeed, Finding, Image, Software
 
-RESTS_ON_SEARCH = "; the verdict rests on code found by search, which the library itself chooses from"
-DRIVER_ONLY = " is text, and was judged only against the driver"
-IF_USED = ", if the library chooses it on this GPU"
-_AFFECTS = "; affects "
-_AFTER_CAUSE = re.compile(r"; (?:affects |[\d,]+ containers? set aside|code found by search|the verdict rests)")
-# A container smaller than this is mostly tables, and its kernels tell people little.
-_SMALL = 8192
-_CONTAINERS_ASKED = 12
+_SET_ASIDE: dict[SetAside, str] = {
+    "alternative": "an alternative that does not count, since {name} would be chosen",
+    "not-needed": "an alternative that does not count, since other libraries need {name} instead",
+    "no-runtime": "an alternative that does not count, since its runtime, {name}, is not installed",
+    "other-runtime": "an alternative that does not count, since {name} matches the installed {platform} runtime",
+    "extra": "an extra that does not count, since it is only for features of newer GPUs",
+    "cache": "",
+}
+_DOUBTS: dict[Doubt, str] = {
+    "fallback": "it is not documented whether {software} then tries another image",
+    "variant": "the library chooses code at run time, and may or may not use this on this GPU",
+    "string": "the library has modules for several targets, and may or may not use this one on this GPU",
+}
+_MAY_BE_UNUSED = "it is built for features of other GPUs, and its package, which supports this one, may never call it"
 _LONGEST_SIGNATURE, _LONGEST_NAME = 50, 80
 
 
-def explained(row: Verdict, outcomes: Mapping[Unit, Outcome], gpu: Gpu, evidence: Evidence) -> Verdict:
-    deciding = "none" if row.verdict == "partial" else row.verdict
-    culprits = {unit: outcome for unit, outcome in outcomes.items() if outcome.result == deciding}
-    # Where some containers have nothing that fits, a newer driver would not be enough, so they are the culprits.
-    unfit = {unit: outcome for unit, outcome in culprits.items() if outcome.need is None and outcome.result == "none"}
-    culprits = unfit or culprits
-    share = "" if len(culprits) == len(outcomes) else f" in {len(culprits):,} of {len(outcomes):,} containers"
-    aside = f"; {counted(row.variants, 'container')} set aside as meant for other GPUs" if row.variants else ""
-    vendor = vendor_of(gpu)
-    if row.verdict == "native":
-        pools = [unit for unit in outcomes if unit.pooled]
-        scope = f" among {counted(len(pools[0].objects), 'per-architecture object')}" if pools else " for everything"
-        return structs.replace(row, reason=f"machine code{scope}{' else' if aside and not pools else ''}{aside}")
-    if row.verdict == "jit":
-        compiled = " ".join(targets_of(outcome.image for outcome in culprits.values() if outcome.image))
-        amount = f"{format_size(row.jit_bytes)} of " if row.jit_bytes else ""
-        doubt = IF_USED if row.variants and share else ""
-        reason = f"no machine code{share}; {amount}{compiled} is compiled at first use{doubt}{aside}"
-        has = targets_of(image for unit in culprits for image in unit.objects)
-        return structs.replace(row, reason=reason, fix=vendor.advice(has, gpu.target))
-
-    has = targets_of(image for unit in culprits for image in unit.objects if image.vendor == gpu.vendor)
-    whys = dict.fromkeys(why for outcome in culprits.values() for why in outcome.why)
-    why = "; ".join(sorted(whys, key=lambda clause: vendor.remoteness(clause, gpu.target))[:2])
-    row = structs.replace(row, has=has)
-    if row.verdict == "unknown":
-        reason = f"{share.strip()}, {why}" if share else why
-        return structs.replace(row, reason=reason + aside, workaround=_to_be_sure(culprits, gpu))
-    if unfit:
-        reason = f"nothing fits {gpu.target}{share}: {why}"
-        row = _no_image(structs.replace(row, reason=reason), culprits, gpu, evidence)
-    else:
-        row = _too_new(structs.replace(row, reason=f"{why},{share}" if share else why), culprits, gpu, evidence)
-    kernels, affects = affected(list(culprits), evidence)
-    return structs.replace(row, reason=f"{row.reason}{aside}{affects}; {row.fix}", kernels=kernels)
+class _Words(Struct, frozen=True):
+    cause: Cause | None
+    why: str
+    fix: str | None = None
+    way_out: str | None = None
+    error: str | None = None
+    culprits: Collection[ContainerRecord] = ()
+    """Those that do not load."""
+    is_conditional: bool = False
+    gist: str | None = None
 
 
-def cause_and_kernels(row: Verdict) -> tuple[str, str]:
-    """The two parts of a reason that are about the trouble itself."""
-    reason = row.reason.replace(f"; {row.fix}", "")
-    return _AFTER_CAUSE.split(reason)[0], reason.partition(_AFFECTS)[2].partition("; ")[0]
+def explained(row: Judgement) -> Explanation:
+    gpu, origin, vendor = row.gpu, row.origin, vendor_of(row.gpu)
+    words = _with_context(_of_grounds(row), row)
+    kernels, affects = affected(words.culprits)
+    is_own = isinstance(origin, LibraryRecord) and bool(row.has)
+    own = origin.counted(gpu.vendor) if isinstance(origin, LibraryRecord) and is_own else []
+    search, remark = _of_search(own) if isinstance(row.grounds, Containers) else (None, "")
+    aside = f"{counted(row.variants, 'container')} set aside as meant for other GPUs" if row.variants else ""
+    rest = [aside, affects and f"affects {affects}", words.fix if words.culprits else ""]
+    command = offer_command(row.offer, origin.location.file) if row.offer else None
+    way_out = ", or ".join(filter(None, [words.way_out, command and "add machine code with:"])) or None
+    software = vendor.software
+    flags = vendor.build_flags(gpu.target)
+    verdict = Verdict(
+        file=origin.location.file,
+        member=origin.location.member,
+        gpu=gpu.name,
+        gpu_target=gpu.target,
+        verdict=row.verdict,
+        reason="; ".join(filter(None, [words.why, *([] if row.by_setting else rest), remark])),
+        uses=row.uses,
+        min_driver=row.driver,
+        has=row.has,
+        searched=targets_of(images_in(container for container in own if container.searched)),
+        kernels=kernels,
+        fix=words.fix,
+        error=words.error,
+        variants=row.variants,
+        decides=row.aside is None,
+        jit_bytes=row.jit_bytes,
+        package=origin.package,
+        workaround=f"{way_out} {command}" if command else way_out,
+        gpu_bytes=sum(container.stored_bytes for container in own) if own else None,
+        min_runtime=software.spell(row.floor) if row.floor and software and not row.driver else None,
+        cause=words.cause,
+        set_aside=row.aside and row.aside.why,
+        command=origin.reinstall if row.pruning else command,
+    )
+    return Explanation(
+        row=verdict,
+        why=words.why,
+        gist=words.gist or words.why,
+        affects="" if row.by_setting else affects,
+        note="; ".join(filter(None, [aside, remark])),
+        way_out=way_out,
+        offer=row.offer,
+        flags=flags if flags and flags in (words.fix or "") else None,
+        is_conditional=words.is_conditional,
+        search=search,
+    )
 
 
-def _to_be_sure(culprits: Mapping[Unit, Outcome], gpu: Gpu) -> str | None:
+def offer_command(offer: Offer, file: str) -> str:
+    words = [os.path.join(os.curdir, file) if file.startswith("-") else file, "--for", offer.target]
+    words += ["--driver", str(offer.driver)] if offer.driver else []
+    return f"gpubin precompile {shlex.join([*words, *(['--in-place'] if offer.in_place else ['-o', 'precompiled/'])])}"
+
+
+def _with_context(words: _Words, row: Judgement) -> _Words:
+    """What the later passes found comes before the library's own cause."""
+    if row.by_setting:
+        cases = ", ".join(f"{verdict} on {target}" for target, verdict in row.by_setting.items())
+        best = max(row.by_setting, key=lambda target: RANKS[row.by_setting[target]])
+        gist = f"depends on the GPU's settings: {cases}"
+        words = structs.replace(
+            words, cause="settings", why=f"{gist}; name them, as in {best}, for a verdict", gist=gist
+        )
+    clauses = [_MAY_BE_UNUSED * row.may_be_unused, words.why]
+    if row.aside:
+        clauses.insert(0, _SET_ASIDE[row.aside.why].format(name=row.aside.name, platform=vendor_of(row.gpu).platform))
+    if row.pruning:
+        wanted, targets = row.pruning
+        effect = f"removed {' '.join(targets)}" if targets else "may have removed its code for this GPU"
+        clauses.insert(0, f"pruned for {', '.join(wanted)}, which {effect}")
+        way_back = "install the original of its package again" if row.origin.project else "put back the original file"
+        fix = f"prune the original with --for {shlex.quote(row.gpu.target)} as well"
+        words = structs.replace(words, cause="pruned", fix=fix, way_out=row.origin.reinstall or way_back)
+    *context, _ = clauses = list(filter(None, clauses))
+    return structs.replace(words, why="; ".join(clauses), gist=context[0] if context else words.gist)
+
+
+def _of_grounds(row: Judgement) -> _Words:
+    title = vendor_of(row.gpu).title
+    match grounds := row.grounds:
+        case Containers():
+            return _of_containers(grounds, row)
+        case Finding():
+            return _Words(grounds.cause, grounds.reason, grounds.fix, grounds.workaround, grounds.error)
+        case Problem():
+            return _Words("damaged", f"not all of it can be read: {grounds.message}")
+        case Absence() if grounds.portable:
+            only = f"only {_kinds(grounds.portable)}, which a program may compile at run time"
+            return _Words("no-code", f"there is no {title} code to load, {only}")
+        case Absence():
+            others = [f"{other} code" for other in grounds.vendors]
+            others += [_code(grounds.vendorless)] if grounds.vendorless else []
+            only = f", only {' and '.join(others)}" if others else ""
+            return _Words("wrong-vendor" if others else "no-code", f"there is no {title} code to load{only}")
+        case "cache-miss":
+            return _Words("jit", "a compiler's cache: what it lacks for this GPU is compiled again at first use")
+        case "awaits-link":
+            why = f"its only {title} code is relocatable, and is not loaded until it is linked; check the result"
+            return _Words("unlinked", why)
+        case "nothing-to-link":
+            return _Words("pruned", f"its relocatable code has nothing to link for {row.gpu.target}")
+        case "files-removed":
+            return _Words("pruned", "the files that are left were built for other GPUs")
+
+
+def _of_containers(grounds: Containers, row: Judgement) -> _Words:
+    gpu, verdict, vendor = grounds.gpu, grounds.verdict, vendor_of(grounds.gpu)
+    if verdict == "native":
+        pool = next((container for container in grounds.outcomes if container.pooled), None)
+        scope = f"among {counted(len(pool.images), 'per-architecture object')}" if pool else "for everything"
+        return _Words(None, f"machine code {scope}{' else' if row.variants and not pool else ''}")
+    culprits, total = grounds.culprits(), len(grounds.outcomes)
+    share = "" if len(culprits) == total else f" in {len(culprits):,} of {total:,} containers"
+    if verdict == "jit":
+        compiled = " ".join(targets_of(outcome.chosen.image for outcome in culprits.values() if outcome.chosen))
+        amount, if_used = f"{format_size(row.jit_bytes)} of " if row.jit_bytes else "", bool(row.variants and share)
+        why = f"no machine code{share}; {amount}{compiled} is compiled at first use"
+        why += ", if the library chooses it on this GPU" * if_used
+        return _Words("jit", why, vendor.advice(targets_of(images_in(culprits)), gpu.target), is_conditional=if_used)
+
+    clauses = {clause: target for outcome in dict.fromkeys(culprits.values()) for clause, target in _whys(outcome, gpu)}
+    nearest = sorted(clauses, key=lambda clause: vendor.remoteness(clauses[clause], gpu.target))[:2]
+    why, fits = "; ".join(nearest), any(outcome.chosen for outcome in culprits.values())
+    if verdict == "unknown":
+        lead, way_out = f"{share.strip()}, " if share else "", _to_be_sure(culprits, gpu)
+        return _Words("driver" if fits else "no-rule", lead + why, way_out=way_out, gist=lead + nearest[0])
+    if fits:
+        return _too_new(f"{why},{share}" if share else why, culprits, gpu, row.origin)
+    gist = f"nothing fits {gpu.target}{share}"
+    return structs.replace(_no_code(f"{gist}: {why}", culprits, gpu, row), gist=gist)
+
+
+def _whys(outcome: Outcome, gpu: Gpu) -> Iterator[tuple[str, str]]:
+    """Clauses, each with the target that it is about."""
+    yield from ((misfit.fit.why, misfit.image.target or "") for misfit in outcome.misfits)
+    if (software := vendor_of(gpu).software) is None or (need := outcome.need) is None:
+        return
+    if outcome.doubt == "floor":
+        yield f"it is not known which {software.name} {need.cause} needs", ""
+        return
+    limit = "and this GPU's last is" if software.installed(gpu) is None else "not"
+    yield f"{_needs(need, software)}, {limit} {software.spell(newest_level(gpu) or 0)}", ""
+    if outcome.doubt == "software":
+        yield software.doubt(gpu) or "", ""
+    elif outcome.doubt:
+        yield _DOUBTS[outcome.doubt].format(software=_the(software)), ""
+
+
+def _the(software: Software) -> str:
+    return f"{'the ' * software.is_driver}{software.name}"
+
+
+def _needs(need: DriverNeed, software: Software) -> str:
+    return f"{need.cause} needs {software.name} {software.spell(need.at_least)} or newer"
+
+
+def _update(level: int, software: Software, gpu: Gpu) -> str | None:
+    """None if no such release supports the GPU."""
+    last = software.supporting(gpu.target)[1]
+    return f"update {_the(software)} to {software.spell(level)} or newer" if last is None or level <= last else None
+
+
+def _to_be_sure(culprits: Outcomes, gpu: Gpu) -> str | None:
     """The update that settles a doubt about code that is too new."""
     software, needs = vendor_of(gpu).software, [outcome.need for outcome in culprits.values()]
     if software is None or not all(need and need.exact for need in needs):
         return None
-    level, last = max(need.at_least for need in needs if need), software.supporting(gpu.target)[1]
-    if last is not None and level > last:
-        return None
-    return f"if it fails, update {'the ' * software.is_driver}{software.name} to {software.spell(level)} or newer"
+    update = _update(max(need.at_least for need in needs if need), software, gpu)
+    return update and f"if it fails, {update}"
 
 
-def _another_build(row: Verdict) -> str:
-    return f"install a build of {row.package.rpartition(' ')[0] or row.package}" if row.package else "get a build"
+def _another_build(origin: Origin) -> str:
+    return f"install a build of {origin.project}" if origin.project else "get a build"
 
 
-def _no_image(row: Verdict, culprits: Mapping[Unit, Outcome], gpu: Gpu, evidence: Evidence) -> Verdict:
+def _no_code(why: str, culprits: Outcomes, gpu: Gpu, row: Judgement) -> _Words:
     vendor, first = vendor_of(gpu), next(iter(culprits))
-    ways = [f"{_another_build(row)} {vendor.other_build(row.has, gpu.target)}", vendor.workaround(row.has, gpu)]
-    is_hidden = any(vendor.fit(Image(image.kind, image.target), gpu.target).runs for image in first.objects)
-    runtime = refused_runtime(first, gpu, evidence)
-    reason, software = row.reason, vendor.software
-    if runtime and software:
-        # This is the error that people meet first, and the missing target does not explain it.
-        reason += f"; besides, {runtime.cause} needs {software.name} {software.spell(runtime.at_least)} or newer"
-    fix = vendor.advice(row.has, gpu.target)
-    if is_hidden:
+    ways = [f"{_another_build(row.origin)} {vendor.other_build(row.has, gpu.target)}", vendor.workaround(row.has, gpu)]
+    fix, error = vendor.advice(row.has, gpu.target), _nothing_fits(first, gpu)
+    if any(fit(vendor, Image(kind=image.kind, target=image.target), gpu.target).runs for image in first.images):
         fix = "pack it so that the runtime finds that image"
     elif first.is_string:
         # Many compilers make such text, each with its own flags.
         fix = f"compile the module for {gpu.target} or an older GPU"
-    error = runtime.error if runtime else _nothing_fits(first, gpu)
-    return structs.replace(row, reason=reason, fix=fix, workaround=", or ".join(filter(None, ways)), error=error)
+    if vendor.software and (runtime := refused_runtime(first, gpu)):
+        # This is the error that people meet first, and the missing target does not explain it.
+        why, error = f"{why}; besides, {_needs(runtime, vendor.software)}", runtime.error
+    return _Words("no-code", why, fix, ", or ".join(filter(None, ways)), error, culprits)
 
 
-def _nothing_fits(unit: Unit, gpu: Gpu) -> str | None:
+def _nothing_fits(container: ContainerRecord, gpu: Gpu) -> str | None:
     """The message that users see. None if the module is packaged for a loader whose words are not known."""
-    if unit.is_bare and all(kind_of(image).refusal for image in unit.objects):
-        return None if entry_of(unit.objects[0]).packaging else kind_of(unit.objects[0]).refusal
-    return vendor_of(gpu).no_image(gpu, unit.device_linked)
+    refusals = [registry.index().kinds[image.kind].refusal for image in container.images]
+    if container.is_bare and all(refusals):
+        return None if container.images[0].packaging else refusals[0]
+    return vendor_of(gpu).no_image(gpu, container.device_linked)
 
 
-def _too_new(row: Verdict, culprits: Mapping[Unit, Outcome], gpu: Gpu, evidence: Evidence) -> Verdict:
+def _too_new(why: str, culprits: Outcomes, gpu: Gpu, origin: Origin) -> _Words:
     vendor = vendor_of(gpu)
-    unit, outcome = max(culprits.items(), key=lambda item: item[1].need or ())
-    software, need = vendor.software, outcome.need
-    assert software is not None and need is not None and outcome.image is not None
-    runtime = refused_runtime(unit, gpu, evidence)
-    fix = "build with an older toolkit"
-    if is_jit(outcome.image) and not unit.is_string:
+    container, outcome = max(culprits.items(), key=lambda item: item[1].need or ())
+    assert vendor.software is not None and outcome.need is not None
+    runtime, fix = refused_runtime(container, gpu), "build with an older toolkit"
+    if outcome.is_compiled and not container.is_string:
         # Machine code from the same toolkit asks less of the driver, but the toolkit's runtime must still start.
         machine_code = vendor.advice([], gpu.target)
         fix = f"{fix}, and {machine_code}" if runtime else f"{machine_code}, or {fix}"
-    last = software.supporting(gpu.target)[1]
-    ways = [f"{_another_build(row)} made with an older toolkit"]
-    if last is None or need.at_least <= last:
-        ways.insert(
-            0, f"update {'the ' * software.is_driver}{software.name} to {software.spell(need.at_least)} or newer"
-        )
-    return structs.replace(row, fix=fix, workaround=", or ".join(ways), error=(runtime or need).error or None)
+    ways = [
+        _update(outcome.need.at_least, vendor.software, gpu),
+        f"{_another_build(origin)} made with an older toolkit",
+    ]
+    return _Words(
+        "driver", why, fix, ", or ".join(filter(None, ways)), (runtime or outcome.need).error or None, culprits
+    )
+
+
+def _of_search(counted: Sequence[ContainerRecord]) -> tuple[Literal["decides", "unjudged", "text"] | None, str]:
+    searched = [container for container in counted if container.searched]
+    if len(searched) == len(counted):
+        return "decides", "the verdict rests on code found by search, which the library itself chooses from"
+    if unjudged := targets_of(images_in(container for container in searched if not container.is_string)):
+        return "unjudged", f"code found by search ({' '.join(unjudged)}) was not judged"
+    if text := targets_of(images_in(searched)):
+        return "text", f"code found by search ({' '.join(text)}) is text, and was judged only against the driver"
+    return None, ""
+
+
+def affected(containers: Collection[ContainerRecord]) -> tuple[tuple[str, ...], str]:
+    """The first few kernels of these containers, and a list of them for people."""
+    names: dict[str, None] = {}
+    for container in sorted(containers, key=lambda one: min(size or 0 for size in one.sizes) < TELLING_BYTES):
+        names |= dict.fromkeys(container.kernels)
+        if sum(not is_boilerplate(name) for name in names) > KERNELS_NAMED:
+            break
+    own = [name for name in names if not is_boilerplate(name)] or list(names)
+    kernels = tuple(own[:KERNELS_NAMED])
+    more = len(own) > len(kernels) or any(
+        one.pooled or (one.may_have_kernels and not one.kernels) for one in containers
+    )
+    return kernels, ", ".join(dict.fromkeys(map(_short_name, kernels))) + (" and more" if kernels and more else "")
 
 
 def _short_name(name: str) -> str:
@@ -142,17 +307,39 @@ def _short_name(name: str) -> str:
     return f"...::{inner}" if scope else f"{bare[:_LONGEST_NAME]}..."
 
 
-def affected(units: list[Unit], evidence: Evidence) -> tuple[tuple[str, ...], str]:
-    """The first few kernels of these containers, and a clause that names them."""
-    names: dict[str, None] = {}
-    by_interest = sorted(units, key=lambda unit: min(image.decoded_bytes or 0 for image in unit.objects) < _SMALL)
-    for unit in by_interest[:_CONTAINERS_ASKED]:
-        if sum(not is_boilerplate(name) for name in names) <= KERNELS_NAMED:
-            names |= dict.fromkeys(evidence.first_kernels(unit))
-    own = [name for name in names if not is_boilerplate(name)] or list(names)
-    kernels = tuple(own[:KERNELS_NAMED])
-    if not kernels:
-        return (), ""
-    shown = dict.fromkeys(map(_short_name, kernels))
-    more = len(own) > len(kernels) or len(units) > _CONTAINERS_ASKED or any(unit.pooled for unit in units)
-    return kernels, _AFFECTS + ", ".join(shown) + (" and more" if more else "")
+def not_judged(records: Records, gpus: Sequence[Gpu], waivers: Waivers) -> Iterator[str]:
+    """What has no row."""
+
+    def libraries(found: Collection[object]) -> str:
+        return counted(len(found), "library", "libraries")
+
+    def files(found: Iterable[LibraryRecord]) -> str:
+        return counted(sum(library.file_count for library in found), "file")
+
+    kept = [library for library in records.libraries if not waivers.covers_library(library)]
+    with_code = {vendor: {one for one in kept if one.counted(vendor.name)} for vendor in registry.VENDORS}
+    judged = {library for gpu in gpus for library in with_code[vendor_of(gpu)]}
+    for vendor, own in with_code.items():
+        if judged and own - judged:
+            yield f"{libraries(own - judged)} with only {vendor.title} code"
+    rest = set(kept).difference(*with_code.values())
+    unlinked = {library for library in rest if library.unlinked}
+    if waiting := {library for library in unlinked if any(map(library.has_code_of, records.vendors))}:
+        yield f"{files(waiting)} with only code that awaits a device link"
+    if portable := unlinked - waiting:
+        kinds = _kinds(image for library in portable for image in images_in(library.unlinked))
+        yield f"{files(portable)} with only {kinds} for no particular GPU"
+    vendorless = [(one, image) for one in rest for image in images_in(one.containers) if image.vendor is None]
+    if vendorless:
+        yield f"{libraries(dict(vendorless))} with only {_code([image for _, image in vendorless])}"
+    if ignored := set(records.libraries).difference(kept):
+        yield f"{libraries(ignored)} that you ignore"
+
+
+def _kinds(images: Iterable[ImageRecord]) -> str:
+    return " and ".join(sorted({image.kind for image in images}))
+
+
+def _code(images: Collection[ImageRecord]) -> str:
+    targets = " ".join(targets_of(images))
+    return f"{_kinds(images)} code{f' for {targets}' if targets else ''}"

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 
-class Change(Struct, frozen=True):
+class Change(Struct, frozen=True, kw_only=True):
     change: str
     library: str | None = None
     target: str | None = None

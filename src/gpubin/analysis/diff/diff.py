@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
-from gpubin.analysis.diff import baseline
+from gpubin.analysis.diff import baseline, file
 from gpubin.analysis.diff.baseline import DEBUG_LEVELS, Baseline, Record, StoredLibrary
 from gpubin.analysis.diff.change import Change as Change
 from gpubin.analysis.diff.gpus import gpu_changes
@@ -28,7 +28,7 @@ _REMOVALS = ("library-removed", "target-removed", "kernel-removed", "gpu-lost")
 _ADDITIONS = ("library-added", "target-added", "kernel-added", "gpu-gained")
 
 
-class Diff(Struct, frozen=True):
+class Diff(Struct, frozen=True, kw_only=True):
     rows: tuple[Change, ...]
     """Changes to the whole first, then kernels, the worst regression first."""
     kernels: dict[str, int]
@@ -36,7 +36,7 @@ class Diff(Struct, frozen=True):
     failed: tuple[str, ...]
     """The `fail_on` rules that were hit."""
     problems: tuple[Problem, ...]
-    undecided: tuple[str, ...] = ()
+    undecided: tuple[str, ...]
     """The `fail_on` rules that cannot be judged, because a side does not record what they watch."""
 
 
@@ -67,14 +67,15 @@ def compare(before: Baseline[Record], after: Baseline[Record], *, fail_on: list[
     kernels = {word: counts[f"kernel-{word}"] for word in ("added", "removed", "changed", "identical")}
     failed = tuple(written for written, rule, allowed in rules if any(_breaks(row, rule, allowed) for row in rows))
     undecided = tuple(rule for _, rule, _ in rules if rule not in failed and _undecided(rule, rows, before, after))
-    return Diff(tuple(rows), kernels, failed, tuple(dict.fromkeys([*before.problems, *after.problems])), undecided)
+    problems = tuple(dict.fromkeys([*before.problems, *after.problems]))
+    return Diff(rows=tuple(rows), kernels=kernels, failed=failed, problems=problems, undecided=undecided)
 
 
 def _baseline(source: Inputs | Binary) -> Baseline[Record]:
     with opened(source) as inventory:
         only = inventory.inputs[0] if len(inventory.inputs) == 1 else None
         if isinstance(only, str) and os.path.isfile(only):
-            if stored := baseline.load(only, inventory.limits):
+            if stored := file.load(only, inventory.limits):
                 return stored
             # Taking a mangled snapshot for an empty binary would report everything as added.
             if not any(part.is_recognised or part.containers or part.problems for part in inventory.parts()):
@@ -111,7 +112,8 @@ def _size_changes(old: Baseline[Record], new: Baseline[Record]) -> Iterator[Chan
     for index, (name, one, other) in enumerate(known):
         if one != other:
             # The rule watches the download where there is one.
-            yield Change("size-changed", None, None, name, one, other, ("size",) if other > one and not index else ())
+            worse = ("size",) if other > one and not index else ()
+            yield Change(change="size-changed", name=name, old=one, new=other, regressions=worse)
 
 
 def _library_changes(
@@ -123,20 +125,18 @@ def _library_changes(
 ) -> Iterator[Change]:
     """Yields the changes to whole libraries. Those to kernels go to `kernels`, each with its weight."""
     before, after = ({each.name: each for each in side.libraries} for side in (old, new))
-    nothing = StoredLibrary[Record]("", (), None, ())
+    nothing = StoredLibrary[Record](name="", targets=(), ptx_version=None, kernels=())
     for old_name, new_name in pair_names(list(before), list(after)):
         one, other, name = before.get(old_name or "", nothing), after.get(new_name or "", nothing), new_name or old_name
         if not (old_name and new_name):
-            yield Change("library-added" if new_name else "library-removed", name, name=name)
-        had, has = (Counter(build[0] for _, builds in side.kernels for build in builds) for side in (one, other))
-        yield from (
-            Change("target-removed", name, each, old=had[each]) for each in one.targets if each not in other.targets
-        )
-        yield from (
-            Change("target-added", name, each, new=has[each]) for each in other.targets if each not in one.targets
-        )
+            yield Change(change="library-added" if new_name else "library-removed", library=name, name=name)
+        had, has = (Counter(build[0] for line in side.kernels for build in line.records) for side in (one, other))
+        for target in (target for target in one.targets if target not in other.targets):
+            yield Change(change="target-removed", library=name, target=target, old=had[target])
+        for target in (target for target in other.targets if target not in one.targets):
+            yield Change(change="target-added", library=name, target=target, new=has[target])
         if one.ptx_version and other.ptx_version and one.ptx_version != other.ptx_version:
-            yield Change("ptx-version-changed", name, old=one.ptx_version, new=other.ptx_version)
+            yield Change(change="ptx-version-changed", library=name, old=one.ptx_version, new=other.ptx_version)
         yield from _debug_changes(name, one, other, added=old_name is None)
         for kernel, was, now in pair_kernels(one, other, new.fields):
             if not wanted(kernel):
@@ -153,7 +153,7 @@ def _debug_changes(
     was, now = "none" if added else old.debug, new.debug
     if was is not None and now is not None and was != now:
         worse = ("debug",) if DEBUG_LEVELS.index(now) > DEBUG_LEVELS.index(was) else ()
-        yield Change("debug-changed", name, old=was, new=now, regressions=worse)
+        yield Change(change="debug-changed", library=name, old=was, new=now, regressions=worse)
 
 
 def _severity(ranked: tuple[Change, float]) -> tuple[int, float]:

@@ -3,78 +3,110 @@
 Stored verdicts come from the rules of the release that wrote them, so no row rests on a difference between two of them.
 """
 
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from gpubin import registry
-from gpubin.analysis.check.result import RANKS, is_loss, overall
-from gpubin.analysis.diff.baseline import Baseline, Record
+from gpubin.analysis.diff.baseline import Baseline, Record, StoredLibrary
 from gpubin.analysis.diff.change import Change
-from gpubin.analysis.diff.losses import Move, families, moves
-from gpubin.loading.gpus import distinct_gpus, vendor_of
+from gpubin.analysis.diff.pairing import pair_names
+from gpubin.inventory.names import stable_name
+from gpubin.loading.gpus import distinct_gpus
+from gpubin.loading.holdings import UNNAMED, Holding
+from gpubin.loading.lost import Blur, Move, moves
+from gpubin.loading.select import is_loss, loads, overall
 from gpubin.model import Gpu, Loads
+
+_NAMED = 3
 
 
 def gpu_changes(old: Baseline[Record], new: Baseline[Record]) -> Iterator[Change]:
-    everything = families(old, new)
-    verdicts = [verdict for side in (old, new) for each in side.loading for verdict in each.verdicts.items()]
-    doubted = {target for target, verdict in verdicts if verdict == "unknown"}
-    floors = _floors(old, new), _floors(new, old)
+    before, after = ({library.name: _holding(library) for library in side.libraries} for side in (old, new))
+    pairs = [(before.get(one or ""), after.get(other or "")) for one, other in pair_names(list(before), list(after))]
+    spelled = {stable_name(line[0]): line[0] for library in old.libraries for line in library.kernels}
+    said = {loading.name: loading.verdicts for loading in old.loading}
+    old_names = {(other or one).name: one.name for one, other in pairs if one and (other or one)}
+    floors = _floors(old), _floors(new)
     drivers: dict[tuple[int | None, int | None], list[str]] = {}
-    for gpu in distinct_gpus(registry.VENDORS):
-        # Some rules also need the toolkit's version, which only the stored verdicts took into account.
-        unsure = gpu.target in doubted or gpu.target not in old.gpus or gpu.target not in new.gpus
-        found = list(moves(everything, vendor_of(gpu), gpu.target, "unknown" if unsure else "none"))
-        was = overall([each.old for each in found if each.old] or ["none"])
-        now = overall([each.new for each in found if each.new] or ["none"])
-        if change := _gpu_change(gpu, was, now, found):
+    for gpu, found in moves(pairs, distinct_gpus(registry.VENDORS), _blur(old, new)):
+        for place, move in enumerate(found if old.version == 1 else ()):
+            # What seems to fit a GPU on which nothing loaded was relocatable, which version 1 does not mark.
+            if {said.get(old_names[name], {}).get(gpu.target) for name in move.names if name in old_names} == {"none"}:
+                found[place] = Move(move.names, move.new if move.lost else move.old, move.new, (), may_be_lost=False)
+        was = overall([move.old for move in found if move.old] or ["none"])
+        now = overall([move.new for move in found if move.new] or ["none"])
+        if change := _gpu_change(gpu, was, now, found, spelled):
             yield change
         one, other = (side.get(gpu.target) for side in floors)
-        # Code that loads and has no floor has an unknown one, unless it is only that one release knew less.
-        unknown = old.version == new.version and {was, now} <= {"native", "jit", "partial"}
+        # Code that loads and has no floor has an unknown one, unless it is only that version 1 knew less.
+        unknown = (old.version == 1) == (new.version == 1) and {was, now} <= {"native", "jit", "partial"}
         if one != other and (unknown or (one and other)) and gpu.target in old.gpus and gpu.target in new.gpus:
             drivers.setdefault((one, other), []).append(gpu.name)
     for (one, other), names in drivers.items():
         worse = ("driver",) if one and other and other > one else ()
-        yield Change("driver-changed", None, None, ", ".join(names), one, other, worse)
+        yield Change(change="driver-changed", name=", ".join(names), old=one, new=other, regressions=worse)
 
 
-def _gpu_change(gpu: Gpu, was: Loads, now: Loads, found: list[Move]) -> Change | None:
+def _holding(library: StoredLibrary[Record]) -> Holding:
+    copies = {stable_name(name): library.copies[place] for name, _, place in library.kernels}
+    return Holding(
+        name=library.name,
+        kernels={name: own for name, (own, _) in copies.items() if own}
+        | ({UNNAMED: library.unnamed} if library.unnamed else {}),
+        unlinked={name: own for name, (_, own) in copies.items() if own},
+        containers=library.containers,
+        is_loose=library.is_loose,
+        is_unused=library.is_unused,
+    )
+
+
+def _blur(old: Baseline[Record], new: Baseline[Record]) -> Blur:
+    if (oldest := min(old.version, new.version)) >= 3:
+        return Blur()
+    # Some rules also need the toolkit's version, which only the stored verdicts took into account.
+    verdicts = (pair for side in (old, new) for loading in side.loading for pair in loading.verdicts.items())
+    ruled_out = (old.gpus.keys() & new.gpus.keys()) - {target for target, verdict in verdicts if verdict == "unknown"}
+    return Blur(containers=True, in_new=new.version < 3, unlinked=oldest == 1, ruled_out=ruled_out)
+
+
+def _gpu_change(gpu: Gpu, was: Loads, now: Loads, found: list[Move], spelled: Mapping[str, str]) -> Change | None:
     """The verdicts are the whole build's, or one library's where the whole hides what happened to it."""
-    whole: tuple[str | None, Loads, Loads] = (None, was, now)
-    if lost := sorted((each for each in found if each.lost), key=lambda each: -each.lost):
-        first = lost[0]
-        library, one, other = whole if is_loss(was, now) else (first.library, first.old or "none", first.new or "none")
-        losses = tuple({"library": each.library, "count": each.lost, "kernels": each.kernels} for each in lost)
-        return Change("gpu-lost", library, gpu.target, gpu.name, one, other, ("lost-gpu",), losses)
-    for library, one, other in [
-        whole,
-        *((each.library, each.old, each.new) for each in found if each.old and each.new),
-    ]:
-        if one != other:
-            change = "gpu-gained" if RANKS[one] < RANKS["jit"] <= RANKS[other] else "gpu-changed"
-            return Change(change, library, gpu.target, gpu.name, one, other)
+
+    def change(kind: str, move: Move | None) -> Change:
+        library, one, other = (_name(move.names), move.old or "none", move.new or "none") if move else (None, was, now)
+        return Change(change=kind, library=library, target=gpu.target, name=gpu.name, old=one, new=other)
+
+    if lost := sorted((move for move in found if move.lost), key=lambda move: -len(move.lost)):
+        losses = tuple(
+            {
+                "library": _name(move.names),
+                "count": len(move.lost),
+                "kernels": tuple(spelled[kernel] for kernel in sorted(move.lost)[:_NAMED] if kernel != UNNAMED),
+            }
+            for move in lost
+        )
+        return replace(
+            change("gpu-lost", None if is_loss(was, now) else lost[0]), regressions=("lost-gpu",), losses=losses
+        )
+    if doubtful := next((move for move in found if move.may_be_lost), None):
+        return replace(change("gpu-changed", doubtful._replace(new="unknown")), undecided=("lost-gpu",))
+    for move, one, other in [(None, was, now), *((move, move.old, move.new) for move in found)]:
+        if one and other and one != other:
+            return change("gpu-gained" if loads(other) and not loads(one) else "gpu-changed", move)
     return None
 
 
-def _floors(side: Baseline[Record], other: Baseline[Record]) -> dict[str, int]:
-    """By GPU target. Where version 1 counted other containers of the same code, today's figure replaces its own."""
-    loading = {each.name: each.drivers for each in side.loading}
-    if side.version < other.version:
-        theirs = {each.name: each for each in other.libraries}
-        same = {
-            each.name
-            for each in side.libraries
-            if (twin := theirs.get(each.name))
-            and (each.targets, each.ptx_version, each.kernels) == (twin.targets, twin.ptx_version, twin.kernels)
-        }
-        # Compression raises the floor of the same code, but then the size differs too.
-        if len(same) == len(side.libraries) == len(theirs) and side.stored_bytes == other.stored_bytes:
-            return _floors(other, other)
-        for each in other.loading:
-            if each.name in same:
-                own = loading.get(each.name, {})
-                loading[each.name] = {target: own.get(target, floor) for target, floor in each.drivers.items()}
+def _name(names: Sequence[str]) -> str:
+    start = posixpath.commonprefix(names)
+    end = posixpath.commonprefix([name[len(start) :][::-1] for name in names])[::-1]
+    return names[0] if len(names) == 1 else f"{start}*{end}"
+
+
+def _floors(side: Baseline[Record]) -> dict[str, int]:
+    """By GPU target."""
     floors: dict[str, int] = {}
-    for drivers in loading.values():
-        floors |= {target: floor for target, floor in drivers.items() if floor > floors.get(target, 0)}
+    for loading in side.loading:
+        floors |= {target: floor for target, floor in loading.drivers.items() if floor > floors.get(target, 0)}
     return floors

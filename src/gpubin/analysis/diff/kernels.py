@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from msgspec.structs import replace
+
 from gpubin.analysis.diff.baseline import Record
 from gpubin.analysis.diff.change import Change
 from gpubin.fields import WATCHED_FIELDS
@@ -113,8 +115,8 @@ def kernel_change(
     can_differ = new.get("code_bytes") is not None and not _same_code(old, new)
     undecided = tuple(rule for rule, size in sizes.items() if size is None and can_differ)
     before, after = ({field: side[field] for field in differing} for side in (old, new))
-    row = Change("kernel-changed", library, now[0], name, before, after, tuple(worse), undecided=undecided)
-    return row, next(iter(worse.values()), 0)
+    row = Change(change="kernel-changed", library=library, target=now[0], name=name, old=before, new=after)
+    return replace(row, regressions=tuple(worse), undecided=undecided), next(iter(worse.values()), 0)
 
 
 def _added_or_removed(
@@ -122,11 +124,11 @@ def _added_or_removed(
 ) -> tuple[Change, float]:
     values = _values(record, fields)
     known = {field: value for field, value in values.items() if value is not None and field != "masked_hash"}
+    row = Change(change="kernel-added" if added else "kernel-removed", library=library, target=record[0], name=name)
     if not added:
-        return Change("kernel-removed", library, record[0], name, old=known), 0
+        return replace(row, old=known), 0
     # Any new kernel has registers and code. Only stack and spills are something that it should not have.
     sizes = {rule: max(known.get(field, 0) for field in WATCHED_FIELDS[rule]) for rule in ("stack", "spills")}
     worse = {rule: size for rule, size in sizes.items() if size}
     undecided = ("spills",) if "code_bytes" in known and _spilled(values) is None else ()
-    row = Change("kernel-added", library, record[0], name, None, known, tuple(worse), undecided=undecided)
-    return row, next(iter(worse.values()), 0)
+    return replace(row, new=known, regressions=tuple(worse), undecided=undecided), next(iter(worse.values()), 0)

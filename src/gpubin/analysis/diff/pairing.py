@@ -69,7 +69,7 @@ def pair_by(keys: Sequence[Callable[[str], str]], old: Sequence[str], new: Seque
 
 def _grouped(library: StoredLibrary[Record], targets: set[str]) -> dict[tuple[str, str], list[tuple[str, Record]]]:
     groups: dict[tuple[str, str], list[tuple[str, Record]]] = {}
-    for name, builds in library.kernels:
+    for name, builds, _ in library.kernels:
         key = stable_name(name)
         for build in builds:
             if build[0] in targets:

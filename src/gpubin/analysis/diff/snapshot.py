@@ -1,7 +1,7 @@
 """Reducing inputs to a baseline. It names nothing outside them, so it is the same wherever they lie."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -10,45 +10,45 @@ import msgspec
 from msgspec import UNSET, UnsetType, structs
 
 from gpubin import registry
-from gpubin.analysis.check.check import literal_verdicts, vendors_in
-from gpubin.analysis.diff import baseline
-from gpubin.analysis.diff.baseline import DEBUG_LEVELS, Baseline, Loading, Record, StoredLibrary, StoredPackage
+from gpubin.analysis.check.passes import each_library
+from gpubin.analysis.check.policy.alternatives import never_chosen
+from gpubin.analysis.diff import baseline, file
+from gpubin.analysis.diff.baseline import (
+    DEBUG_LEVELS,
+    Baseline,
+    KernelLine,
+    Loading,
+    Record,
+    StoredLibrary,
+    StoredPackage,
+)
 from gpubin.errors import UsageError
 from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS
 from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.names import stable_name
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Part, package_size, unpacked_size
 from gpubin.inventory.select import target_order, targets_of
 from gpubin.io.atomic import write_file
 from gpubin.io.output import StrPath
 from gpubin.loading.gpus import distinct_gpus
-from gpubin.loading.samples import Evidence
-from gpubin.loading.select import is_jit
-from gpubin.model import Detail, Kernel, Location, Problem
+from gpubin.loading.holdings import UNNAMED, Holding, holdings, relative_name
+from gpubin.loading.reader import Reader, vendors_in
+from gpubin.loading.records import LibraryRecord
+from gpubin.model import Detail, Gpu, Kernel, Location, Problem
 
 
 def snapshot(source: Inputs | Binary, path: StrPath, *, force: bool = False) -> tuple[Problem, ...]:
     """Write a baseline for `diff`. Returns the problems met, which the snapshot also keeps."""
     with opened(source) as inventory:
-        inventory.check_output(path, "snapshot", baseline.is_earlier, force=force)
+        inventory.check_output(path, "snapshot", file.is_earlier, force=force)
         for given in inventory.inputs:
             # It holds no GPU code, so the result would be an empty baseline.
-            if isinstance(given, str) and baseline.load(given, inventory.limits):
+            if isinstance(given, str) and file.load(given, inventory.limits):
                 raise UsageError(f"{given} is already a snapshot; give the build that it describes")
-        write_file(path, baseline.encode(capture(inventory)))
+        write_file(path, file.encode(capture(inventory)))
         return tuple(inventory.problems())
-
-
-def relative_name(location: Location, folders: list[str], *, alone: bool) -> str:
-    folder = next(
-        (each for each in folders if os.path.join(location.file, "").startswith(os.path.join(each, ""))), None
-    )
-    file = os.path.relpath(location.file, folder) if folder else os.path.basename(location.file)
-    file = file.replace(os.sep, "/")
-    if location.member is None:
-        return file
-    return location.member if alone and folder is None else f"{file}!{location.member}"
 
 
 _compared_values = attrgetter(*COMPARED_FIELDS)
@@ -77,48 +77,32 @@ def capture(inventory: Inventory) -> Baseline[Record]:
 
     homes: dict[CodeObject, str] = {}
 
-    relocatable: set[CodeObject] = set()
-
     def objects() -> Iterator[CodeObject]:
         for part in inventory.parts():
-            if part.objects:
-                homes.update(dict.fromkeys(part.objects, name_of(part.library.location)))
-                relocatable.update(each for held in part.containers if held.relocatable for each in held.objects)
-                yield from part.objects
+            if found := part.objects:
+                homes.update(dict.fromkeys(found, name_of(part.library.location)))
+                yield from found
 
-    evidence = Evidence(inventory)
+    reader = Reader(inventory, every_kernel=True)
     debug: dict[str, set[str | None]] = {}
     kernels: dict[str, dict[str, list[Record]]] = {}
-    unlinked: dict[str, dict[str, list[str]]] = {}
     for found, contents in inventory.contents(objects(), Detail(code_hash=True, mix=True, occupancy=True, build=True)):
-        evidence.note(found, contents)
+        reader.samples.note(found, contents)
         own = kernels.setdefault(homes[found], {})
         debug.setdefault(homes[found], set()).add(contents.debug)
         for kernel in contents.kernels:
             own.setdefault(kernel.name, []).append(_record(kernel, found.target or "unknown"))
-            if found in relocatable or kind_of(found).role == "link":
-                unlinked.setdefault(homes[found], {}).setdefault(kernel.name, []).append(found.target or "unknown")
 
     by_library: dict[str, list[CodeObject]] = {}
     for found, name in homes.items():
         by_library.setdefault(name, []).append(found)
+    records = reader.read()
+    held = holdings(reader, records, never_chosen(records))
     libraries = [
-        structs.replace(
-            _library(name, by_library[name], kernels.get(name, {}), unlinked.get(name, {}), evidence),
-            debug=next((level for level in DEBUG_LEVELS[::-1] if level in debug.get(name, ())), None),
-        )
+        _library(held[name], by_library[name], kernels.get(name, {}), debug.get(name, set()), reader)
         for name in sorted(by_library)
     ]
-
-    loading: dict[str, Loading] = {}
-    for row in literal_verdicts(inventory, distinct_gpus(vendors_in(inventory)), evidence):
-        if row.has or row.verdict == "unknown":
-            name = name_of(Location(row.file, row.member))
-            entry = loading.setdefault(name, Loading(name, {}, {}))
-            entry.verdicts[row.gpu_target] = row.verdict
-            if row.min_driver:
-                entry.drivers[row.gpu_target] = row.min_driver
-
+    loading = _loading(records.libraries, distinct_gpus(vendors_in(inventory)), name_of)
     parts = list(inventory.parts())
     problems = [
         structs.replace(each, location=structs.replace(each.location, file=name_of(Location(each.location.file))))
@@ -131,7 +115,7 @@ def capture(inventory: Inventory) -> Baseline[Record]:
         packages=_packages(parts, inventory.titles()) if len(inventory.inputs) > 1 else UNSET,
         gpus={gpu.target: gpu.name for gpu in distinct_gpus(registry.VENDORS)},
         problems=tuple(problems),
-        loading=tuple(loading[name] for name in sorted(loading)),
+        loading=tuple(loading),
         libraries=tuple(libraries),
     )
 
@@ -151,28 +135,60 @@ def _packages(parts: list[Part], named: list[str]) -> tuple[StoredPackage, ...] 
     return tuple(sorted(found, key=lambda each: each.name)) or UNSET
 
 
+def _loading(
+    libraries: Sequence[LibraryRecord], gpus: Sequence[Gpu], name_of: Callable[[Location], str]
+) -> list[Loading]:
+    """As `--strict` judges. Packages ship thousands of libraries that were built alike, and one stands for the rest."""
+
+    def likeness(library: LibraryRecord) -> object:
+        if any(container.searched for container in library.containers):
+            return library
+        return frozenset((container.images, container.is_empty, container.counts) for container in library.containers)
+
+    alike: dict[object, list[LibraryRecord]] = {}
+    for library in libraries:
+        alike.setdefault(likeness(library), []).append(library)
+    on_each = each_library([own[0] for own in alike.values()], gpus, strict=True)
+    found: dict[str, Loading] = {}
+    for own in alike.values():
+        rows = [rows[own[0]] for rows in on_each.values() if own[0] in rows]
+        verdicts = {row.gpu.target: row.verdict for row in rows}
+        drivers = {row.gpu.target: row.driver for row in rows if row.driver}
+        found |= {
+            name: Loading(name, verdicts, drivers) for library in own if rows and (name := name_of(library.location))
+        }
+    return [found[name] for name in sorted(found)]
+
+
 def _library(
-    name: str,
+    holding: Holding,
     objects: list[CodeObject],
     kernels: dict[str, list[Record]],
-    unlinked: dict[str, list[str]],
-    evidence: Evidence,
+    debug: set[str | None],
+    reader: Reader,
 ) -> StoredLibrary[Record]:
-    versions = {version for each in objects if is_jit(each) and (version := evidence.version(each))}
-    order = {target: target_order(target) for target in {each.target or "unknown" for each in objects}}
+    text = [image for image in objects if kind_of(image).role == "jit"]
+    versions = {known.version for known in reader.samples.known(text)} | {image.version for image in text}
+    order = {target: target_order(target) for target in {image.target or "unknown" for image in objects}}
 
     def ordered(builds: list[Record]) -> tuple[Record, ...]:
         return tuple(sorted(builds, key=lambda build: (order[build[0]], msgspec.json.encode(build))))
 
-    places: dict[tuple[str, ...], list[int]] = {}
-    for place, kernel in enumerate(sorted(kernels)):
-        if kernel in unlinked:
-            places.setdefault(tuple(sorted(unlinked[kernel])), []).append(place)
-
+    held = {
+        name: (holding.kernels.get(key, ()), holding.unlinked.get(key, ()))
+        for name in kernels
+        for key in [stable_name(name)]
+    }
+    places = {copies: place for place, copies in enumerate(sorted(set(held.values()), key=str))}
     return StoredLibrary(
-        name,
-        targets_of(objects),
-        max(versions, key=lambda version: tuple(map(int, version.split("."))), default=None),
-        tuple((kernel, ordered(kernels[kernel])) for kernel in sorted(kernels)),
-        tuple((targets, tuple(own)) for targets, own in places.items()),
+        name=holding.name,
+        targets=targets_of(objects),
+        ptx_version=max(filter(None, versions), key=lambda version: tuple(map(int, version.split("."))), default=None),
+        debug=next((level for level in DEBUG_LEVELS[::-1] if level in debug), None),
+        is_loose=holding.is_loose,
+        is_unused=holding.is_unused,
+        containers=holding.containers,
+        unnamed=holding.kernels.get(UNNAMED, ()),
+        copies=tuple(places),
+        kernels=tuple(KernelLine(name, ordered(kernels[name]), places[held[name]]) for name in sorted(kernels)),
     )

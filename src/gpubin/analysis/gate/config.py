@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from gpubin.analysis.check.expect import parse_expected
-from gpubin.analysis.check.result import BEST_FIRST
+from gpubin.analysis.check import expect
+from gpubin.analysis.check.check import REQUIREMENTS
 from gpubin.analysis.diff.diff import parse_rule
 from gpubin.errors import UsageError
 from gpubin.inventory.paths import cannot_open, shown
@@ -58,7 +58,7 @@ class Config(Struct, frozen=True):
 
 
 def _requirement(written: str) -> None:
-    if written not in BEST_FIRST[:-1]:
+    if written not in REQUIREMENTS:
         raise UsageError(f"must be native, jit or partial, not {written!r}")
 
 
@@ -86,7 +86,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "cuda": lambda written: parse_release(written, "CUDA"),
     "rocm": lambda written: parse_release(written, "ROCm"),
     "require": _requirement,
-    "expect": parse_expected,
+    "expect": expect.parse,
     "max-download": parse_size,
     "fail-on": lambda written: [parse_rule(rule) for rule in split_list(written)],
 }

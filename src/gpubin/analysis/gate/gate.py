@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from msgspec import Struct, structs
 
-from gpubin.analysis.diff import baseline
+from gpubin.analysis.diff import file
 from gpubin.analysis.diff.diff import Diff
 from gpubin.analysis.diff.snapshot import capture
 from gpubin.analysis.gate import baselines
@@ -68,7 +68,7 @@ def gate(
         raise UsageError(f'{shown(loaded.path)}: there is no baseline to update; set baseline = "gpu-baseline.json"')
     found = candidates([paths] if isinstance(paths, str | os.PathLike) else list(paths or ()), loaded)
     if update:
-        refuse_replacing(loaded.beside(settings.baseline or ""), "snapshot", baseline.is_earlier, force=force)
+        refuse_replacing(loaded.beside(settings.baseline or ""), "snapshot", file.is_earlier, force=force)
     stored = _Stored(loaded, found, limits or Limits()) if settings.baseline else None
     rows, problems, warnings, idle = list[GateRow](), list[Problem](), list(loaded.warnings), list(settings.ignore)
     captured: dict[str, Snapshot] = {}
@@ -80,7 +80,7 @@ def gate(
             inventory.on_progress = progress or inventory.on_progress
             # A pattern in `paths` may match the baseline itself, which is then no input to protect.
             if stored and update and force and not stored.parts:
-                inventory.check_output(stored.path, "snapshot", baseline.is_earlier, force=True)
+                inventory.check_output(stored.path, "snapshot", file.is_earlier, force=True)
             new = capture(inventory) if stored and (update or stored.parts) else None
             old = stored.part_for(candidate, new) if stored and new else None
             trial = Trial(candidate.title, binary, settings, (old, new) if old and new else None)
@@ -88,7 +88,7 @@ def gate(
             if stored:
                 own.append(trial.baseline_row(stored.title_for(candidate)) if old else stored.lacking(candidate))
             idle = [pattern for pattern in idle if not trial.waives_something(pattern)]
-            is_ignored = ignorer(binary, settings.ignore)
+            is_ignored = ignorer(settings.ignore)
             unread = [each for each in binary.problems if not is_ignored(each.location.path)]
             rows += [*_read_rows(candidate, binary, unread), *own]
             problems += unread
@@ -99,7 +99,7 @@ def gate(
     updated = None
     if stored and update:
         if not any(row.test == "read" for row in rows):
-            write_file(stored.path, baseline.encode(baselines.joined(captured)))
+            write_file(stored.path, file.encode(baselines.joined(captured)))
             updated = shown(stored.path)
         rows = [_after_update(row, updated) if row.test == "baseline" else row for row in rows]
     if stored and (updated or not update):
@@ -134,7 +134,7 @@ class _Stored:
         self._fault = f"{self._name} does not exist; write it with {_UPDATE}, and commit it"
         self.parts: dict[str, Snapshot] = {}
         try:
-            if whole := baseline.load(self.path, limits):
+            if whole := file.load(self.path, limits):
                 self.parts = baselines.split(whole)
             elif os.path.lexists(self.path):
                 self._fault = f"{self._name} is not a snapshot, or is damaged; write it again with {_UPDATE}"

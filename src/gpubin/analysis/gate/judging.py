@@ -7,9 +7,9 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct, structs
 
-from gpubin.analysis.check.check import Check, check
+from gpubin.analysis.check.check import check
 from gpubin.analysis.check.ignore import Waivers
-from gpubin.analysis.check.result import Verdict
+from gpubin.analysis.check.result import Check, Verdict
 from gpubin.analysis.diff.diff import Diff, compare
 from gpubin.analysis.gate import baselines
 from gpubin.analysis.gate.baselines import Snapshot
@@ -20,7 +20,6 @@ from gpubin.inventory.parts import package_size
 from gpubin.inventory.select import split_list
 from gpubin.io.units import counted, format_size, listed, parse_size
 from gpubin.loading.gpus import resolve
-from gpubin.loading.samples import Evidence
 from gpubin.model import Location
 
 Outcome: TypeAlias = Literal["pass", "fail", "unknown"]
@@ -38,9 +37,9 @@ class GateRow(Struct, frozen=True):
     """What the function behind the test returned."""
 
 
-def ignorer(binary: Binary, ignore: Ignore) -> Callable[[str], bool]:
+def ignorer(ignore: Ignore) -> Callable[[str], bool]:
     """Whether a path is waived, by the rules of `check`."""
-    waivers = Waivers(ignore, Evidence(inventory_of(binary)))
+    waivers = Waivers(ignore)
     return lambda path: waivers.covers_place(Location(path))
 
 
@@ -75,10 +74,10 @@ class Trial:
         names = {each.name for side in sides for each in side.libraries}
         names |= {each.name for side in sides for each in side.loading}
         names |= {each.location.member or each.location.file for side in sides for each in side.problems}
-        return frozenset(filter(ignorer(self._binary, ignore), names))
+        return frozenset(filter(ignorer(ignore), names))
 
     def _trouble(self, ignore: Ignore) -> Hashable:
-        is_ignored = ignorer(self._binary, ignore)
+        is_ignored = ignorer(ignore)
         found: list[Hashable] = []
         if self._settings.gpus or self._settings.expect:
             result = self._checked(ignore)

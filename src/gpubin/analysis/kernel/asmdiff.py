@@ -6,15 +6,15 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
-from gpubin.analysis.diff import baseline
+from gpubin.analysis.diff import file
 from gpubin.analysis.diff.pairing import pair_names
-from gpubin.analysis.diff.snapshot import relative_name
 from gpubin.analysis.kernel.disassembly import disassemble
 from gpubin.errors import UsageError
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import name_matcher, stable_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.select import Patterns, target_order
+from gpubin.loading.holdings import relative_name
 from gpubin.model import Detail, Kernel
 
 # By library, then by target and name, then by the hash of the code, under which copies fold.
@@ -32,7 +32,7 @@ class AsmDiff(NamedTuple):
 
 def refuse_snapshot(inventory: Inventory) -> None:
     for given in inventory.inputs:
-        if isinstance(given, str) and baseline.load(given, inventory.limits):
+        if isinstance(given, str) and file.load(given, inventory.limits):
             raise UsageError(f"{given} is a snapshot, which holds no instructions; --asm needs the build itself")
 
 

@@ -8,10 +8,8 @@ from itertools import accumulate
 import msgspec
 from msgspec import Struct, structs
 
-from gpubin.analysis.diff.snapshot import relative_name
 from gpubin.analysis.report import page
 from gpubin.analysis.report.columns import Listed, capped, columns
-from gpubin.analysis.report.damage import in_plain_words
 from gpubin.analysis.report.matrix import Namer, matrix
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.size import NOT_CODE, NOT_READABLE, kernel_costs, target_label
@@ -23,7 +21,9 @@ from gpubin.inventory.names import template_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.atomic import write_file
 from gpubin.io.output import StrPath, start_of
-from gpubin.loading.groups import libraries
+from gpubin.loading import groups
+from gpubin.loading.holdings import relative_name
+from gpubin.loading.reader import Reader
 from gpubin.model import Contents, Detail, Location, Problem
 from gpubin.version import __version__
 
@@ -78,28 +78,46 @@ def _gather(inventory: Inventory) -> dict[str, object]:
     name_of = _namer(inventory, titles)
     found, tree, template_of = accounts(inventory), _Node("root"), cache(template_name)
     listed: Listed = []
-    judged = libraries(inventory)
+    reader = Reader(inventory)
     # Loose code objects that `check` judges as one set share one tile, or thousands of them would be too small to see.
     sets = {
         name_of(part.location): name_of(library.location)
-        for library in judged
+        for library in groups.libraries(inventory)
         for part in library.parts
         if part.library is part
     }
     pending = _plant(tree, found, name_of, sets, inventory.problems())
-    rows, summary = summarize(inventory, _decode(inventory, pending, template_of, listed))
-    problems, rows = in_plain_words(summary.problems, rows, inventory.parts())
+    summary, judgements = summarize(reader, _decode(inventory, pending, template_of, listed))
+    sizes = {part.location.path: part.size for part in inventory.parts()}
+    problems = {problem: _in_plain_words(problem, sizes.get(problem.location.path)) for problem in summary.problems}
+    judgements = [
+        structs.replace(row, grounds=problems[row.grounds]) if isinstance(row.grounds, Problem) else row
+        for row in judgements
+    ]
+    unlinked = [library.location for library in reader.libraries if library.unlinked]
     return {
         "version": __version__,
         "inputs": titles,
         "summary": msgspec.to_builtins(structs.replace(summary, runs_on=(), libraries=(), problems=())),
         "library_count": len(summary.libraries),
         "download_is_exact": all(account.download_is_exact for account in found),
-        "problems": [[_place(each.location, name_of), each.kind, each.message] for each in problems],
-        "matrix": matrix(summary.runs_on, rows, judged, name_of),
+        "problems": [[_place(each.location, name_of), each.kind, each.message] for each in problems.values()],
+        "matrix": matrix(summary.runs_on, judgements, unlinked, name_of),
         "tree": tree.packed("All"),
         "kernels": columns(listed, template_of, sets),
     }
+
+
+def _in_plain_words(problem: Problem, file_size: int | None) -> Problem:
+    """Says that a file is cut short, if the room that ran out was its own, and not that of something inside it."""
+    place = problem.location
+    if problem.room is None or place.decoded_offset is not None:
+        return problem
+    # With no offset it is about a member as a whole, whose archive ends too soon.
+    if place.offset is not None and place.offset + problem.room != file_size:
+        return problem
+    # A wrong size in a header gives the same signs.
+    return structs.replace(problem, message=f"the file is cut short, or its header is wrong: {problem.message}")
 
 
 def _namer(inventory: Inventory, titles: Sequence[str]) -> Namer:

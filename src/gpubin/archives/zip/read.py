@@ -124,7 +124,7 @@ def stored_data(span: Span, info: zipfile.ZipInfo, location: Location) -> Span:
         start = info.header_offset + LOCAL_HEADER.size + name_size + extra_size
         return span.sub(start, info.compress_size, "zip member").relocated(location)
     except DamageError as error:
-        raise DamageError(location, error.problem.message) from None
+        raise DamageError(location, error.problem.message, error.problem.room) from None
 
 
 def open_member(span: Span, info: zipfile.ZipInfo, location: Location) -> Span:

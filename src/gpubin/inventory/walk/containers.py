@@ -51,7 +51,7 @@ def _read_container(
     except ReadError as error:
         problem = error.problem
     if size > span.size:
-        problem = span.damage(f"{form.name} declares {size:,} bytes but {span.size:,} remain").problem
+        problem = span.overrun(form.name, 0, size).problem
     return container, problem
 
 

@@ -126,12 +126,10 @@ def _read_sections(part: Part, span: Span, sections: list[Section], meter: Meter
                 part.problems.append(span.damage(message, known[-1].offset).problem)
             continue
         if section.offset + section.size > span.size:
-            remaining = max(span.size - section.offset, 0)
-            message = f"section {section.name} declares {section.size:,} bytes but {remaining:,} remain"
-            part.problems.append(span.damage(message, min(section.offset, span.size)).problem)
-            if not remaining:
+            part.problems.append(span.overrun(f"section {section.name}", section.offset, section.size).problem)
+            if section.offset >= span.size:
                 continue
-            section = section._replace(size=remaining)
+            section = section._replace(size=span.size - section.offset)
         known.append(section)
         data = span.sub(section.offset, section.size).as_section(section.name)
         if prefix := next(filter(section.name.startswith, prefixes), None):

@@ -93,6 +93,7 @@ def interference(gpu: Gpu, others: Sequence[Gpu]) -> Finding | None:
     filtered = any(os.environ.get(name) for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"))
     return Finding(
         verdict="none" if certain else "unknown",
+        cause="other-gpu",
         reason=reason,
         fix=compat.advice((), culprit.target),
         workaround=f"leave {named} out of HIP_VISIBLE_DEVICES" if filtered else f"set HIP_VISIBLE_DEVICES={place}",

@@ -5,12 +5,13 @@ There is no specification. The names follow `tensile_host.cpp` in https://github
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from glob import glob
 
+from gpubin.io.span import escaped
 from gpubin.model import Gpu, Location
 from gpubin.vendors.amd import compat, targets
-from gpubin.vendors.interface import Finding
+from gpubin.vendors.interface import Finding, Support
 
 _PROCESSOR = r"gfx(?:[\d-]+-generic|[0-9a-f]+)"
 _FILE = re.compile(
@@ -22,12 +23,9 @@ _INDEX = re.compile(rf"TensileLibrary(?:_lazy)?(?:_({_PROCESSOR})(?:[-:][^.]*)?)
 _OWNER = re.compile(r"(?:^|[/\\!])(rocblas|hipblaslt|hipsparselt)(?:[/\\](\d[\d.]*))?[/\\]library$", re.IGNORECASE)
 _TITLES = {"rocblas": "rocBLAS", "hipblaslt": "hipBLASLt", "hipsparselt": "hipSPARSELt"}
 
-_Files = set[tuple[str | None, str]]
-"""Names, each with the processor whose subfolder it is in."""
 
-
-def findings(files: Sequence[Location], gpu: Gpu) -> Iterator[Finding]:
-    folders: dict[Location | str, tuple[Location, _Files]] = {}
+def folders(files: Sequence[Location]) -> Iterator[Support]:
+    found: dict[Location | str, tuple[Location, set[str]]] = {}
     for file in files:
         path = file.member or file.file
         if "TensileLibrary" in path and (match := _FILE.fullmatch(path)):
@@ -35,14 +33,24 @@ def findings(files: Sequence[Location], gpu: Gpu) -> Iterator[Finding]:
             folder = Location(file.file, inner or None) if file.member else Location(inner or os.curdir)
             # Wheels are installed over one another, and ROCm has one for each GPU.
             key = inner if file.member and file.file.endswith(".whl") else folder
-            folders.setdefault(key, (folder, set()))[1].add((match["subfolder"], match["name"]))
-    for folder, listed in folders.values():
-        finding = _judge(folder, listed, gpu)
-        if finding and folder.member is None and os.path.isdir(folder.file):
+            found.setdefault(key, (folder, set()))[1].add(path.removeprefix(inner).lstrip("/\\!"))
+    for folder, names in found.values():
+        owner = _OWNER.search(folder.member or os.path.abspath(folder.file))
+        if owner is None and not _indexed(names):
+            continue
+        if folder.member is None and os.path.isdir(folder.file):
             # The inputs may be only some of the folder's files, and a link to another index is not listed twice.
-            finding = _judge(folder, listed | _on_disk(folder.file), gpu)
-        if finding:
-            yield finding
+            on_disk = (
+                path for where in ("", "gfx*/") for path in glob(f"{where}TensileLibrary*", root_dir=folder.file)
+            )
+            names |= {escaped(path) for path in on_disk if os.path.exists(os.path.join(folder.file, path))}
+        yield Support(
+            location=folder, names=tuple(sorted(filter(_FILE.fullmatch, names))), owner=owner[0] if owner else ""
+        )
+
+
+def findings(found: Sequence[Support], gpu: Gpu) -> Iterator[Finding]:
+    return filter(None, (_judge(folder, gpu) for folder in found))
 
 
 def index_target(name: str) -> str | None:
@@ -52,35 +60,32 @@ def index_target(name: str) -> str | None:
     return named.pop() if is_index and len(named) == 1 else None
 
 
-def _on_disk(folder: str) -> _Files:
-    paths = [path for where in ("", "gfx*/") for path in glob(f"{where}TensileLibrary*", root_dir=folder)]
-    matches = (_FILE.fullmatch(path) for path in paths if os.path.exists(os.path.join(folder, path)))
-    return {(match["subfolder"], match["name"]) for match in matches if match}
+def _indexed(names: Iterable[str]) -> set[str | None]:
+    """The processors that have an index. One with none in its name is for that of its subfolder, or else for all."""
+    files = filter(None, map(_FILE.fullmatch, names))
+    return {index[1] or file["subfolder"] for file in files if (index := _INDEX.fullmatch(file["name"]))}
 
 
-def _judge(folder: Location, listed: _Files, gpu: Gpu) -> Finding | None:
-    processor = targets.split(gpu.target)[0]
-    # An index with no processor in its name is for all of them, or for that of its subfolder.
-    indexed = {match[1] or subfolder for subfolder, name in listed if (match := _INDEX.fullmatch(name))}
+def _judge(folder: Support, gpu: Gpu) -> Finding | None:
+    processor, indexed = targets.split(gpu.target)[0], _indexed(folder.names)
     others = sorted(filter(None, indexed), key=targets.order)
     if None in indexed or any(compat.fit(target, processor).runs is not False for target in others):
         return None
-    owner = _OWNER.search(folder.member or os.path.abspath(folder.file))
-    if owner is None and not others:
-        return None
+    owner = _OWNER.search(folder.owner)
     title = _TITLES[owner[1].lower()] if owner else "Tensile"
     wanted = f"TensileLibrary_lazy_{processor}.dat"
     override = compat.workaround(others, gpu)
     if owner and owner[2] and override:
         doubt = "; Debian's build may use the files of a related GPU"
-    elif title == "rocBLAS" or (owner and any(re.search(rf"_{processor}\b", name) for _, name in listed)):
+    elif title == "rocBLAS" or (owner and any(re.search(rf"_{processor}\b", name) for name in folder.names)):
         doubt = ""
     else:
         doubt = "; programs may use another library on this GPU"
     return Finding(
         verdict="unknown" if doubt else "none",
+        cause="index",
         reason=f"{title} has no {wanted}" + (f", only those for {', '.join(others)}" if others else "") + doubt,
-        location=folder,
+        location=folder.location,
         fix=f"build {title} for {processor}, and ship its TensileLibrary files",
         workaround=override,
         error=f"Cannot read {'TensileLibrary.dat' if title == 'rocBLAS' else wanted}",

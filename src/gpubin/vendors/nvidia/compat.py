@@ -96,7 +96,11 @@ def advice(targets: Sequence[str], device: str) -> str:
     first, last = drivers.toolkits_for(device)
     toolkit = f", with CUDA {first[0]}.{first[1]} or newer" if first else ""
     toolkit += f", but older than CUDA {last + 1}" if last else ""
-    return f"add sm_{gpu} (-gencode arch=compute_{gpu},code=sm_{gpu}){toolkit}"
+    return f"add sm_{gpu} ({build_flags(device)}){toolkit}"
+
+
+def build_flags(device: str) -> str:
+    return f"-gencode arch=compute_{number(device)},code=sm_{number(device)}"
 
 
 def other_build(built: Sequence[str], device: str) -> str:

@@ -65,8 +65,8 @@ def _mismatch(gpu: Gpu) -> Finding | None:
             reason, way_out = f"this GPU's last driver is {last}", f"install driver {last}"
         else:
             continue
-        error = "no CUDA-capable device is detected"
-        return Finding(verdict="none", reason=f"{reason}, so {stated} cannot run it", workaround=way_out, error=error)
+        reason, error = f"{reason}, so {stated} cannot run it", "no CUDA-capable device is detected"
+        return Finding(verdict="none", cause="driver", reason=reason, workaround=way_out, error=error)
     return None
 
 

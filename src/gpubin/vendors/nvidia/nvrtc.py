@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from gpubin.model import Gpu, Location, Version
-from gpubin.vendors.interface import Finding
+from gpubin.vendors.interface import Finding, Support
 from gpubin.vendors.nvidia.drivers import toolkits_for
 
 _ERROR = "nvrtc: error: invalid value for --gpu-architecture (-arch)"
@@ -16,33 +15,29 @@ _WINDOWS = rf"nvrtc(?P<builtins>-builtins)?64_(?P<version>\d{{2,3}})(?:_\d+)?{_H
 _ANY_MINOR = 99
 
 
-class _Compiler(NamedTuple):
-    location: Location
-    oldest: Version
-    newest: Version
-    """The range that its names allow."""
-
-
-def findings(files: Sequence[Location], gpu: Gpu) -> Iterable[Finding]:
+def findings(found: Sequence[Support], gpu: Gpu) -> Iterable[Finding]:
     first, last = toolkits_for(gpu.target)
-    compilers = list(_compilers(files))
-    if first is None or not compilers:
+    if first is None or not found:
         return ()
-    if any(each.newest >= first and (last is None or each.oldest[0] <= last) for each in compilers):
+    if any(own.releases[1] >= first and (last is None or own.releases[0][0] <= last) for own in found):
         return ()
-    location, oldest, newest = max(compilers, key=lambda each: each.newest)
+    best = max(found, key=lambda own: own.releases[1])
+    oldest, newest = best.releases
     version = f"{oldest[0]}.{oldest[1]}" if oldest == newest else str(oldest[0])
     if newest < first:
         fault, wanted = "does not know", f"{first[0]}.{first[1]} or newer" + (f", up to {last}.x" if last else "")
     else:
         fault, wanted = "no longer compiles for", f"{last}.x, with packages built for CUDA {last}"
     reason = f"NVRTC {version} {fault} compute capability {gpu.target}; only code compiled at run time is affected"
+    way_out = f"install NVRTC {wanted}"
     return [
-        Finding(verdict="none", reason=reason, location=location, workaround=f"install NVRTC {wanted}", error=_ERROR)
+        Finding(
+            verdict="none", cause="compiler", reason=reason, location=best.location, workaround=way_out, error=_ERROR
+        )
     ]
 
 
-def _compilers(files: Sequence[Location]) -> Iterator[_Compiler]:
+def compilers(files: Sequence[Location]) -> Iterator[Support]:
     libraries: dict[str, list[tuple[Location, tuple[int, ...]]]] = {}
     builtins: dict[str, list[tuple[int, ...]]] = {}
     for file in files:
@@ -62,7 +57,7 @@ def _compilers(files: Sequence[Location]) -> Iterator[_Compiler]:
         for file, numbers in sorted(found, key=lambda each: ".alt." in each[0].path):
             # A shorter name beside a longer one is a copy of it.
             if not any(len(other) > len(numbers) and other[: len(numbers)] == numbers for _, other in found):
-                yield _Compiler(file, *_range(numbers, builtins.get(folder, [])))
+                yield Support(location=file, releases=_range(numbers, builtins.get(folder, [])))
 
 
 def _range(numbers: tuple[int, ...], builtins: list[tuple[int, ...]]) -> tuple[Version, Version]:

@@ -136,8 +136,10 @@ NVIDIA: Vendor = Vendor(
     occupancy=occupancy.occupancy,
     remoteness=targets.remoteness,
     advice=compat.advice,
+    build_flags=compat.build_flags,
     other_build=compat.other_build,
     no_image=compat.no_image,
-    file_findings=nvrtc.findings,
+    support=nvrtc.compilers,
+    support_findings=nvrtc.findings,
     precompiler=ptxas.precompiler,
 )

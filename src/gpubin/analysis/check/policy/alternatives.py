@@ -3,25 +3,25 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from itertools import compress
 from typing import NamedTuple, TypeVar
 
+from msgspec import structs
+
 from gpubin import registry
-from gpubin.analysis.check.result import Verdict
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import has_readable_kernels
+from gpubin.analysis.check.judgement import Aside, Judgement, Judgements
 from gpubin.loading import runtimes
-from gpubin.loading.groups import Library
-from gpubin.loading.owners import Packages
-from gpubin.loading.runtimes import Shared, file_name
-from gpubin.model import Detail, Gpu, Location, Version
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.records import LibraryRecord, Records
+from gpubin.loading.runtimes import Soname
+from gpubin.loading.select import RANKS
+from gpubin.model import Location, Version
 from gpubin.vendors.interface import RuntimeNames, Vendor
 
 T = TypeVar("T")
 
-_NEAREST_FIRST = ("native", "jit", "unknown", "partial", "none")
 _NUMBER = re.compile(r"\d+(?:\.\d+)*")
 _FILE_VERSION = re.compile(
     r"(?:-[0-9a-f]{8,}+){0,4}(?:\.so(?:\.\d+)*|(?:(?<=64)(?:_\d++)+)?(?:-[0-9a-f]{8,}+){0,4}\.dll)$"
@@ -31,58 +31,56 @@ _FOLDER_SUFFIX = re.compile(r"-[a-z]+(?=/[^/]*$)")
 
 
 class _Build(NamedTuple):
-    library: Library
-    runtime: dict[Shared, str]
+    library: LibraryRecord
+    runtime: dict[Soname, str]
     toolkit: Version | None
     marks: Hashable
     """All that its bytes say about what it was built with."""
 
 
-class Alternatives:
-    def __init__(self, inventory: Inventory, libraries: list[Library], packages: Packages) -> None:
-        self._inventory, self._packages = inventory, packages
-        self._libraries = libraries
-        self._choices: dict[str, _Choices] = {}
+class Rivals(NamedTuple):
+    """Builds of one thing, and what the environment decides about them on any GPU."""
 
-    def _sets(self, vendor: Vendor) -> "list[_Set]":
-        if vendor.runtime_names is None:
-            return []
-        if vendor.name not in self._choices:
-            self._choices[vendor.name] = _Choices(
-                self._inventory, self._packages, self._libraries, vendor, vendor.runtime_names
-            )
-        return self._choices[vendor.name].sets
-
-    def never_chosen(self, vendor: Vendor) -> set[Library]:
-        return {library for alternatives in self._sets(vendor) for library in alternatives.ruled_out}
-
-    def passed_over(self, rows: Mapping[Library, Verdict], gpu: Gpu, lost: Set[Library]) -> dict[Library, str]:
-        """Those of the judged libraries that would not be chosen on this GPU, each with a clause that says why.
-
-        A program goes on choosing a build from which pruning took the GPU. Those are in `lost`.
-        """
-        vendor, found = registry.index().vendors[gpu.vendor], dict[Library, str]()
-        for members, ruled_out, needed in self._sets(vendor):
-            left = [each for each in members if each not in ruled_out and each in rows]
-            if left and not needed:
-                chosen = min(left, key=lambda each: (each not in lost, _nearness(rows[each], vendor)))
-                clause = f"{_distinct_name(chosen, members)} would be chosen"
-                found |= {each: clause for each in left if each is not chosen}
-            found |= {each: why for each, why in ruled_out.items() if each in rows}
-        return found
+    members: list[LibraryRecord]
+    ruled_out: dict[LibraryRecord, Aside]
+    needed: bool = False
+    """Whether other libraries ask for the rest by name, so that they all count."""
 
 
-def _nearness(row: Verdict, vendor: Vendor) -> tuple[int, bool, int, tuple[int, int]]:
-    remoteness = min((vendor.remoteness(target, row.gpu_target) for target in row.has), default=(0, 0))
-    return _NEAREST_FIRST.index(row.verdict), row.min_driver is None, row.min_driver or 0, remoteness
+def find(records: Records, vendor: Vendor) -> list[Rivals]:
+    return _Environment(records, vendor, vendor.runtime_names).rivals if vendor.runtime_names else []
 
 
-def _distinct_name(library: Library, members: list[Library]) -> str:
+def never_chosen(records: Records) -> set[LibraryRecord]:
+    return {library for vendor in registry.VENDORS for rivals in find(records, vendor) for library in rivals.ruled_out}
+
+
+def passed_over(rivals: Iterable[Rivals], rows: Judgements) -> Judgements:
+    """New rows for the libraries that would not be chosen on this GPU."""
+    asides = dict[LibraryRecord, Aside]()
+    for members, ruled_out, needed in rivals:
+        left = [library for library in members if library not in ruled_out and library in rows]
+        if left and not needed:
+            chosen = min(left, key=lambda library: _nearness(rows[library]))
+            aside = Aside("alternative", _distinct_name(chosen, members))
+            asides |= {library: aside for library in left if library is not chosen}
+        asides |= ruled_out
+    return {library: structs.replace(rows[library], aside=why) for library, why in asides.items() if library in rows}
+
+
+def _nearness(row: Judgement) -> tuple[object, ...]:
+    """A program goes on choosing a build from which pruning took the GPU."""
+    vendor = vendor_of(row.gpu)
+    remoteness = min((vendor.remoteness(target, row.gpu.target) for target in row.has), default=(0, 0))
+    return not row.pruning, -RANKS[row.verdict], row.driver is None, row.driver or 0, remoteness
+
+
+def _distinct_name(library: LibraryRecord, members: list[LibraryRecord]) -> str:
     """Its path from the folder that the members share."""
     return library.location.path[_shared_folder_length(members) :]
 
 
-def _shared_folder_length(members: list[Library]) -> int:
+def _shared_folder_length(members: list[LibraryRecord]) -> int:
     common = os.path.commonprefix([each.location.path for each in members])  # noqa: RUF071
     return max(map(common.rfind, "/\\!")) + 1
 
@@ -95,28 +93,19 @@ def _groups(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return [group for group in found.values() if len(group) > 1]
 
 
-class _Set(NamedTuple):
-    members: list[Library]
-    ruled_out: dict[Library, str]
-    needed: bool
-    """Whether other libraries ask for the rest by name, so that they all count."""
+class _Environment:
+    """One vendor's libraries and runtimes."""
 
-
-class _Choices:
-    """One vendor's sets of alternatives, and what the environment decides about them on any GPU."""
-
-    def __init__(
-        self, inventory: Inventory, packages: Packages, libraries: list[Library], vendor: Vendor, names: RuntimeNames
-    ) -> None:
-        self._inventory, self._packages, self._vendor, self._names = inventory, packages, vendor, names
-        self._folders = sorted((os.path.join(each, "") for each in inventory.folders()), key=len)
+    def __init__(self, records: Records, vendor: Vendor, names: RuntimeNames) -> None:
+        self._vendor, self._names = vendor, names
+        self._installed = [runtime for runtime in records.runtimes if runtime.vendor == vendor.name]
+        self._folders = sorted((os.path.join(folder, "") for folder in records.folders), key=len)
         self._libraries = [
             library
-            for library in libraries
-            if not library.is_cache and any(each.vendor == vendor.name for u in library.units for each in u.objects)
+            for library in records.libraries
+            if not library.is_cache and any(container.has_code_of(vendor.name) for container in library.containers)
         ]
-        # Paths alone rule out most libraries, whose bytes are then not read.
-        alike = _groups(self._libraries, lambda each: self._pattern(each.location, None))
+        alike = _groups(self._libraries, lambda library: self._pattern(library.location, None))
         builds = [self._build(library) for group in alike for library in group]
         groups = _groups(builds, lambda each: self._pattern(each.library.location, each))
         proven = [len({each.marks for each in group}) > 1 for group in groups]
@@ -126,15 +115,15 @@ class _Choices:
             group for group, is_proven in zip(groups, proven, strict=True) if is_proven or _folders_of(group) in folders
         ]
         self._namesakes = Counter(map(_name_of, self._libraries))
-        self.sets = [self._narrowed(group) for group in self._builds]
+        self.rivals = [self._narrowed(group) for group in self._builds]
 
     def _pattern(self, location: Location, build: _Build | None) -> tuple[str, str]:
         """The input, and the path in it less the numbers that may be versions. Without a build, any number may be."""
-        if location.member is not None:
-            root = location.path[: location.path.rindex("!") + 1]
+        if archive := location.root:
+            root = archive.inside("").path
         else:
             above = (each for each in self._folders if location.file.startswith(each))
-            root = next(above, location.file.removesuffix(file_name(location)))
+            root = next(above, location.file.removesuffix(location.name))
         path = location.path[len(root) :].lower().replace("\\", "/")
         # Two environments in one folder are both in use.
         environment, mark, path = path.rpartition("-packages/")
@@ -148,59 +137,49 @@ class _Choices:
         numbers = rf"{registry.index().any_target}|{_NUMBER.pattern}"
         return root + environment + mark, re.sub(numbers, lambda m: "#" if version.fullmatch(m[0]) else m[0], path)
 
-    def _build(self, library: Library) -> _Build:
-        linked = runtimes.dependencies(library.parts[0])
-        runtime = runtimes.runtime_among(linked.needed, self._names)
-        itself = runtimes.runtime_among((linked.own_name or file_name(library.location),), self._names)
-        objects = [each for unit in library.units for each in unit.objects if each.vendor == self._vendor.name]
-        readable = sorted(filter(has_readable_kernels, objects), key=lambda each: -(each.decoded_bytes or 0))
-        smallest = {each.kind: each for each in readable}
-        toolkits, versions = [], set()
-        for found, contents in self._inventory.contents(smallest.values(), Detail(resources=False)):
-            toolkits += [contents.toolkit] if contents.toolkit else []
-            versions.add((found.kind, contents.version))
-        toolkit = max(toolkits, default=None)
+    def _build(self, library: LibraryRecord) -> _Build:
+        runtime = runtimes.runtime_among(library.needed, self._names)
+        itself = runtimes.runtime_among((library.own_name or library.location.name,), self._names)
+        stamps = [stamp for stamp in library.stamps if stamp.vendor == self._vendor.name]
+        toolkit = max((stamp.toolkit for stamp in stamps if stamp.toolkit), default=None)
+        versions = frozenset((stamp.kind, stamp.version) for stamp in stamps)
         # With a toolkit, the versions add nothing but which kinds of code there are.
-        return _Build(library, runtime, toolkit, (frozenset(runtime | itself), toolkit or frozenset(versions)))
+        return _Build(library, runtime, toolkit, (frozenset(runtime | itself), toolkit or versions))
 
     @cached_property
-    def _installed(self) -> list[tuple[Shared, Location]]:
-        return list(runtimes.installed(self._inventory, self._names))
-
-    @cached_property
-    def _releases(self) -> dict[Shared, set[Version | None]]:
-        found = dict[Shared, set[Version | None]]()
-        for library, location in self._installed:
-            if re.fullmatch(self._names.library, library.stem):
-                found.setdefault(library, set()).add(runtimes.release_of(location, self._names, self._packages))
+    def _releases(self) -> dict[Soname, set[Version | None]]:
+        found = dict[Soname, set[Version | None]]()
+        for runtime in self._installed:
+            if re.fullmatch(self._names.library, runtime.name.stem):
+                found.setdefault(runtime.name, set()).add(runtime.release)
         return found
 
     @cached_property
-    def _asked_for(self) -> set[Shared | None]:
+    def _asked_for(self) -> set[Soname | None]:
         """What the libraries that have no alternative need, directly or through one that has."""
         members = {each.library for group in self._builds for each in group}
-        asked: set[Shared | None] = set()
+        asked: set[Soname | None] = set()
         reached = {each for each in self._libraries if each not in members}
         while reached:
-            asked |= {runtimes.shared(name) for each in reached for name in runtimes.dependencies(each.parts[0]).needed}
+            asked |= {runtimes.soname(name) for library in reached for name in library.needed}
             asked.discard(None)
             reached = {each for each in members if _name_of(each) in asked}
             members -= reached
         return asked
 
-    def _narrowed(self, builds: list[_Build]) -> _Set:
+    def _narrowed(self, builds: list[_Build]) -> Rivals:
         members = [each.library for each in builds]
         needed = [each for each in members if _name_of(each) in self._asked_for]
         if needed and all(self._namesakes[_name_of(each)] == 1 for each in needed):
-            clause = f"other libraries need {_distinct_name(needed[0], members)} instead"
-            return _Set(members, {each: clause for each in members if each not in needed}, True)
+            aside = Aside("not-needed", _distinct_name(needed[0], members))
+            return Rivals(members, {library: aside for library in members if library not in needed}, needed=True)
 
-        present = {library for library, _ in self._installed}
+        present = {runtime.name for runtime in self._installed}
         usable = [each for each in builds if each.runtime and each.runtime.keys() <= present]
         if not usable:
-            return _Set(members, {}, False)
+            return Rivals(members, {})
         ruled_out = {
-            each.library: f"its runtime, {name}, is not installed"
+            each.library: Aside("no-runtime", name)
             for each in builds
             for library, name in each.runtime.items()
             if library not in present
@@ -208,9 +187,9 @@ class _Choices:
         # Of two installed runtimes, a process uses the one that its other libraries have loaded.
         in_use = [each for each in usable if each.runtime.keys() <= self._asked_for] or usable
         picked = self._for_installed_releases(in_use) or in_use
-        clause = f"{_distinct_name(picked[0].library, members)} matches the installed {self._vendor.platform} runtime"
-        ruled_out |= {each.library: clause for each in usable if each not in picked}
-        return _Set(members, ruled_out, False)
+        aside = Aside("other-runtime", _distinct_name(picked[0].library, members))
+        ruled_out |= {each.library: aside for each in usable if each not in picked}
+        return Rivals(members, ruled_out)
 
     def _for_installed_releases(self, builds: list[_Build]) -> list[_Build]:
         """For each release: the newest build that is no newer, or else the oldest, within its major version."""
@@ -232,9 +211,9 @@ class _Choices:
         ]
 
 
-def _name_of(library: Library) -> Shared | None:
-    return runtimes.shared(file_name(library.location))
+def _name_of(library: LibraryRecord) -> Soname | None:
+    return runtimes.soname(library.location.name)
 
 
 def _folders_of(builds: list[_Build]) -> frozenset[str]:
-    return frozenset(each.library.location.path.removesuffix(file_name(each.library.location)) for each in builds)
+    return frozenset(each.library.location.path.removesuffix(each.library.location.name) for each in builds)

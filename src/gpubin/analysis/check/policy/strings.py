@@ -5,79 +5,69 @@ Nothing shows when it does so. Modules with the same kernels are taken for build
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import lru_cache
 
+from gpubin.analysis.check.judgement import Outcomes
 from gpubin.inventory.names import is_boilerplate
-from gpubin.loading.groups import Unit
-from gpubin.loading.samples import Evidence
-from gpubin.loading.select import Outcome, fits, load
+from gpubin.loading.records import ContainerRecord
+from gpubin.loading.select import load, loads
 from gpubin.model import Gpu
 from gpubin.vendors.interface import DriverNeed
 
-_LOADS = ("native", "jit")
-_DOUBT = "the library has modules for several targets, and may or may not use this one on this GPU"
 # Builds of one kernel are often told apart by a number at the end, as in `scale_sm90`.
 _BUILD_SUFFIX = re.compile(r"_[a-z]{0,7}_?\d+[a-z]?$")
 
 
-class Strings:
-    def __init__(self, units: Sequence[Unit], evidence: Evidence) -> None:
-        self._units = [unit for unit in units if unit.is_string]
-        self._evidence = evidence
+def add_to(outcomes: Outcomes, strings: Sequence[ContainerRecord], gpu: Gpu) -> list[DriverNeed]:
+    """Adds the modules that bear on the verdict to the outcomes of the other code. Returns what the rest need."""
+    own = {module: load(module.images, gpu) for module in strings}
+    programs = {module: outcome for module, outcome in own.items() if not all(map(is_boilerplate, _kernels(module)))}
+    if programs and not any(loads(outcome.result) for outcome in programs.values()):
+        # The rest are a device runtime that is linked to these, and nothing runs if only that loads.
+        own = programs
+    served = _least_demanding({module: outcome for module, outcome in own.items() if loads(outcome.result)})
+    refused = _refused(own, served, outcomes)
+    if served:
+        # They are the fallback of bare objects for one architecture each.
+        for bare in [other for other in outcomes if other.searched and (other.pooled or len(other.images) == 1)]:
+            if outcomes[bare].result == "none":
+                del outcomes[bare]
+    outcomes |= refused if outcomes else (served | refused or own)
+    return [outcome.need for outcome in served.values() if outcome.need]
 
-    def _kernels_of(self, units: list[Unit]) -> dict[Unit, frozenset[str]]:
-        found = self._evidence.all_kernels(units)
-        return {unit: frozenset(_BUILD_SUFFIX.sub("", name) for name in names) for unit, names in found.items()}
 
-    @cached_property
-    def _kernels(self) -> dict[Unit, frozenset[str]]:
-        return self._kernels_of(self._units)
+@lru_cache(maxsize=1 << 12)
+def _kernels(container: ContainerRecord) -> frozenset[str]:
+    return frozenset(_BUILD_SUFFIX.sub("", name) for name in container.every_kernel or container.kernels)
 
-    def add_to(self, outcomes: dict[Unit, Outcome], gpu: Gpu) -> list[DriverNeed]:
-        """Adds the modules that bear on the verdict to those of the other code. Returns what the rest need."""
-        if not self._units:
-            return []
-        own = {unit: load(unit, gpu, self._evidence) for unit in self._units}
-        programs = {unit: each for unit, each in own.items() if not all(map(is_boilerplate, self._kernels[unit]))}
-        if programs and not any(each.result in _LOADS for each in programs.values()):
-            # The rest are a device runtime that is linked to these, and nothing runs if only that loads.
-            own = programs
-        served = self._least_demanding({unit: each for unit, each in own.items() if each.result in _LOADS}, gpu)
-        refused = self._refused(own, served, outcomes)
-        if served:
-            # They are the fallback of bare objects for one architecture each.
-            for unit in [unit for unit in outcomes if unit.searched and (unit.pooled or len(unit.objects) == 1)]:
-                if outcomes[unit].result == "none":
-                    del outcomes[unit]
-        outcomes |= refused if outcomes else (served | refused or own)
-        return [outcome.need for outcome in served.values() if outcome.need]
 
-    def _least_demanding(self, loading: dict[Unit, Outcome], gpu: Gpu) -> dict[Unit, Outcome]:
-        """One build of each source."""
+def _least_demanding(loading: Outcomes) -> Outcomes:
+    """One build of each source."""
 
-        def demand(unit: Unit) -> tuple[int, int]:
-            need = loading[unit].need
-            return need.at_least if need else 0, fits(unit, gpu, self._evidence)[0][1].distance
+    def demand(module: ContainerRecord) -> tuple[int, int]:
+        _, chosen, need, *_ = loading[module]
+        return need.at_least if need else 0, chosen.fit.distance if chosen else 0
 
-        chosen: dict[object, Unit] = {}
-        for unit in sorted(loading, key=demand):
-            chosen.setdefault(self._kernels[unit] or unit, unit)
-        return {unit: loading[unit] for unit in chosen.values()}
+    builds: dict[object, ContainerRecord] = {}
+    for module in sorted(loading, key=demand):
+        builds.setdefault(_kernels(module) or module, module)
+    return {module: loading[module] for module in builds.values()}
 
-    def _refused(
-        self, own: dict[Unit, Outcome], served: dict[Unit, Outcome], others: dict[Unit, Outcome]
-    ) -> dict[Unit, Outcome]:
-        """Those that fit the GPU and not the driver, unless code that loads has their kernels."""
-        refused = {unit: each for unit, each in own.items() if each.image and each.result not in _LOADS}
-        if not refused:
-            return {}
-        loading = self._kernels_of([unit for unit in others if others[unit].result in _LOADS])
-        available = frozenset[str]().union(*loading.values(), *(self._kernels[unit] for unit in served))
-        targets = {unit.objects[0].target for unit in served}
-        found = {}
-        for unit, outcome in refused.items():
-            if self._kernels[unit] and self._kernels[unit] <= available:
-                continue
-            may_choose = targets and unit.objects[0].target not in targets
-            found[unit] = outcome._replace(result="unknown", why=(*outcome.why, _DOUBT)) if may_choose else outcome
-        return found
+
+def _refused(own: Outcomes, served: Outcomes, others: Outcomes) -> Outcomes:
+    """Those that fit the GPU and not the driver, unless code that loads has their kernels."""
+    refused = {module: outcome for module, outcome in own.items() if outcome.chosen and not loads(outcome.result)}
+    if not refused:
+        return {}
+    available = frozenset[str]().union(
+        *(_kernels(other) for other, one in (others | served).items() if loads(one.result))
+    )
+    targets = {module.images[0].target for module in served}
+    found = {}
+    for module, outcome in refused.items():
+        if not (_kernels(module) and _kernels(module) <= available):
+            may_choose = targets and module.images[0].target not in targets
+            found[module] = (
+                outcome._replace(result="unknown", doubt=outcome.doubt or "string") if may_choose else outcome
+            )
+    return found

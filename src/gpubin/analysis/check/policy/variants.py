@@ -5,11 +5,11 @@ is an inference. docs/load-rules.md gives the rule in words, with its measured e
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from gpubin import registry
-from gpubin.loading.groups import Unit
+from gpubin.loading.records import ContainerRecord
 from gpubin.model import Kind
 from gpubin.vendors.interface import Image, Vendor
 
@@ -24,30 +24,32 @@ _LEAST_SHARE = 0.1
 class Variants:
     """The shapes of one library's containers, for one vendor."""
 
-    def __init__(self, units: Sequence[Unit], vendor: Vendor, shows_need: Callable[[Unit, str], bool]) -> None:
-        """`shows_need` says whether a container's code uses what the GPU of some target lacks."""
+    def __init__(self, containers: Sequence[ContainerRecord], vendor: Vendor) -> None:
         self._vendor = vendor
-        self._shows_need = shows_need
-        self._shapes = {unit: frozenset(unit.built_for(vendor.name)) for unit in units}
+        self._shapes = {container: frozenset(container.built_for(vendor.name)) for container in containers}
         self._counts = Counter(self._shapes.values())
         self._fits: dict[tuple[tuple[Kind, str], str], bool] = {}
         self._groups: dict[str, dict[Shape, list[Shape]]] = {}
         self._jit_kinds = {kind.name for kind in registry.index().kinds.values() if kind.role == "jit"}
         self._generations = {shape: {vendor.generation(target) for _, target in shape} for shape in self._counts}
 
-    def among(self, failing: Collection[Unit], device: str) -> set[Unit]:
+    def among(self, failing: Collection[ContainerRecord], device: str) -> set[ContainerRecord]:
         """Those of the containers with nothing for the GPU that are meant for other GPUs."""
         if not failing or not self._supports(device):
             return set()
         verdicts: dict[Shape, bool] = {}
-        for unit in failing:
-            if (shape := self._shapes[unit]) not in verdicts:
-                verdicts[shape] = bool(shape) and self._is_variant(unit, shape, device)
-        return {unit for unit in failing if verdicts[self._shapes[unit]]}
+        for container in failing:
+            if (shape := self._shapes[container]) not in verdicts:
+                verdicts[shape] = bool(shape) and self._is_variant(container, shape, device)
+        return {container for container in failing if verdicts[self._shapes[container]]}
 
-    def possibly_unused(self, units: Collection[Unit]) -> list[Unit]:
+    def possibly_unused(self, containers: Collection[ContainerRecord]) -> list[ContainerRecord]:
         """Those that a library which chooses its code may never use, although they would load."""
-        return [unit for unit in units if self._chooses_at_run_time and self._shapes[unit] not in self._base_set]
+        return [
+            container
+            for container in containers
+            if self._chooses_at_run_time and self._shapes[container] not in self._base_set
+        ]
 
     def _supports(self, device: str) -> bool:
         """Whether the library is meant for the GPU at all. If not, nothing is set aside."""
@@ -90,11 +92,11 @@ class Variants:
     def _is_narrow(self, shape: Shape) -> bool:
         return bool(self._base) and 2 * self._breadth(shape) <= self._breadth(self._base[0])
 
-    def _is_variant(self, unit: Unit, shape: Shape, device: str) -> bool:
+    def _is_variant(self, container: ContainerRecord, shape: Shape, device: str) -> bool:
         if self._is_specific(shape):
             return True
         if self._is_hole(shape, device):
-            return self._is_above(shape, device) and self._shows_need(unit, device)
+            return self._is_above(shape, device) and device in container.needs_more_than
         # Code that a later GPU can compile, and this one cannot, was given a floor on purpose.
         has_floor = self._is_above(shape, device) and any(kind in self._jit_kinds for kind, _ in shape)
         return has_floor or self._is_legacy(shape) or self._is_band(shape) or self._chooses_at_run_time
@@ -194,7 +196,9 @@ class Variants:
 
     def _runs(self, image: tuple[Kind, str], device: str) -> bool:
         if (image, device) not in self._fits:
-            self._fits[image, device] = self._vendor.fit(Image(*image), device).runs is not False
+            self._fits[image, device] = (
+                self._vendor.fit(Image(kind=image[0], target=image[1]), device).runs is not False
+            )
         return self._fits[image, device]
 
     def _loads(self, shape: Shape, device: str) -> bool:

@@ -1,0 +1,107 @@
+"""How one library fares on one GPU, and why, as data. `wording.py` makes the words."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+from gpubin.inventory.select import targets_of
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Origin, images_in
+from gpubin.loading.select import Outcome, overall
+from gpubin.model import Gpu, Loads, Problem
+from gpubin.vendors.interface import Finding
+
+Outcomes: TypeAlias = dict[ContainerRecord, Outcome]
+SetAside: TypeAlias = Literal["alternative", "not-needed", "no-runtime", "other-runtime", "extra", "cache"]
+"""Why a library does not count. The first four are builds in whose place another would be chosen, is needed by other
+libraries, or suits the runtime that is installed."""
+
+
+class Containers(Struct, frozen=True):
+    """The verdict follows from what becomes of each container."""
+
+    gpu: Gpu
+    """With the settings under which the library fares worst."""
+    outcomes: Outcomes
+
+    @property
+    def verdict(self) -> Loads:
+        return overall(outcome.result for outcome in self.outcomes.values())
+
+    def deciding(self) -> Outcomes:
+        result = "none" if (verdict := self.verdict) == "partial" else verdict
+        return {container: outcome for container, outcome in self.outcomes.items() if outcome.result == result}
+
+    def culprits(self) -> Outcomes:
+        """Where some containers have nothing that fits, a newer driver would not be enough."""
+        deciding = self.deciding()
+        return {container: outcome for container, outcome in deciding.items() if not outcome.chosen} or deciding
+
+
+class Absence(Struct, frozen=True):
+    """The input has no code of the GPU's vendor. This is what it has instead."""
+
+    vendors: tuple[str, ...] = ()
+    portable: frozenset[ImageRecord] = frozenset()
+    """Link input for no particular GPU."""
+    vendorless: frozenset[ImageRecord] = frozenset()
+
+
+Grounds: TypeAlias = (
+    Containers | Absence | Finding | Problem | Literal["cache-miss", "awaits-link", "nothing-to-link", "files-removed"]
+)
+
+
+class Aside(NamedTuple):
+    why: SetAside
+    name: str = ""
+    """The build that counts instead, or the runtime that is missing."""
+
+
+class Pruning(NamedTuple):
+    wanted: tuple[str, ...]
+    """The GPUs or targets that it was pruned for."""
+    targets: tuple[str, ...]
+    """What went that the GPU could have loaded. Empty if that was not recorded."""
+
+
+class Offer(Struct, frozen=True, kw_only=True):
+    """A run of `precompile` that would mend it."""
+
+    target: str
+    driver: int | None
+    in_place: bool
+
+
+class Judgement(Struct, frozen=True, kw_only=True):
+    origin: Origin
+    gpu: Gpu
+    verdict: Loads
+    grounds: Grounds
+    uses: tuple[str, ...] = ()
+    has: tuple[str, ...] = ()
+    floor: int | None = None
+    """The oldest driver or runtime that loads what is used."""
+    variants: int = 0
+    jit_bytes: int | None = None
+    by_setting: Mapping[str, Loads] = {}
+    """Set if the verdict depends on features that the GPU's name leaves open."""
+    aside: Aside | None = None
+    may_be_unused: bool = False
+    """It has nothing for the GPU, and its package may know that."""
+    pruning: Pruning | None = None
+    offer: Offer | None = None
+
+    @property
+    def driver(self) -> int | None:
+        software = vendor_of(self.gpu).software
+        return self.floor if software and software.is_driver else None
+
+
+Judgements: TypeAlias = dict[LibraryRecord, Judgement]
+"""On one GPU."""
+
+
+def own_targets(containers: Iterable[ContainerRecord], gpu: Gpu) -> tuple[str, ...]:
+    return targets_of(image for image in images_in(containers) if image.vendor == gpu.vendor)

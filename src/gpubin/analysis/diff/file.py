@@ -1,0 +1,111 @@
+"""Reading and writing a snapshot's file."""
+
+import contextlib
+import gzip
+import os
+import re
+import zlib
+from types import GenericAlias
+from typing import Any, cast
+
+import msgspec
+from msgspec import Struct
+
+from gpubin.analysis.diff.baseline import FORMAT, V1_FIELDS, VERSION, Baseline, Record, is_record
+from gpubin.analysis.diff.upgrade import upgraded
+from gpubin.errors import InputError
+from gpubin.fields import KERNEL_FIELDS
+from gpubin.inventory.paths import cannot_open, shown
+from gpubin.io.limits import Limits
+from gpubin.io.output import StrPath, start_of
+
+_LARGEST_PLAIN = 1 << 20
+_GZIP = b"\x1f\x8b"
+_OPENING = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"')
+
+_LABELLED = re.compile(rb'(?s)[\s\x80-\xff]*(?:\{|<{7}).*"format"\s*:\s*"%b"' % FORMAT.encode())
+
+
+class _Label(Struct):
+    format: str
+    version: int
+    fields: tuple[str, ...] = V1_FIELDS
+
+
+def encode(baseline: Baseline[Record]) -> bytes:
+    """JSON with a line for each kernel, so that a commit shows what changed; gzipped once too large to read anyway."""
+    # A quote inside a name is escaped, so these sequences occur only between records.
+    text = (
+        re.sub(rb'(?<=[\]}:\[]),?(?=\{"name":|\["(?:[^"\\]|\\.)*",\[\[)', rb"\g<0>\n", msgspec.json.encode(baseline))
+        + b"\n"
+    )
+    return text if len(text) <= _LARGEST_PLAIN else gzip.compress(text, 6, mtime=0)
+
+
+def _typed(fields: tuple[str, ...]) -> Any:
+    """The type of a baseline with these fields. One that a later release added is carried along, and never compared."""
+    declared = [KERNEL_FIELDS[name].type if name in KERNEL_FIELDS else None for name in fields]
+    values = [Any if kind is None else (tuple[int, ...] if is_record(kind) else kind) | None for kind in declared]
+    return cast(Any, Baseline)[GenericAlias(tuple, (str, *values))]
+
+
+def _checked(baseline: Baseline[Record]) -> Baseline[Record]:
+    """Damage that still parses, such as a bad merge, must not pass for a change in the code."""
+    if baseline.format != FORMAT or baseline.version < 1:
+        raise msgspec.ValidationError(f"there is no version {baseline.version} of {baseline.format!r}")
+    sizes = [(baseline.stored_bytes, baseline.download_bytes)]
+    sizes += [(each.stored_bytes, each.download_bytes) for each in baseline.packages or ()]
+    if not all(0 <= (size or 0) < 1 << 64 for pair in sizes for size in pair):
+        raise msgspec.ValidationError("a size is out of range")
+    for library in baseline.libraries:
+        used = {record[0] for line in library.kernels for record in line.records}
+        if strange := used - {*library.targets, "unknown"}:
+            raise msgspec.ValidationError(f"{min(strange)!r} is not among the targets of {library.name!r}")
+        if not all(0 <= place < len(library.kernels) for _, places in library.unlinked or () for place in places):
+            raise msgspec.ValidationError(f"{library.name!r} marks a kernel that it does not have")
+        if baseline.version >= 3 and not all(0 <= line.held < len(library.copies) for line in library.kernels):
+            raise msgspec.ValidationError(f"a kernel of {library.name!r} is in containers that it does not have")
+    return baseline if baseline.version == VERSION else upgraded(baseline)
+
+
+def is_earlier(path: str) -> bool:
+    """Whether a file is a snapshot of any version, or was one before a merge, an editor or a full disk."""
+    head = start_of(path)
+    if not head.strip() and os.path.getsize(path) == len(head):
+        return True
+    if head.startswith(_GZIP):
+        with contextlib.suppress(zlib.error):
+            head = zlib.decompressobj(31).decompress(head, len(head))
+    # The zeros are those of UTF-16.
+    return _LABELLED.match(head.replace(b"\0", b"")) is not None or load(path, Limits()) is not None
+
+
+def load(path: StrPath, limits: Limits) -> Baseline[Record] | None:
+    """None if the file is not a snapshot at all."""
+    name = shown(os.fspath(path))
+    if not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            packed = file.read(2) == _GZIP
+            file.seek(0)
+            reader = gzip.GzipFile(fileobj=file) if packed else file
+            data = reader.read(4096)
+            if not _OPENING.match(data):
+                return None
+            while (chunk := reader.read(1 << 24)) and len(data) <= limits.max_unit_bytes // 4:
+                data += chunk
+        # A formatter may have moved the label anywhere.
+        if f'"{FORMAT}"'.encode() not in data:
+            return None
+        data = data.removeprefix(b"\xef\xbb\xbf")
+        label = msgspec.json.decode(data, type=_Label)
+        if label.version > VERSION:
+            raise InputError(
+                f"{name}: snapshot version {label.version} is newer than this gpubin reads ({VERSION}); upgrade gpubin"
+            )
+        return _checked(msgspec.json.decode(data, type=_typed(label.fields)))
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{name}: the snapshot is damaged ({error}); make it again with `gpubin snapshot`") from None
+    except OSError as error:
+        raise cannot_open(name, error) from None

@@ -1,0 +1,286 @@
+"""Which GPUs a change loses. `diff` asks this of two builds, and `prune` of its input and its result."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence, Set
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+from gpubin import registry
+from gpubin.loading.gpus import vendor_of
+from gpubin.loading.holdings import UNNAMED, Census, Code, Copies, Holding, Shape
+from gpubin.loading.select import RANKS, fit, is_loss, loads, overall
+from gpubin.model import Gpu, Loads
+from gpubin.vendors.interface import Image, Vendor
+
+Builds: TypeAlias = frozenset[Copies]
+"""One kernel in several files, of which one is used."""
+_ABSENT: Builds = frozenset()
+# CUB puts it in every file that includes its headers, and never launches it.
+_FILLER = re.compile(r"(?:cub|CUB).*EmptyKernel")
+
+
+class Blur(NamedTuple):
+    """What a side does not record. It is then left out of the other side too."""
+
+    containers: bool = False
+    """Which images share a container, and all else but their targets."""
+    in_new: bool = False
+    """Whether that is so of the new side."""
+    unlinked: bool = False
+    """Which code is relocatable."""
+    ruled_out: Set[str] = frozenset()
+    """GPU targets on which code that the target alone leaves in doubt is known not to load."""
+
+
+class Move(NamedTuple):
+    """One library on one GPU. A verdict is None where that side has no code of the GPU's vendor."""
+
+    names: tuple[str, ...]
+    """Of the files that count as one library."""
+    old: Loads | None
+    new: Loads | None
+    lost: Sequence[str]
+    """The kernels that stop loading."""
+    may_be_lost: bool
+
+
+class _Fate(NamedTuple):
+    old: Builds
+    new: Builds
+    arrived: Builds = _ABSENT
+    """The images that other libraries have gained for the kernel."""
+    elsewhere: Builds = _ABSENT
+    """All that other libraries have for it, if it has left this one."""
+    is_filler: bool = False
+
+
+class _Side(Struct):
+    kernels: dict[str, Builds] = {}
+    containers: Census = ()
+    exists: bool = False
+
+
+class _Family(Struct):
+    """One library, or several that stand in for each other, in both builds."""
+
+    old: _Side
+    new: _Side
+    names: list[str] = []
+    fates: dict[_Fate, list[str]] = {}
+
+
+class _Reach(NamedTuple):
+    """One kernel on one GPU. Where containers are not recorded, the number of copies that load is a range."""
+
+    verdict: Loads
+    at_least: int
+    at_most: int
+    copies: int
+    has_failing_copy: bool
+
+
+def moves(
+    pairs: Iterable[tuple[Holding | None, Holding | None]], gpus: Iterable[Gpu], blur: Blur
+) -> Iterator[tuple[Gpu, list[Move]]]:
+    families = _families(pairs, blur)
+    builds = {copies for family in families for fate in family.fates for copies in fate.old | fate.new}
+    shapes = {shape for copies in builds for shape, _ in copies}
+    shapes |= {had for family in families for side in (family.old, family.new) for had, _, _ in side.containers}
+    targets = list({code.target for shape in shapes for code in shape})
+    for gpu in gpus:
+        vendor = vendor_of(gpu)
+        doubt: Loads = "none" if gpu.target in blur.ruled_out else "unknown"
+        cases = [
+            _moves(families, _Device(vendor, one, doubt, blur.containers), blur)
+            for one in vendor.settings(gpu.target, targets)
+        ]
+        merged = (_under_any_setting(own) for own in zip(*cases, strict=True))
+        yield gpu, [move for move in merged if move.old or move.new or move.lost]
+
+
+def _families(pairs: Iterable[tuple[Holding | None, Holding | None]], blur: Blur) -> list[_Family]:
+    found: dict[str, _Family] = {}
+    for pair in pairs:
+        present = [holding for holding in pair if holding]
+        name = present[-1].name
+        family = found.setdefault(_family_name(name, present), _Family(_Side(), _Side()))
+        family.names.append(name)
+        # Where there is nothing but relocatable code, it is what will load once it is linked.
+        with_unlinked = blur.unlinked or not any(holding.kernels for holding in present)
+        for holding, side in zip(pair, (family.old, family.new), strict=True):
+            if holding and (blur.containers or not holding.is_unused):
+                side.exists = True
+                side.containers += () if blur.containers else holding.containers
+                for kernel in holding.kernels | holding.unlinked if with_unlinked else holding.kernels:
+                    copies = holding.kernels.get(kernel, ()) + (
+                        holding.unlinked.get(kernel, ()) if with_unlinked else ()
+                    )
+                    side.kernels[kernel] = side.kernels.get(kernel, _ABSENT) | {copies}
+    _sort_by_fate(list(found.values()))
+    return list(found.values())
+
+
+def _family_name(name: str, sides: Iterable[Holding]) -> str:
+    """Alternatives differ by a platform's version or by a target. Loose objects are judged by their folder."""
+    platforms = "|".join(re.escape(vendor.platform) for vendor in registry.VENDORS)
+    pattern = rf"(?i)(?<![a-z])(?:{platforms}|cu)[-_]?v?\d+(?:[._]\d+)*|(?:{registry.index().any_target})[0-9a-z]*"
+    is_loose = any(side.is_loose for side in sides)
+    return re.sub(pattern, "*", posixpath.join(posixpath.dirname(name), "*") if is_loose else name)
+
+
+def _sort_by_fate(families: list[_Family]) -> None:
+    held: dict[str, Builds] = {}
+    gained: dict[str, Builds] = {}
+    for family in families:
+        for kernel, builds in family.new.kernels.items():
+            if kernel != UNNAMED:
+                held[kernel] = held[kernel] | builds if kernel in held else builds
+                if beyond := _beyond(builds, family.old.kernels.get(kernel, _ABSENT)):
+                    gained[kernel] = gained.get(kernel, _ABSENT) | beyond
+    for family in families:
+        for kernel in family.old.kernels | family.new.kernels:
+            was, now = family.old.kernels.get(kernel, _ABSENT), family.new.kernels.get(kernel, _ABSENT)
+            fate = _Fate(was, now)
+            if was and was != now:
+                arrived = gained.get(kernel, _ABSENT) - _beyond(now, was)
+                elsewhere = _ABSENT if now else held.get(kernel, _ABSENT)
+                fate = _Fate(was, now, arrived, elsewhere, bool(_FILLER.search(kernel)))
+            family.fates.setdefault(fate, []).append(kernel)
+
+
+@lru_cache(maxsize=1 << 12)
+def _beyond(builds: Builds, had: Builds) -> Builds:
+    known = {code.target for copies in had for shape, _ in copies for code in shape}
+
+    def new_in(copies: Copies) -> Copies:
+        shapes = ((tuple(code for code in shape if code.target not in known), count) for shape, count in copies)
+        return tuple((shape, count) for shape, count in shapes if shape)
+
+    return frozenset(filter(None, map(new_in, builds)))
+
+
+class _Device(NamedTuple):
+    vendor: Vendor
+    target: str
+    doubt: Loads
+    """The verdict where the rules do not say."""
+    by_target: bool
+
+
+@lru_cache(maxsize=1 << 14)
+def _verdict(code: Code, device: _Device) -> Loads | None:
+    """None for another vendor's code."""
+    index = registry.index()
+    if code.kind not in index.kinds or index.vendor_of(code.target, code.kind) is not device.vendor:
+        return None
+    kind, (toolkit, packaging) = index.kinds[code.kind], (None, None) if device.by_target else code[2:]
+    runs = fit(
+        device.vendor, Image(kind=kind.name, target=code.target, toolkit=toolkit, packaging=packaging), device.target
+    ).runs
+    return device.doubt if runs is None else "none" if not runs else "jit" if kind.role == "jit" else "native"
+
+
+@lru_cache(maxsize=1 << 14)
+def _best(shape: Shape, device: _Device) -> Loads | None:
+    return max(filter(None, (_verdict(code, device) for code in shape)), key=RANKS.__getitem__, default=None)
+
+
+@lru_cache(maxsize=1 << 14)
+def _reach(builds: Builds, device: _Device) -> _Reach | None:
+    """Of the file that serves the GPU best. None if the kernel has no code of its vendor."""
+    found = []
+    for copies in builds:
+        own = [(verdict, count) for shape, count in copies if (verdict := _best(shape, device))]
+        if not own:
+            continue
+        best = max((verdict for verdict, _ in own), key=RANKS.__getitem__)
+        loading, total = sum(count for verdict, count in own if verdict != "none"), sum(count for _, count in own)
+        reach = _Reach(best, loading, loading, total, loading < total)
+        if device.by_target:
+            counts = Counter[Code]()
+            for shape, count in copies:
+                counts.update({Code(code.kind, code.target): count for code in shape if _verdict(code, device)})
+            fitting = [count for code, count in counts.items() if _verdict(code, device) != "none"]
+            reach = reach._replace(at_least=max(fitting, default=0), at_most=sum(fitting), copies=max(counts.values()))
+        found.append(reach)
+    return max(found, key=lambda one: (RANKS[one.verdict], one.at_most - one.copies, one), default=None)
+
+
+def _usable(reach: _Reach | None) -> bool:
+    return reach is not None and reach.verdict != "none"
+
+
+def _stops(was: _Reach, now: _Reach) -> bool:
+    # Two files may each have a private kernel of one name, and then the one does not stand in for the other.
+    fewer = now.at_most < was.at_least and now.copies - now.at_most > was.copies - was.at_least
+    return fewer or is_loss(was.verdict, now.verdict)
+
+
+def _word(reaches: Iterable[_Reach | None]) -> Loads | None:
+    words: list[Loads] = ["partial" if 0 < one.at_most < one.copies else one.verdict for one in reaches if one]
+    return overall(words) if words else None
+
+
+def _moves(families: list[_Family], device: _Device, blur: Blur) -> list[Move]:
+    anything_left = any(_usable(_reach(fate.new, device)) for family in families for fate in family.fates)
+    vanished = sum(_chances(family.old.containers, device)[0] for family in families if not family.new.exists)
+    found = []
+    for family in families:
+        stopped, removed, is_left, may_be_lost = [], [], False, False
+        for fate in family.fates:
+            was, now, arrived = _reach(fate.old, device), _reach(fate.new, device), _reach(fate.arrived, device)
+            is_left |= _usable(now) and not fate.is_filler
+            if was is None or not _usable(was) or fate.old == fate.new:
+                continue
+            if any(
+                other and not is_loss(was.verdict, other.verdict) for other in (arrived, _reach(fate.elsewhere, device))
+            ):
+                is_left |= not fate.is_filler
+            elif (now and _stops(was, now)) or (not now and arrived):
+                stopped.append(fate)
+            elif not now:
+                removed.append(fate)
+            elif blur.containers and now.at_most < was.at_most and not fate.is_filler:
+                # An image for the GPU went, and it may have been the only one of its container.
+                may_be_lost |= was.copies > 1 if blur.in_new else now.has_failing_copy
+        # Taking a library away is a removal, but one that stays with nothing for the GPU has lost it.
+        if not anything_left or (family.new.kernels and not is_left):
+            stopped += removed
+        own = [fate for fate in stopped if not fate.is_filler] or ([] if is_left or anything_left else stopped)
+        lost = [kernel for fate in own for kernel in family.fates[fate]]
+        if not lost and _was_pruned_of(family, device, vanished):
+            lost = [UNNAMED]
+        old = _word(_reach(fate.old, device) for fate in family.fates)
+        new = _word(_reach(fate.new, device) for fate in family.fates)
+        found.append(
+            Move(tuple(family.names), old, "partial" if lost and new and loads(new) else new, lost, may_be_lost)
+        )
+    return found
+
+
+def _was_pruned_of(family: _Family, device: _Device, vanished: int) -> bool:
+    """Whether pruning took the GPU from any container, even one with no kernel to show for it."""
+    (before, taken_before), (after, taken) = (_chances(side.containers, device) for side in (family.old, family.new))
+    return taken > taken_before and after < before + vanished
+
+
+def _chances(containers: Census, device: _Device) -> tuple[int, int]:
+    """How well the containers serve the GPU, and how much better they did as they were built."""
+
+    def chance(shape: Shape) -> int:
+        return min(RANKS[_best(shape, device) or "none"], RANKS["jit"])
+
+    now = sum(count * chance(has) for _, has, count in containers)
+    return now, sum(count * max(chance(had) - chance(has), 0) for had, has, count in containers)
+
+
+def _under_any_setting(cases: Sequence[Move]) -> Move:
+    def word(words: set[Loads | None]) -> Loads | None:
+        return words.pop() if len(words) == 1 else "jit" if words == {"native", "jit"} else "unknown"
+
+    worst = max(cases, key=lambda case: (len(case.lost), case.may_be_lost))
+    return worst._replace(old=word({case.old for case in cases}), new=word({case.new for case in cases}))

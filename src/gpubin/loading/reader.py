@@ -1,0 +1,366 @@
+"""From an opened input to its records. All that judging needs is decoded here."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from msgspec import structs
+
+from gpubin import registry
+from gpubin.hosts.elf import read as elf
+from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.names import is_boilerplate
+from gpubin.inventory.objects import CodeObject, entry_of, kind_of
+from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.paths import shown
+from gpubin.inventory.select import targets_of
+from gpubin.loading import groups, runtimes
+from gpubin.loading.groups import Group, LibraryGroup
+from gpubin.loading.owners import Owners
+from gpubin.loading.receipts import Receipts
+from gpubin.loading.records import (
+    VERSION,
+    ContainerRecord,
+    Damage,
+    ImageRecord,
+    InstalledRuntime,
+    LibraryRecord,
+    Origin,
+    Records,
+    SupportRecord,
+)
+from gpubin.loading.samples import MAYBE_EMPTY, Samples, probe, size_of, smallest_of_each_kind
+from gpubin.model import Location
+from gpubin.packages.environment import reinstall_command
+from gpubin.vendors.history import History, Step
+from gpubin.vendors.interface import Image, Vendor
+from gpubin.vendors.precompiler import Obstacle
+
+# A container smaller than this is mostly tables, and its kernels tell people little.
+TELLING_BYTES = 8192
+_OPENED_FOR_A_NAME = 8
+# Finding an instruction means decoding, and a library that needs one uses it nearly everywhere.
+_SEARCHED_FOR_INSTRUCTIONS = 3
+
+
+def vendors_in(inventory: Inventory) -> list[Vendor]:
+    present = {image.vendor for image in inventory.objects()}
+    present |= {part.moved_to.vendor for part in inventory.parts() if part.moved_to}
+    return [vendor for vendor in registry.VENDORS if vendor.name in present]
+
+
+class Reader:
+    """What a caller has decoded for its own ends can go to `samples` first, and is then not decoded again."""
+
+    def __init__(self, inventory: Inventory, *, every_kernel: bool = False) -> None:
+        """With `every_kernel` it keeps all the names in each image that is decoded, as `holdings` needs them."""
+        self.inventory = inventory
+        self.samples = Samples(inventory, every_kernel=every_kernel)
+        self._owners = Owners(inventory)
+        self.receipts = Receipts(self._owners, inventory)
+        self._images: dict[ImageRecord, ImageRecord] = {}
+        self.objects: dict[ContainerRecord, list[CodeObject]] = {}
+        """The code object behind each image of a record."""
+
+    def read(self) -> Records:
+        libraries = tuple(map(self._library, self.libraries))
+        files = [part.location for part in self.inventory.parts()]
+        return Records(
+            version=VERSION,
+            first_input=Origin(**self._origin(Location(next(iter(self.inventory.titles()), "")))),
+            folders=tuple(self.inventory.folders()),
+            vendors=tuple(vendor.name for vendor in vendors_in(self.inventory)),
+            libraries=libraries,
+            runtimes=tuple(self._runtimes()),
+            support=tuple(
+                SupportRecord(vendor=vendor.name, support=support, **self._origin(support.location, whole_files=True))
+                for vendor in registry.VENDORS
+                for support in vendor.support(files)
+            ),
+            # Last, since the rest decodes.
+            damage=tuple(self._damage()),
+        )
+
+    def look_closer(self, containers: Iterable[ContainerRecord], in_full_if: Callable[[str], bool]) -> bool:
+        """Open these, and name every kernel of those whose first ones all pass. True if `read` now knows more."""
+        wanted = [self.objects[container] for container in containers]
+        is_new = self.samples.look_into(wanted, data_too=False)
+        likely = (images for images in wanted if (first := self._first_kernels(images)) and all(map(in_full_if, first)))
+        return self.samples.learn((image for images in likely for image in images), every_kernel=True) or is_new
+
+    @cached_property
+    def libraries(self) -> list[LibraryGroup]:
+        """With all decoded that their records need. Each step takes all libraries at once, to keep the cores busy."""
+        found, samples = groups.libraries(self.inventory), self.samples
+        samples.sample([group.objects for group in library.loadable] for library in found)
+        self._find_unlinked(found)
+        loadable = [group for library in found for group in library.loadable]
+        samples.look_into([group.objects for group in loadable if _is_small(group)], data_too=True)
+        self._open_some_of_each_shape(found)
+        strings = (image for group in loadable if group.record.is_string for image in group.objects)
+        samples.learn(strings, every_kernel=True)
+        self._learn_versions(loadable)
+        samples.learn_needs(group.objects for group in self._with_a_floor(found))
+        return found
+
+    def _find_unlinked(self, libraries: list[LibraryGroup]) -> None:
+        """Only a container outside any section has nothing but its images to say that it awaits a device link."""
+        probes = {
+            group: image
+            for library in libraries
+            if not any(group.record.registered for group in library.loadable)
+            for group in library.loadable
+            if not group.record.pooled and (image := probe(group.objects, "machine"))
+        }
+        self.samples.learn(probes.values())
+        waiting = {
+            group for group, image in probes.items() if (known := self.samples.learned[image]) and known.relocatable
+        }
+        for library in libraries:
+            library.unlinked += [group for group in library.loadable if group in waiting]
+            library.loadable = [group for group in library.loadable if group not in waiting]
+
+    def _open_some_of_each_shape(self, libraries: list[LibraryGroup]) -> None:
+        """Containers with the same targets fail together. One must show that they hold something, best a kernel."""
+        shapes = [
+            sorted((group.objects for group in alike), key=lambda images: min(map(size_of, images)) < TELLING_BYTES)
+            for library in libraries
+            for alike in _by_shape(library.loadable).values()
+        ]
+        count = 1
+        while shapes:
+            self.samples.look_into([images for alike in shapes for images in alike[:count]], data_too=True)
+            shapes = [alike for alike in shapes if len(alike) > count and not self._is_enough(alike[:count])]
+            count *= 2
+
+    def _is_enough(self, opened: list[list[CodeObject]]) -> bool:
+        if len(opened) >= _OPENED_FOR_A_NAME:
+            return any(self.samples.shows(images, data_too=True) for images in opened)
+        return any(not is_boilerplate(name) for images in opened for name in self._first_kernels(images))
+
+    def _learn_versions(self, wanted: Sequence[Group]) -> None:
+        self.samples.learn(
+            image
+            for group in wanted
+            for image in group.objects
+            # After `precompile` a container has code from two toolkits, so no image can stand in for another.
+            if (_was_precompiled(group) if kind_of(image).toolkit_from_start else _lacks_version(image))
+        )
+        self.samples.learn_toolkits(group.objects for group in wanted)
+
+    def _with_a_floor(self, libraries: list[LibraryGroup]) -> Iterator[Group]:
+        """Those that may have left out, on purpose, a GPU which the rest of their library or package serves."""
+        shapes = {library: _by_shape(library.loadable) for library in libraries}
+        built = {library: frozenset[Image]().union(*own) for library, own in shapes.items()}
+        packages = {library: (owner := self._owners.of(library.location)) and owner.package for library in libraries}
+        in_package = dict[object, set[Image]]()
+        for library, package in packages.items():
+            in_package.setdefault(package, set()).update(built[library])
+        for library, own in shapes.items():
+            for shape, alike in own.items():
+                if any(shape < other and _misses_one_of(other - shape, shape) for other in own):
+                    yield alike[0]
+            if packages[library] and _misses_one_of(in_package[packages[library]], built[library]):
+                by_size = sorted(
+                    library.loadable, key=lambda group: -sum(image.stored_bytes for image in group.objects)
+                )
+                yield from by_size[:_SEARCHED_FOR_INSTRUCTIONS]
+
+    def _library(self, library: LibraryGroup) -> LibraryRecord:
+        stamps = {
+            image.kind: ImageRecord(
+                kind=image.kind, target=image.target, version=known.version, toolkit=known.toolkit, vendor=image.vendor
+            )
+            for image in smallest_of_each_kind(image for group in library.loadable for image in group.objects)
+            if (known := self.samples.learned.get(image))
+        }
+        versions = {kind: stamp.version for kind, stamp in stamps.items()}
+        obstacles = {
+            image: obstacle
+            for part in library.parts
+            for container in part.containers
+            if (obstacle := _obstacle(part, container))
+            for image in container.objects
+        }
+        containers, unlinked = (
+            tuple(self._container(group, versions, obstacles) for group in own)
+            for own in (library.loadable, library.unlinked)
+        )
+        linked = runtimes.dependencies(library.parts[0])
+        is_changed = any(container.history for container in (*containers, *unlinked))
+        in_set = library.parts[0].location if library.is_set else None
+        return LibraryRecord(
+            **self._origin(library.location, whole_files=library.is_set, is_changed=is_changed, first_file=in_set),
+            parts=tuple(part.location for part in library.parts),
+            file_count=len({part.library for part in library.parts}),
+            containers=containers,
+            unlinked=unlinked,
+            is_set=library.is_set,
+            is_cache=library.is_cache,
+            is_on_disk=os.path.exists(library.location.file),
+            own_name=linked.own_name,
+            needed=linked.needed,
+            stamps=tuple(stamps.values()),
+        )
+
+    def describe(self, containers: Sequence[Container]) -> list[ContainerRecord]:
+        """Each as it is stored, with its link input, for a command that rewrites them."""
+        whole = [Group(container.objects, ContainerRecord(history=container.history)) for container in containers]
+        self._learn_versions(whole)
+        return [self._container(group, {}, {}) for group in whole]
+
+    def _container(
+        self, group: Group, versions: dict[Any, str | None], obstacles: dict[CodeObject, Obstacle]
+    ) -> ContainerRecord:
+        """`versions` has, by kind, the format version of machine code that stands in for what was not decoded."""
+        objects, record, samples = group.objects, group.record, self.samples
+        toolkit, learned = samples.toolkit(objects), [samples.learned.get(image) for image in objects]
+        versions = versions | {
+            image.kind: known.version for image, known in zip(objects, learned, strict=True) if known
+        }
+        images = []
+        for image, known in zip(objects, learned, strict=True):
+            entry, kind = entry_of(image), kind_of(image)
+            is_jit, has_toolkit = kind.role == "jit", kind.toolkit_from_start is not None
+            stand_in = None if is_jit else versions.get(image.kind)
+            described = ImageRecord(
+                kind=image.kind,
+                target=image.target,
+                version=None if has_toolkit else (known and known.version) or entry.version or stand_in,
+                toolkit=(known.toolkit if known else toolkit) if has_toolkit else None,
+                codec=entry.stream.codec,
+                grouped=entry.start is not None and entry.stream.codec != "none",
+                packaging=entry.packaging,
+                registered=record.registered,
+                vendor=image.vendor,
+                options=entry.options if is_jit else None,
+                obstacle=obstacles.get(image) if is_jit else None,
+            )
+            images.append(self._images.setdefault(described, described))
+        names = [known.every_kernel for known in learned if known]
+        is_named = names and None not in names and all(image in samples.learned for image in objects)
+        needs = {gpu for image in objects for gpu in samples.needs.get(image, ())}
+        record = structs.replace(
+            record,
+            images=tuple(images),
+            sizes=tuple(image.decoded_bytes for image in objects),
+            stored_bytes=sum(image.stored_bytes for image in objects),
+            is_small=_is_small(group),
+            is_empty=record.history.is_empty if record.history else samples.lacks(objects, data_too=True),
+            may_have_kernels=not samples.lacks(objects, data_too=False),
+            kernels=self._first_kernels(objects),
+            every_kernel=tuple(dict.fromkeys(name for own in names for name in own or ())) if is_named else None,
+            needs_more_than=tuple(sorted(needs.union(record.history.needs_more_than if record.history else ()))),
+        )
+        self.objects[record] = objects
+        return record
+
+    def _first_kernels(self, images: Sequence[CodeObject]) -> tuple[str, ...]:
+        opened = self.samples.known(sorted(images, key=size_of))
+        return next((known.first_kernels for known in opened if known.first_kernels), ())
+
+    def history_after(self, step: Step, container: Container) -> History:
+        """What a container must say of its original, for when it no longer has the images that would answer."""
+        objects, samples = container.objects, self.samples
+        needs = {gpu for image in objects for gpu in samples.needs.get(image, ())}
+        if earlier := container.history:
+            needs_more_than = tuple(sorted(needs.union(earlier.needs_more_than)))
+            return structs.replace(earlier, steps=(*earlier.steps, step), needs_more_than=needs_more_than)
+        loadable = [image for image in objects if kind_of(image).role != "link"] or objects
+        samples.look_into([loadable], data_too=True)
+        samples.learn_toolkits([objects])
+        kinds, is_empty = sorted({image.kind for image in objects}), samples.lacks(loadable, data_too=True)
+        return History(
+            steps=(step,),
+            had=tuple((kind, targets_of(image for image in objects if image.kind == kind)) for kind in kinds),
+            toolkit=samples.toolkit(objects),
+            needs_more_than=tuple(sorted(needs)),
+            is_empty=is_empty,
+            is_small=is_empty and _is_small(Group(loadable)),
+        )
+
+    def _origin(
+        self,
+        location: Location,
+        *,
+        whole_files: bool = False,
+        is_changed: bool = False,
+        first_file: Location | None = None,
+    ) -> dict[str, Any]:
+        """The fields of an `Origin`."""
+        removals = self.receipts.removals(first_file or location, location.name, whole_files=whole_files)
+        fields: dict[str, Any] = {"location": location, "removals": removals}
+        if owner := self._owners.of(location):
+            fields |= {"project": shown(owner.package.name), "version": shown(owner.package.version)}
+            fields["reinstall"] = reinstall_command(owner.root, [owner.package]) if is_changed or removals else None
+        return fields
+
+    def _runtimes(self) -> Iterator[InstalledRuntime]:
+        for vendor in registry.VENDORS:
+            if names := vendor.runtime_names:
+                for name, location in runtimes.installed(self.inventory, names):
+                    release = runtimes.release_of(location, name, names, self._owners)
+                    yield InstalledRuntime(vendor=vendor.name, name=name, release=release)
+
+    def _damage(self) -> Iterator[Damage]:
+        problems = self.inventory.problems()
+        homes = {part.location.path: part.library.location for part in self.inventory.parts() if problems}
+        homes |= {part.location.path: library.location for library in self.libraries for part in library.parts}
+        for problem in problems:
+            yield Damage(problem=problem, **self._origin(homes.get(problem.location.path, problem.location)))
+
+
+def _is_small(group: Group) -> bool:
+    if group.record.history:
+        return group.record.history.is_small
+    return all(size_of(image) <= MAYBE_EMPTY for image in group.objects) and probe(group.objects) is not None
+
+
+def _was_precompiled(group: Group) -> bool:
+    history = group.record.history
+    return history is not None and any(step.command == "precompile" for step in history.steps)
+
+
+def _lacks_version(image: CodeObject) -> bool:
+    return image.version is None and kind_of(image).role == "jit"
+
+
+def _by_shape(containers: Iterable[Group]) -> dict[frozenset[Image], list[Group]]:
+    """By the images that they were built with."""
+    alike: dict[tuple[Any, ...], list[Group]] = {}
+    for group in containers:
+        history = group.record.history
+        built = history.images if history else [(image.kind, image.target) for image in group.objects]
+        alike.setdefault((group.record.searched, *built), []).append(group)
+    shapes: dict[frozenset[Image], list[Group]] = {}
+    for (_, *built), own in alike.items():
+        shapes.setdefault(frozenset(Image(kind=kind, target=target) for kind, target in built), []).extend(own)
+    return shapes
+
+
+def _misses_one_of(others: Iterable[Image], own: frozenset[Image]) -> bool:
+    """Whether nothing of `own` runs on the GPU that one of the others is named after."""
+    index = registry.index()
+    homes = {
+        (vendor, vendor.home_gpu(target))
+        for target in {image.target for image in others}
+        if target and (vendor := index.vendor_of(target))
+    }
+    return any(
+        not any(
+            vendor.fit(image, home).runs for image in own if image.target and index.vendor_of(image.target) is vendor
+        )
+        for vendor, home in homes
+        if any(kind.uses_newer for kind in vendor.kinds)
+    )
+
+
+def _obstacle(part: Part, container: Container) -> Obstacle | None:
+    if container.format is None or container.format.rewrite is None:
+        return "bare"
+    if container.found_by == "search":
+        return "searched"
+    if part.host not in (None, elf.FORMAT):
+        return "host"
+    return None if part.can_be_written else "archive"

@@ -1,0 +1,106 @@
+"""What the receipts of earlier prunings say about a file.
+
+A container carries its own history. Receipts speak only for what cannot: files that were removed whole, and libraries
+that were pruned before they had one.
+"""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from gpubin.inventory.inventory import Inventory
+from gpubin.loading.groups import above_target_folders
+from gpubin.loading.owners import Owners, Root, below, roots
+from gpubin.loading.records import Removal
+from gpubin.model import Location
+from gpubin.packages import marker
+from gpubin.packages.environment import managers_for
+from gpubin.packages.marker import Receipt, Version1
+from gpubin.packages.package import Manager, Package
+
+
+class _Found(NamedTuple):
+    receipt: Receipt
+    file: Location
+    root: Root
+    package: Package | None
+    path: str
+    """Of the library, from the folder that the receipt's paths start in."""
+
+
+class Receipts:
+    def __init__(self, owners: Owners, inventory: Inventory) -> None:
+        self._owners, self._inventory = owners, inventory
+        self._in = cache(self._read_all)
+
+    def removals(self, location: Location, listed_as: str, *, whole_files: bool) -> tuple[Removal, ...]:
+        """`whole_files` asks for what is missing from the set that has this file, or this folder, too."""
+        found = list(filter(None, (_removed_files(one) for one in self._above(location) if whole_files)))
+        for _, first, removed in self._of_version_1(location):
+            gaps = None if first.in_part is None else first.in_part.get(listed_as, {})
+            wanted, served = tuple(first.gpus or first.keep), tuple(first.gpus.values())
+            found.append(Removal(wanted=wanted, removed=removed and dict(removed), served=served, gaps=gaps))
+        return tuple(found)
+
+    def markers_of_version_1(self, location: Location) -> list[str]:
+        """The paths of those that a verdict on this file may depend on."""
+        speaking = self._of_version_1(location)
+        return [file.path for file, first, _ in speaking if first.in_part is None or location.name in first.in_part]
+
+    def _of_version_1(self, location: Location) -> Iterator[tuple[Location, Version1, dict[str, str] | None]]:
+        """Those that speak for the library as it is now, each with what it removed, if it says."""
+        for receipt, file, _, package, path in self._above(location):
+            if (first := receipt.version_1) is None:
+                continue
+            owner, entry = self._owners.of(location), (first.files or {}).get(path)
+            if first.files is None and owner and package and owner.package.title == package.title:
+                yield file, first, first.removed
+            # A file of another size has been installed again since.
+            elif entry and entry.removed and self._sizes.get(location) == entry.bytes:
+                yield file, first, entry.removed
+
+    @cached_property
+    def _sizes(self) -> Mapping[Location, int]:
+        return {part.location: part.size for part in self._inventory.parts()}
+
+    def _above(self, location: Location) -> Iterator[_Found]:
+        places = list(roots(location))
+        for top, path in places:
+            for manager in managers_for(path):
+                for found in self._in(top, manager):
+                    yield found._replace(path=posixpath.relpath(f"/{path}", f"/{_base(found)}"))
+        for top, path in (*places, *([(location, "")] if location.member is None else [])):
+            yield from (found._replace(path=path) for found in self._in(top, None))
+
+    def _read_all(self, top: Location, manager: Manager | None) -> list[_Found]:
+        """Those of a manager's packages in one folder, or the folder's own."""
+        root = Root(self._owners, top)
+        names = {package: package.receipt for package in self._owners.packages(top, manager)} if manager else {}
+        return [
+            _Found(receipt, below(top, name), root, package, "")
+            for package, name in (names.items() if manager else [(None, marker.NAME)])
+            if name and (receipt := marker.read(root, name)) != Receipt()
+        ]
+
+
+def _base(found: _Found) -> str:
+    return found.package.base if found.package else ""
+
+
+def _removed_files(found: _Found) -> Removal | None:
+    receipt, path = found.receipt, found.path
+    runs = [run for run in (receipt.version_1, *receipt.runs) if run and run.removed]
+    folders, removed = {_set_of(posixpath.dirname(path)), _set_of(path)}, dict[str, str]()
+    for name, file in receipt.all_files.items() if runs else ():
+        folder, own = posixpath.split(name)
+        is_from_the_set = file.bytes is None and _set_of(folder) in folders
+        if is_from_the_set and own not in found.root.names(posixpath.join(_base(found), folder)):
+            removed |= file.removed
+    wanted = tuple(runs[-1].gpus or runs[-1].keep) if runs else ()
+    return Removal(wanted=wanted, removed=removed, of_whole_files=True) if removed else None
+
+
+def _set_of(folder: str) -> str:
+    """A file that dpkg listed under /lib is found under /usr/lib."""
+    return above_target_folders(folder).removeprefix("usr/")

@@ -1,0 +1,191 @@
+"""What reading yields for judging: plain data that is the same for every GPU, and can be stored as JSON."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import Struct
+
+from gpubin import registry
+from gpubin.errors import InputError
+from gpubin.loading.runtimes import Soname
+from gpubin.model import Kind, Location, Problem, Version
+from gpubin.packages.marker import Gap
+from gpubin.vendors.history import History
+from gpubin.vendors.interface import Image, Support
+from gpubin.vendors.precompiler import Obstacle
+
+VERSION = 1
+
+
+class _Record(Struct, frozen=True, eq=False, kw_only=True, omit_defaults=True):
+    """Compared by identity: two containers with the same images are still two."""
+
+
+class ImageRecord(Image, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
+    """Few are distinct, so what follows from one is worked out once."""
+
+    vendor: str | None = None
+    options: str | None = None
+    """For code that is compiled at first use: the flags that its container keeps for the compiler."""
+    obstacle: Obstacle | None = None
+    """For such code: why no machine code can be put beside it."""
+
+    @property
+    def role(self) -> str:
+        return registry.index().kinds[self.kind].role
+
+
+class ContainerRecord(_Record, frozen=True, kw_only=True):
+    """Images of which one is loaded."""
+
+    images: tuple[ImageRecord, ...] = ()
+    sizes: tuple[int | None, ...] = ()
+    """Of each image, decoded."""
+    stored_bytes: int = 0
+    searched: bool = False
+    pooled: bool = False
+    """Objects for one architecture each, among which the program itself chooses."""
+    registered: bool = False
+    """In a section of a library, whose runtime registers it. That section also shows that it awaits no link."""
+    device_linked: bool = False
+    is_string: bool = False
+    """A module that the library keeps as text among its data."""
+    is_bare: bool = False
+    """In no container format, so the program hands it to the driver itself."""
+    history: History | None = None
+    is_small: bool = False
+    """No more than the tables of an image with nothing in it might take."""
+    is_empty: bool = False
+    """Known to hold neither kernels nor data."""
+    may_have_kernels: bool = True
+    kernels: tuple[str, ...] = ()
+    """The first few, if an image has been opened."""
+    every_kernel: tuple[str, ...] | None = None
+    needs_more_than: tuple[str, ...] = ()
+    """GPUs that are known to lack instructions which its code uses."""
+
+    @property
+    def counts(self) -> bool:
+        """Compilers leave a small empty container for each file with no device code."""
+        return not (self.is_small and self.is_empty)
+
+    def has_code_of(self, vendor: str) -> bool:
+        return any(image.vendor == vendor for image in self.images)
+
+    def built_for(self, vendor: str) -> list[tuple[Kind, str]]:
+        """The kind and target of each image that a runtime could load before gpubin changed the container."""
+        if self.history is None:
+            return [(image.kind, image.target) for image in self.images if image.vendor == vendor and image.target]
+        index = registry.index()
+        loadable = ((kind, target) for kind, target in self.history.images if index.kinds[kind].role != "link")
+        return [(kind, target) for kind, target in loadable if index.vendor_of(target, kind) is index.vendors[vendor]]
+
+
+class Removal(_Record, frozen=True, kw_only=True):
+    """What a receipt says was pruned, where no container can: whole files, or code from before there were histories."""
+
+    wanted: tuple[str, ...]
+    """The GPUs or targets that it was pruned for."""
+    removed: dict[str, str] | None
+    """The kind of code, by target. None if that was not recorded."""
+    of_whole_files: bool = False
+    served: tuple[str, ...] = ()
+    """The targets of the GPUs in `wanted`."""
+    gaps: dict[str, Gap] | None = None
+    """By GPU target: why some containers have nothing for it."""
+
+
+class Origin(_Record, frozen=True, kw_only=True):
+    """A file or folder, the package that installed it, and what pruning took from it."""
+
+    location: Location
+    project: str | None = None
+    version: str = ""
+    removals: tuple[Removal, ...] = ()
+    reinstall: str | None = None
+    """The command that restores it, if gpubin has changed it."""
+
+    @property
+    def package(self) -> str | None:
+        """As in `torch 2.14.1`."""
+        return self.project and f"{self.project} {self.version}".strip()
+
+
+class LibraryRecord(Origin, frozen=True, kw_only=True):
+    """What gets one verdict: a file, or a set of files."""
+
+    parts: tuple[Location, ...] = ()
+    """The files and members that hold its code."""
+    file_count: int = 1
+    containers: tuple[ContainerRecord, ...] = ()
+    unlinked: tuple[ContainerRecord, ...] = ()
+    """Input for a device link, which no runtime loads."""
+    is_set: bool = False
+    """Files for one architecture each, among which a program chooses."""
+    is_cache: bool = False
+    """A compiler's cache, which is filled again on a miss, and so stops no GPU."""
+    is_on_disk: bool = False
+    """Whether a command can be given the file that it is in."""
+    own_name: str | None = None
+    needed: tuple[str, ...] = ()
+    """The shared libraries that it links to."""
+    stamps: tuple[ImageRecord, ...] = ()
+    """Its smallest image of each kind, with all that this says about what it was built with."""
+
+    def counted(self, vendor: str) -> list[ContainerRecord]:
+        return [container for container in self.containers if container.counts and container.has_code_of(vendor)]
+
+    def has_code_of(self, vendor: str) -> bool:
+        return any(container.has_code_of(vendor) for container in (*self.containers, *self.unlinked))
+
+
+class SupportRecord(Origin, frozen=True, kw_only=True):
+    vendor: str
+    support: Support
+
+
+class Damage(Origin, frozen=True, kw_only=True):
+    """A problem, at the location of the library that it lies in."""
+
+    problem: Problem
+
+
+class InstalledRuntime(_Record, frozen=True, kw_only=True):
+    vendor: str
+    name: Soname
+    release: Version | None = None
+
+
+class _Versioned(_Record, frozen=True, kw_only=True):
+    version: int
+
+
+class Records(_Versioned, frozen=True, kw_only=True):
+    """All of one input."""
+
+    first_input: Origin
+    folders: tuple[str, ...] = ()
+    """The inputs that are folders."""
+    vendors: tuple[str, ...] = ()
+    """Those that have code in it."""
+    libraries: tuple[LibraryRecord, ...] = ()
+    runtimes: tuple[InstalledRuntime, ...] = ()
+    support: tuple[SupportRecord, ...] = ()
+    damage: tuple[Damage, ...] = ()
+
+
+def images_in(containers: Iterable[ContainerRecord]) -> set[ImageRecord]:
+    return {image for container in containers for image in container.images}
+
+
+def to_json(records: Records) -> bytes:
+    return msgspec.json.encode(records)
+
+
+def from_json(data: bytes, name: str) -> Records:
+    try:
+        if (version := msgspec.json.decode(data, type=_Versioned).version) != VERSION:
+            raise InputError(f"{name}: this gpubin reads library records of version {VERSION}, not {version}")
+        return msgspec.json.decode(data, type=Records)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{name}: the library records are damaged ({error})") from None
