@@ -28,7 +28,7 @@ from tests.support.pruning import without_history
 
 def planned(path, gpu=None, keep=None, *, strip=False, compress=False, driver=None):
     """The plan, and the bytes of its new containers."""
-    with contextlib.closing(Inventory([str(path)], Options(True, False, Limits()), None)) as old:
+    with contextlib.closing(Inventory([str(path)], Options(), None)) as old:
         reader = Reader(old)
         reader.samples.learn(old.objects())
         wanted = Wanted(resolve(gpu) if gpu else [], target_matcher(keep), False, driver)

@@ -13,7 +13,7 @@ from gpubin.archives.zip import END_MAGIC, LOCAL_MAGIC
 from gpubin.deferred import deferred
 from gpubin.io import streams
 from gpubin.io.span import Span
-from gpubin.io.streams import Reader, SpanReader
+from gpubin.io.streams import ByteReader, SpanReader
 
 if TYPE_CHECKING:
     from gpubin.archives import packages, recompress
@@ -67,7 +67,7 @@ def _is_conda(span: Span, head: bytes) -> bool:
     return re.fullmatch(r"(?:pkg|info)-[^/]+\.tar\.zst", first) is not None
 
 
-def _starts_tar(stored: Reader) -> bool:
+def _starts_tar(stored: ByteReader) -> bool:
     head = streams.decoded_head(stored, 512)
     # One whose start is damaged has only its name to show that it may hide a library.
     is_named_as_one = (

@@ -10,7 +10,7 @@ from gpubin.io.limits import Budget, Limits
 from gpubin.io.pieces import Piece
 from gpubin.io.source import KeptSources, Source
 from gpubin.io.span import Span
-from gpubin.io.streams import Reader, chunks_of
+from gpubin.io.streams import ByteReader, chunks_of
 from gpubin.model import Location, Problem
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Reading(NamedTuple):
     hold: Callable[[Iterable[bytes]], Source]
     jobs: int = 1
 
-    def held(self, data: Reader, location: Location) -> Span:
+    def held(self, data: ByteReader, location: Location) -> Span:
         """A stream, made readable by position."""
         try:
             return Span(self.hold(chunks_of(data)), location)
@@ -108,8 +108,8 @@ class Archive(Struct, frozen=True, eq=False, kw_only=True):
     """A member can be opened only until the next one is asked for."""
     inner_head: Callable[[Span], bytes] | None = None
     """For a format that wraps one file: its start, from which the walk tells whether the rest is worth decoding."""
-    starts_stream: Callable[[Reader], bool] | None = None
-    from_stream: Callable[[Reader, Reading], Iterator[Member | Problem | Settled]] | None = None
+    starts_stream: Callable[[ByteReader], bool] | None = None
+    from_stream: Callable[[ByteReader, Reading], Iterator[Member | Problem | Settled]] | None = None
     """As `sniff` and `members`, for a format that can be read from a pipe."""
     folder_marker: str | None = None
     from_folder: Callable[[list[str], str, Reading], Iterator[Member | Problem | Settled]] | None = None

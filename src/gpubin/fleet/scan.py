@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from gpubin import version
 from gpubin.errors import UsageError
-from gpubin.inventory import paths
 from gpubin.inventory.inputs import Options
 from gpubin.inventory.select import Patterns
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, path_list, writing
+from gpubin.io.span import escaped
 from gpubin.io.units import format_size
 from gpubin.loading.gpus import resolve, with_software
 from gpubin.model import Problem
@@ -64,7 +64,7 @@ def scan(
     from gpubin.fleet import executors, shards, tasks
 
     given = path_list(inputs)
-    options = Options(search, deep_search, limits or Limits(), platform=platform)
+    options = Options(search=search, deep_search=deep_search, limits=limits or Limits(), platform=platform)
     progress = progress or (lambda _: None)
     if driver is not None and gpu is None:
         raise UsageError("a driver matters only for verdicts; name a GPU too")
@@ -108,7 +108,7 @@ def _forget_vanished(given: Sequence[str], folder: str, present: set[str]) -> in
     """Drop inputs that are gone from the scanned folders, and what a killed run left of others. The rest stay."""
     from gpubin.fleet import shards
 
-    roots = tuple(os.path.join(paths.shown(os.path.realpath(each)), "") for each in given if os.path.isdir(each))
+    roots = tuple(os.path.join(escaped(os.path.realpath(each)), "") for each in given if os.path.isdir(each))
     removed = 0
     with writing(folder):
         for key in shards.keys(folder) - present:

@@ -26,6 +26,7 @@ from gpubin.inventory.parts import unpacked_size
 from gpubin.inventory.select import targets_of
 from gpubin.inventory.walk.opener import folder_markers
 from gpubin.io.output import same_file, writing
+from gpubin.io.span import escaped
 from gpubin.loading.reader import Reader, vendors_in
 from gpubin.model import Gpu, Kernel, Location, Problem, ProblemKind
 
@@ -82,7 +83,7 @@ def _key(path: str) -> str:
 
 
 def _task(file: paths.DiskFile, path: str, inner_path: str | None) -> ScanTask:
-    name = paths.shown(file.name or file.path)
+    name = escaped(file.name or file.path)
     return ScanTask(_key(path), path, name, file.size, f"{file.size} {file.times}", inner_path)
 
 
@@ -131,7 +132,7 @@ def scan_one(job: ScanJob, task: ScanTask) -> ScanOutcome:
         inventory = Inventory([given], job.options, jobs=1)
         return _scanned(job, task, inventory)
     except InputError as error:
-        return record_failure(job, task, "unreadable", str(error).removeprefix(f"{paths.shown(task.path)}: "))
+        return record_failure(job, task, "unreadable", str(error).removeprefix(f"{escaped(task.path)}: "))
 
 
 def _scanned(job: ScanJob, task: ScanTask, inventory: Inventory) -> ScanOutcome:
@@ -181,7 +182,7 @@ def _finish(shards: Shards, task: ScanTask, totals: dict[str, Any], problems: Se
     # These may be faults of the machine, not of the input, so the next run tries again.
     passing = any(problem.kind in ("unreadable", "crashed") for problem in problems)
     row = {
-        "path": task.file if task.is_copy else paths.shown(task.path),
+        "path": task.file if task.is_copy else escaped(task.path),
         "bytes": task.size,
         "problems": len(problems),
         **totals,

@@ -99,7 +99,7 @@ def open(
     """Open a file, a folder, the bytes of a file, a binary stream, or a list of those, or what a process has mapped."""
     is_one = isinstance(inputs, str | bytes | bytearray | memoryview | io.IOBase) or not isinstance(inputs, Iterable)
     given = [_normal(each) for each in ([inputs] if is_one else cast(Iterable[Input], inputs))]
-    options = Options(search, deep_search, limits or Limits(), platform=platform)
+    options = Options(search=search, deep_search=deep_search, limits=limits or Limits(), platform=platform)
     return Binary(Inventory([*given, *([] if pid is None else [Process(pid)])], options, jobs))
 
 

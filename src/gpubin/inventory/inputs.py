@@ -9,9 +9,10 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 from msgspec import Struct
 
 from gpubin.errors import InputError, ReadError, cause
-from gpubin.inventory.paths import DiskFile, shown
+from gpubin.inventory.paths import DiskFile
 from gpubin.io.limits import Limits
 from gpubin.io.source import CHUNK
+from gpubin.io.span import escaped
 from gpubin.model import Location, Problem
 
 _MAPPING = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) (\S+) \S+ \S+ (\d+) +(/.*?)( \(deleted\))?$")
@@ -39,7 +40,7 @@ Given: TypeAlias = str | bytes | Piped | Process | Found
 STANDARD_INPUT = "-"
 
 
-class Options(Struct, frozen=True):
+class Options(Struct, frozen=True, kw_only=True):
     search: bool = True
     deep_search: bool = False
     limits: Limits = Limits()
@@ -54,7 +55,7 @@ class Options(Struct, frozen=True):
 def title(given: Given) -> str:
     """What messages and rows call an input that is not a path."""
     if isinstance(given, Found):
-        return shown(given.path)
+        return escaped(given.path)
     if isinstance(given, Process):
         return f"process {given.pid}"
     return STANDARD_INPUT if isinstance(given, Piped) else "<bytes>"
@@ -108,7 +109,7 @@ def mapped_files(pid: int, seen: set[tuple[int, int]]) -> Iterator[DiskFile | Pr
                 if deleted
                 else "it cannot be reached from here"
             )
-            yield Problem(Location(shown(name)), "unreadable", f"{why}; root can read the mapped copy")
+            yield Problem(Location(escaped(name)), "unreadable", f"{why}; root can read the mapped copy")
         elif stat.S_ISREG(found[1].st_mode) and (identity := (found[1].st_dev, found[1].st_ino)) not in seen:
             seen.add(identity)
             yield DiskFile(found[0], found[1].st_size, (found[1].st_mtime_ns, found[1].st_ctime_ns), identity, name)

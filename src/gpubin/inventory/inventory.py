@@ -20,6 +20,7 @@ from gpubin.inventory.walk.walk import Walk
 from gpubin.io.codecs import Stream
 from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
 from gpubin.io.source import KeptSources
+from gpubin.io.span import escaped
 from gpubin.io.units import apportion, listed
 from gpubin.model import Contents, Detail, Problem
 from gpubin.parallel.cores import job_count
@@ -76,7 +77,7 @@ class Inventory:
         self.on_progress(f"reading {part.location.path}")
 
     def titles(self) -> list[str]:
-        return [paths.shown(given) if isinstance(given, str) else title(given) for given in self.inputs]
+        return [escaped(given) if isinstance(given, str) else title(given) for given in self.inputs]
 
     def notes(self) -> list[str]:
         """What users should know about the parts read so far, although it is no fault."""
@@ -91,7 +92,7 @@ class Inventory:
 
     def folders(self) -> list[str]:
         """The inputs that are folders, spelled as locations spell them."""
-        return [paths.shown(given) for given in self.inputs if isinstance(given, str) and os.path.isdir(given)]
+        return [escaped(given) for given in self.inputs if isinstance(given, str) and os.path.isdir(given)]
 
     def check_output(self, output: StrPath, kind: str, is_earlier: Callable[[str], bool], *, force: bool) -> None:
         """As `refuse_replacing`. Not even `force` replaces an input, or a file with GPU code in an input folder."""

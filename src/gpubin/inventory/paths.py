@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpubin.errors import InputError, cause
 from gpubin.io.atomic import LEFTOVER
-from gpubin.io.span import saved_text, text
+from gpubin.io.span import escaped, saved_text
 from gpubin.model import Location, Problem
 
 Admits = Callable[[str, bool], bool]
@@ -28,11 +28,6 @@ class DiskFile(NamedTuple):
     is_leftover: bool = False
 
 
-def shown(path: str) -> str:
-    """A path as text that any writer can encode."""
-    return path if path.isascii() else text(os.fsencode(path))
-
-
 def check_input(path: str) -> None:
     try:
         mode = os.stat(path).st_mode
@@ -41,7 +36,7 @@ def check_input(path: str) -> None:
         elif stat.S_ISREG(mode):
             os.close(os.open(path, os.O_RDONLY))
         else:
-            raise InputError(f"{shown(path)}: cannot open: not a regular file or a folder")
+            raise InputError(f"{escaped(path)}: cannot open: not a regular file or a folder")
     except OSError as error:
         raise cannot_open(path, error) from None
     except ValueError as error:
@@ -53,7 +48,7 @@ def cannot_open(path: str, error: OSError) -> InputError:
 
 
 def unreadable(path: str, error: OSError) -> Problem:
-    return Problem(Location(shown(path)), "unreadable", f"cannot open: {cause(error)}")
+    return Problem(Location(escaped(path)), "unreadable", f"cannot open: {cause(error)}")
 
 
 def files(
@@ -118,8 +113,8 @@ def from_list(data: bytes, name: str) -> list[str]:
     try:
         lines = saved_text(data, "surrogateescape").split("\n")
     except UnicodeDecodeError as error:
-        raise InputError(f"{shown(name)}: not a list of paths: {error}") from None
+        raise InputError(f"{escaped(name)}: not a list of paths: {error}") from None
     if binary := [number for number, line in enumerate(lines, 1) if "\0" in line]:
-        raise InputError(f"{shown(name)}: not a list of paths: line {binary[0]:,} holds a NUL")
+        raise InputError(f"{escaped(name)}: not a list of paths: line {binary[0]:,} holds a NUL")
     # Spaces around a path are an editor's, unless the file is really called that.
     return [line if os.path.lexists(line) else line.strip() for line in lines if line.strip()[:1] not in ("", "#")]

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -124,8 +125,8 @@ def text(raw: bytes) -> str:
 
 
 def escaped(name: str) -> str:
-    """As `text`, for a name in which Python's surrogates stand for the bytes that are not UTF-8."""
-    return name if name.isascii() else text(name.encode("utf-8", "surrogateescape"))
+    """As `text`, for a path or name in which Python's surrogates stand for the bytes that are not UTF-8."""
+    return name if name.isascii() else text(name.encode("utf-8", sys.getfilesystemencodeerrors()))
 
 
 def saved_text(data: bytes, errors: str = "replace") -> str:

@@ -29,7 +29,7 @@ def codec_of(head: bytes) -> str | None:
     )
 
 
-class Reader(Protocol):
+class ByteReader(Protocol):
     """Bytes that are read once, front to back."""
 
     location: Location
@@ -49,11 +49,11 @@ class Reader(Protocol):
         """About how many bytes of the file have been used, before any decoding."""
 
 
-def chunks_of(reader: Reader) -> Iterator[bytes]:
+def chunks_of(reader: ByteReader) -> Iterator[bytes]:
     return iter(lambda: reader.read(CHUNK), b"")
 
 
-def read_some(reader: Reader, size: int) -> bytes:
+def read_some(reader: ByteReader, size: int) -> bytes:
     """As `read`, but the bytes before a fault come first, and the fault at the next call."""
     try:
         return reader.read(size)
@@ -189,7 +189,7 @@ def _decoder(codec: str) -> tuple[Callable[[], Any], type[Exception]]:
     return bz2.BZ2Decompressor, OSError
 
 
-def _decoded_chunks(stored: Reader, codec: str, most: int) -> Iterator[bytes]:
+def _decoded_chunks(stored: ByteReader, codec: str, most: int) -> Iterator[bytes]:
     """Several streams may follow one another, as parallel compressors write them, with zeros between and after."""
     new_decoder, corrupt = _decoder(codec)
     decoder, data = new_decoder(), b""
@@ -216,7 +216,7 @@ def _decoded_chunks(stored: Reader, codec: str, most: int) -> Iterator[bytes]:
             yield chunk[start : start + most]
 
 
-def decoded(stored: Reader, spend: Callable[[Location, int], None]) -> Reader:
+def decoded(stored: ByteReader, spend: Callable[[Location, int], None]) -> ByteReader:
     """The same bytes if they are not compressed. `spend` is told of every decoded byte, and may raise."""
     codec = codec_of(stored.peek(8))
     if codec is None:
@@ -232,7 +232,7 @@ def decoded(stored: Reader, spend: Callable[[Location, int], None]) -> Reader:
     return StreamReader(charged(), origin, lambda: stored.stored_position)
 
 
-def decoded_head(stored: Reader, size: int) -> bytes:
+def decoded_head(stored: ByteReader, size: int) -> bytes:
     """Up to `size` bytes as `decoded` would give them, leaving the reader where it is. Empty if they cannot be had."""
     codec = codec_of(stored.peek(8))
     if codec is None:

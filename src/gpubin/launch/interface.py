@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias
 from msgspec import Struct
 
 from gpubin.errors import GpubinError, UsageError
-from gpubin.inventory import paths
+from gpubin.io.span import escaped
 from gpubin.launch.arguments import Argument, Array
 
 GUARD = 4096
@@ -58,7 +58,7 @@ class Prepared(Protocol):
 
 
 def source_name(launch: Launch) -> str:
-    return "<bytes>" if isinstance(launch.code, bytes) else paths.shown(os.fspath(launch.code))
+    return "<bytes>" if isinstance(launch.code, bytes) else escaped(os.fspath(launch.code))
 
 
 def extent(given: Extent, what: str) -> tuple[int, int, int]:

@@ -30,7 +30,7 @@ NPY_ERRORS = (ValueError, TypeError, EOFError, SyntaxError, OverflowError, Memor
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, KeyError, RuntimeError)
 
 
-class _Versioned(msgspec.Struct):
+class _ResultsVersion(msgspec.Struct):
     version: int
 
 
@@ -39,7 +39,7 @@ class _Strays(msgspec.Struct):
     first_stray: int | None
 
 
-class _ResultsHeader(_Versioned):
+class _ResultsHeader(_ResultsVersion):
     kernel: str
     device: str
     driver: str
@@ -85,7 +85,7 @@ def read(path: StrPath, arguments: Sequence[Argument]) -> Results:
 def _read(archive: zipfile.ZipFile, name: str, arguments: Sequence[Argument]) -> Results:
     with archive.open(_HEADER) as member:
         text = member.read(_LARGEST_HEADER)
-    if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+    if (version := msgspec.json.decode(text, type=_ResultsVersion).version) != VERSION:
         raise InputError(f"{name}: these results are of version {version}, and this gpubin reads version {VERSION}")
     header = msgspec.json.decode(text, type=_ResultsHeader)
     if header.inputs_sha256 != fingerprint(arguments):

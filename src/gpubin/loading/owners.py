@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.parts import Part
-from gpubin.inventory.paths import shown
+from gpubin.io.span import escaped
 from gpubin.model import Location
 from gpubin.packages.dpkg import DPKG
 from gpubin.packages.environment import managers_for
@@ -48,7 +48,9 @@ class _Listing:
         self.packages = list(packages)
         self._modules = {package.path(f"{module}/"): package for package in self.packages for module in package.modules}
         self._owners = {
-            _spelled(shown(posixpath.normpath(package.path(path)) if package.base else path), package.manager): package
+            _spelled(
+                escaped(posixpath.normpath(package.path(path)) if package.base else path), package.manager
+            ): package
             for package in self.packages
             for path in package.paths or ()
         }
@@ -132,7 +134,7 @@ def roots(location: Location) -> Iterator[tuple[Location, str]]:
     elif file := next(filter(os.path.lexists, (location.file, _unescaped(location.file))), None):
         for path in dict.fromkeys(map(Path, (os.path.abspath(file), os.path.realpath(file)))):
             for folder in path.parents:
-                yield Location(str(folder)), shown(path.relative_to(folder).as_posix())
+                yield Location(str(folder)), escaped(path.relative_to(folder).as_posix())
 
 
 def _unescaped(path: str) -> str:

@@ -13,8 +13,8 @@ from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, entry_of, kind_of
 from gpubin.inventory.parts import Container, Part
-from gpubin.inventory.paths import shown
 from gpubin.inventory.select import targets_of
+from gpubin.io.span import escaped
 from gpubin.loading import groups, runtimes
 from gpubin.loading.groups import Group, LibraryGroup
 from gpubin.loading.owners import Owners
@@ -292,7 +292,7 @@ class Reader:
         removals = self.receipts.removals(first_file or location, location.name, whole_files=whole_files)
         fields: dict[str, Any] = {"location": location, "removals": removals}
         if owner := self._owners.of(location):
-            fields |= {"project": shown(owner.package.name), "version": shown(owner.package.version)}
+            fields |= {"project": escaped(owner.package.name), "version": escaped(owner.package.version)}
             fields["reinstall"] = reinstall_command(owner.root, [owner.package]) if is_changed or removals else None
         return fields
 

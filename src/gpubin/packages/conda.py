@@ -30,7 +30,7 @@ class _Paths(Struct):
     paths: list[_Path] = []
 
 
-class _Record(_Paths):
+class _CondaRecord(_Paths):
     """A file in `conda-meta`, `info/index.json` or `info/paths.json`."""
 
     name: str = ""
@@ -44,10 +44,10 @@ class _Record(_Paths):
         return (self.paths_data or self).paths
 
 
-def _read(tree: Readable, path: str) -> _Record | None:
+def _read(tree: Readable, path: str) -> _CondaRecord | None:
     try:
         # Python's parser takes the surrogates that stand for a name that is not UTF-8. Any others name no file.
-        found = msgspec.convert(json.loads(read_text(tree, path)), _Record)
+        found = msgspec.convert(json.loads(read_text(tree, path)), _CondaRecord)
         escaped("".join([found.name, found.version, *found.files, *(entry.path for entry in found.entries)]))
         return found
     except (ValueError, RecursionError):
@@ -74,7 +74,7 @@ def _installed(tree: Readable, folder: str) -> Iterator[Package]:
     packed = tree.names(info) if "info" in inside else []
     lists = [f"{info}/{name}" for name in ("paths.json", "files") if name in packed]
     if lists and "index.json" in packed and (index := _read(tree, f"{info}/index.json")):
-        paths = [entry.path for entry in (_read(tree, f"{info}/paths.json") or _Record()).entries]
+        paths = [entry.path for entry in (_read(tree, f"{info}/paths.json") or _CondaRecord()).entries]
         yield Package(
             manager=CONDA,
             name=index.name,
@@ -92,7 +92,7 @@ def _is_installed(package: Package) -> bool:
 
 def _listed(tree: Readable, package: Package) -> dict[str, Listed]:
     found = {}
-    for entry in (_read(tree, package.record) or _Record()).entries:
+    for entry in (_read(tree, package.record) or _CondaRecord()).entries:
         if entry.path_type != "softlink" and (entry.sha256 or entry.sha256_in_prefix):
             has_prefix = entry.prefix_placeholder and _is_installed(package)
             digest = entry.sha256_in_prefix or (None if has_prefix else entry.sha256)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from gpubin.deferred import Deferred
 from gpubin.io import streams
 from gpubin.io.source import CHUNK
-from gpubin.io.streams import Reader, StreamReader
+from gpubin.io.streams import ByteReader, StreamReader
 from gpubin.model import Location
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def heavy_first_map(
 
 
 @contextmanager
-def decoded_ahead(stored: Reader, spend: Callable[[Location, int], None]) -> Iterator[Reader]:
+def decoded_ahead(stored: ByteReader, spend: Callable[[Location, int], None]) -> Iterator[ByteReader]:
     """As `streams.decoded`, on a thread of its own. Nothing else may use `stored` meanwhile.
 
     `spend` is called on the caller's thread.

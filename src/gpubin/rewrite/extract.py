@@ -9,7 +9,6 @@ from functools import partial
 from msgspec import Struct
 
 from gpubin.errors import OutputError, UsageError
-from gpubin.inventory import paths
 from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.decoding import Payload, file_bytes
 from gpubin.inventory.inventory import Inventory
@@ -17,6 +16,7 @@ from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.select import Patterns
 from gpubin.io.atomic import write_file
 from gpubin.io.output import StrPath, refuse_inputs, safe_name, writing
+from gpubin.io.span import escaped
 from gpubin.model import Kind, Location
 
 # File systems allow 255 bytes, and the offset, target and extension need room too.
@@ -76,7 +76,7 @@ def extract(
                 member=found.member,
                 kind=found.kind,
                 target=found.target,
-                path=paths.shown(destination[found]),
+                path=escaped(destination[found]),
                 bytes=size,
             )
             for found, size in inventory.run((found, partial(_write, destination[found])) for found in wanted)

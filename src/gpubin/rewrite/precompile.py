@@ -94,7 +94,7 @@ def precompile(
         run=run,
         gpus=gpus,
         tags=Tags(tag, ["precompiled", *step.wanted]),
-        options=Options(search, deep_search, limits or Limits(), platform=platform),
+        options=Options(search=search, deep_search=deep_search, limits=limits or Limits(), platform=platform),
         jobs=jobs,
         progress=progress,
     )

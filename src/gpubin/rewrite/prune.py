@@ -107,7 +107,9 @@ def prune(
         run=run,
         gpus=gpus,
         tags=Tags(tag, step.wanted),
-        options=Options(search, deep_search, limits or Limits(), platform=platform, keep_host_files=strip),
+        options=Options(
+            search=search, deep_search=deep_search, limits=limits or Limits(), platform=platform, keep_host_files=strip
+        ),
         jobs=jobs,
         progress=progress,
     )

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from gpubin.errors import UsageError, refusal
-from gpubin.inventory import paths
 from gpubin.inventory.parts import Part
 from gpubin.io.atomic import LEFTOVER
 from gpubin.io.output import is_within, writing
+from gpubin.io.span import escaped
 from gpubin.io.units import listed
 from gpubin.packages.environment import Installed
 from gpubin.packages.tree import Folder, folders_above, names_in, tree_path
@@ -118,7 +118,7 @@ class Scope:
 
     def as_walked(self, part: Part, own: Sequence[str]) -> str:
         """Of a file's paths, the one that it was read under."""
-        return next((path for path in own if paths.shown(path) == paths.shown(self.real(part.location.file))), own[0])
+        return next((path for path in own if escaped(path) == escaped(self.real(part.location.file))), own[0])
 
     def left_over(self, ending: str) -> list[str]:
         return [path for path in self._leftovers if path.endswith(ending)]

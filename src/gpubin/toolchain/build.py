@@ -22,7 +22,7 @@ from gpubin.toolchain import compilers, images, plan
 from gpubin.toolchain.cache.facts import Observer, Recorder, digest
 from gpubin.toolchain.cache.headers import UncacheableError
 from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store
-from gpubin.toolchain.compilers import Recipe
+from gpubin.toolchain.compilers import CompileRecipe
 from gpubin.toolchain.plan import CompileJob, vendor_of
 
 Paths: TypeAlias = StrPath | Iterable[StrPath]
@@ -111,7 +111,7 @@ def build(
     if "" in (define := path_list(define)):
         raise UsageError("a definition is empty; write it as NAME or NAME=VALUE")
     compilers.check_build_id(build_id)
-    recipe = Recipe(chosen, path_list(include), define, path_list(flags), asan, build_id, save_temps)
+    recipe = CompileRecipe(chosen, path_list(include), define, path_list(flags), asan, build_id, save_temps)
     store = Store(cache_dir) if cache and not save_temps else None
     finished("plan")
 
@@ -170,7 +170,7 @@ def _row(job: CompileJob, result: _Result) -> Built:
     )
 
 
-def _settings(recipe: Recipe, job: CompileJob) -> CompileSettings:
+def _settings(recipe: CompileRecipe, job: CompileJob) -> CompileSettings:
     vendor = vendor_of(job.target)
     variables = {name: digest(value) for name, value in compilers.variables(vendor).items()}
     arguments = compilers.arguments(recipe, job.target)
@@ -178,7 +178,7 @@ def _settings(recipe: Recipe, job: CompileJob) -> CompileSettings:
 
 
 def _compile_all(
-    recipe: Recipe,
+    recipe: CompileRecipe,
     missed: Mapping[CompileJob, str],
     store: Store | None,
     workers: int,
@@ -228,7 +228,7 @@ def _run(command: Sequence[str], job: CompileJob, scratch: str) -> compilers.Tra
 
 
 def _compile(
-    recipe: Recipe, job: CompileJob, reason: str, store: Store | None, recorder: Recorder, scratch: str
+    recipe: CompileRecipe, job: CompileJob, reason: str, store: Store | None, recorder: Recorder, scratch: str
 ) -> _Result:
     # The same name for every layout and folder, since the entry serves them all.
     name = "code" + os.path.splitext(job.path)[1]

@@ -49,7 +49,7 @@ _CLANG_WORD = re.compile(r'"((?:\\.|[^"\\])*)"|([^ ]+)')
 _DEPENDENCY = re.compile(r"(?:\\[ #]|\S)+")
 
 
-class Recipe(NamedTuple):
+class CompileRecipe(NamedTuple):
     """What the compiles of one build share."""
 
     compilers: dict[str, str]
@@ -123,7 +123,7 @@ def _candidates(vendor: str) -> Iterator[str]:
     yield from ("hipcc", "clang", *(os.path.join("/opt/rocm", name) for name in _IN_ROCM))
 
 
-def arguments(recipe: Recipe, target: str) -> list[str]:
+def arguments(recipe: CompileRecipe, target: str) -> list[str]:
     """All that decides the code, but for the compiler and the source. The caller's flags come last, and so win."""
     own = [*(f"-I{os.path.realpath(folder)}" for folder in recipe.include), *(f"-D{each}" for each in recipe.define)]
     if vendor_of(target) == "nvidia":
@@ -144,7 +144,7 @@ def arguments(recipe: Recipe, target: str) -> list[str]:
     return [*words, *own, *recipe.flags]
 
 
-def command(recipe: Recipe, source: str, target: str, output: str, depends: str) -> list[str]:
+def command(recipe: CompileRecipe, source: str, target: str, output: str, depends: str) -> list[str]:
     """One compile, which also reports what it ran, where it looked for headers and which it read."""
     vendor = vendor_of(target)
     if vendor == "nvidia":

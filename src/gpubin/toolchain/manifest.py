@@ -24,7 +24,7 @@ from gpubin.io.codecs import Decoder
 from gpubin.io.limits import Budget, Limits
 from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file, start_of
 from gpubin.io.source import CHUNK
-from gpubin.io.span import Span, saved_text
+from gpubin.io.span import Span, escaped, saved_text
 from gpubin.model import Detail, Location, Param
 from gpubin.vendors.entry import Entry
 from gpubin.vendors.nvidia import fatbin, ptx
@@ -132,9 +132,9 @@ def manifest(
     pins: dict[tuple[str, str], dict[str, None]] = {}
     for name, definers in accepted.items():
         for library, definition in definers:
-            pins.setdefault((name, definition.hash), {})[paths.shown(library)] = None
+            pins.setdefault((name, definition.hash), {})[escaped(library)] = None
     rows = [Pin(name=name, hash=digest, libraries=tuple(pins[name, digest])) for name, digest in sorted(pins)]
-    return Manifest(path=paths.shown(path), rows=tuple(rows), changed=changed, warnings=(*faults, *warnings))
+    return Manifest(path=escaped(path), rows=tuple(rows), changed=changed, warnings=(*faults, *warnings))
 
 
 def _refusal(reasons: Sequence[str], check: bool) -> RefusedError:
@@ -162,7 +162,7 @@ def _replacements(folder: str, check: bool) -> dict[str, str]:
     for name, file in files.items():
         if not _LOADABLE_NAME.fullmatch(name):
             why = "d4r's loader reads only names of up to 127 ASCII characters, with no spaces"
-            raise _refusal([f"{paths.shown(file)}: {why}"], check)
+            raise _refusal([f"{escaped(file)}: {why}"], check)
     return files
 
 

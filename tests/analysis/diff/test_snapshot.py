@@ -102,6 +102,7 @@ def test_awkward_names_survive(tmp_path):
 RESAVED = {
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "byte-order mark": lambda data: b"\xef\xbb\xbf" + data,
+    "utf-16": lambda data: data.decode().encode("utf-16"),
     "formatted": lambda data: json.dumps(json.loads(data), indent=4, sort_keys=True).encode(),
     "keys reversed": lambda data: json.dumps(dict(reversed(json.loads(data).items()))).encode(),
     "gzipped": gzip.compress,

@@ -15,15 +15,16 @@ from gpubin.analysis.diff.baseline import FORMAT, V1_FIELDS, VERSION, Baseline, 
 from gpubin.analysis.diff.upgrade import upgraded
 from gpubin.errors import InputError
 from gpubin.fields import KERNEL_FIELDS
-from gpubin.inventory.paths import cannot_open, shown
+from gpubin.inventory.paths import cannot_open
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, start_of
+from gpubin.io.span import escaped, saved_text
 
 _LARGEST_PLAIN = 1 << 20
 _GZIP = b"\x1f\x8b"
-_OPENING = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"')
+_OPENING = re.compile(r'\s*\{\s*"')
 
-_LABELLED = re.compile(rb'(?s)[\s\x80-\xff]*(?:\{|<{7}).*"format"\s*:\s*"%b"' % FORMAT.encode())
+_LABELLED = re.compile(rf'(?s)\s*(?:\{{|<{{7}}).*"format"\s*:\s*"{FORMAT}"')
 
 
 class _Label(Struct):
@@ -76,13 +77,12 @@ def is_earlier(path: str) -> bool:
     if head.startswith(_GZIP):
         with contextlib.suppress(zlib.error):
             head = zlib.decompressobj(31).decompress(head, len(head))
-    # The zeros are those of UTF-16.
-    return _LABELLED.match(head.replace(b"\0", b"")) is not None or load(path, Limits()) is not None
+    return _LABELLED.match(saved_text(head)) is not None or load(path, Limits()) is not None
 
 
 def load(path: StrPath, limits: Limits) -> Baseline[Record] | None:
     """None if the file is not a snapshot at all."""
-    name = shown(os.fspath(path))
+    name = escaped(os.fspath(path))
     if not os.path.isfile(path):
         return None
     try:
@@ -91,14 +91,14 @@ def load(path: StrPath, limits: Limits) -> Baseline[Record] | None:
             file.seek(0)
             reader = gzip.GzipFile(fileobj=file) if packed else file
             data = reader.read(4096)
-            if not _OPENING.match(data):
+            if not _OPENING.match(saved_text(data)):
                 return None
             while (chunk := reader.read(1 << 24)) and len(data) <= limits.max_unit_bytes // 4:
                 data += chunk
+        data = saved_text(data, "surrogateescape").encode(errors="surrogateescape")
         # A formatter may have moved the label anywhere.
         if f'"{FORMAT}"'.encode() not in data:
             return None
-        data = data.removeprefix(b"\xef\xbb\xbf")
         label = msgspec.json.decode(data, type=_Label)
         if label.version > VERSION:
             raise InputError(

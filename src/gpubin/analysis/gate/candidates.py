@@ -11,10 +11,10 @@ from gpubin import registry
 from gpubin.analysis.gate.config import Config
 from gpubin.errors import InputError, ReadError, UsageError
 from gpubin.inventory.inputs import STANDARD_INPUT
-from gpubin.inventory.paths import check_input, shown
+from gpubin.inventory.paths import check_input
 from gpubin.io.output import StrPath
 from gpubin.io.source import Source
-from gpubin.io.span import Span
+from gpubin.io.span import Span, escaped
 from gpubin.io.units import listed
 from gpubin.model import Location
 
@@ -29,7 +29,7 @@ class Candidate(NamedTuple):
 
     @property
     def paths(self) -> list[str]:
-        return [shown(each) if isinstance(each, str) else STANDARD_INPUT for each in self.inputs]
+        return [escaped(each) if isinstance(each, str) else STANDARD_INPUT for each in self.inputs]
 
     @property
     def title(self) -> str:
@@ -49,8 +49,8 @@ def candidates(given: Sequence[StrPath | BinaryIO], config: Config) -> list[Cand
 
     def name_of(path: str) -> str:
         if namesakes[os.path.basename(path)] == 1:
-            return shown(os.path.basename(path))
-        return shown(os.path.relpath(path, config.beside(os.curdir))).replace(os.sep, "/")
+            return escaped(os.path.basename(path))
+        return escaped(os.path.relpath(path, config.beside(os.curdir))).replace(os.sep, "/")
 
     loose: list[str | BinaryIO] = [*(path for path in found.values() if path not in packages), *streams]
     return [*(Candidate(name_of(path), [path]) for path in packages), *([Candidate(LOOSE, loose)] if loose else [])]
@@ -66,7 +66,7 @@ def _matches(pattern: str, folder: str = "") -> list[str]:
 def _named(pattern: str) -> list[str]:
     """Not every shell expands patterns, and the action passes them on unexpanded."""
     if not (found := _matches(pattern)):
-        raise InputError(f"{shown(pattern)} matches no file")
+        raise InputError(f"{escaped(pattern)} matches no file")
     return found
 
 
@@ -76,7 +76,7 @@ def _configured(config: Config) -> Iterator[str]:
     folder = os.path.dirname(config.path)
     found = {pattern: _matches(os.path.expanduser(pattern), folder) for pattern in config.settings.paths}
     if empty := [repr(pattern) for pattern, paths in found.items() if not paths]:
-        where = shown(os.path.abspath(folder))
+        where = escaped(os.path.abspath(folder))
         raise InputError(f"{config.place('paths')}: paths: no file in {where} matches {' or '.join(empty)}")
     return (config.beside(path) for paths in found.values() for path in paths)
 

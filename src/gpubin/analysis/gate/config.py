@@ -15,10 +15,10 @@ from gpubin.analysis.check import expect
 from gpubin.analysis.check.check import REQUIREMENTS
 from gpubin.analysis.diff.diff import parse_rule
 from gpubin.errors import UsageError
-from gpubin.inventory.paths import cannot_open, shown
+from gpubin.inventory.paths import cannot_open
 from gpubin.inventory.select import split_list
 from gpubin.io.output import StrPath
-from gpubin.io.span import saved_text
+from gpubin.io.span import escaped, saved_text
 from gpubin.io.units import parse_size
 from gpubin.loading.gpus import parse_driver, parse_release, resolve
 
@@ -49,7 +49,7 @@ class Config(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
 
     def place(self, key: str) -> str:
-        return shown(self.path) + (f":{self.lines[key]}" if key in self.lines else "")
+        return escaped(self.path) + (f":{self.lines[key]}" if key in self.lines else "")
 
     def beside(self, path: str) -> str:
         """A path from the file, as seen from the current folder."""
@@ -139,7 +139,7 @@ def _read(name: str) -> tuple[str, dict[str, Any]]:
         # As a float, the version 6.10 would be 6.1.
         return text, tomllib.loads(text, parse_float=str)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{shown(name)}: not valid TOML: {error}") from None
+        raise UsageError(f"{escaped(name)}: not valid TOML: {error}") from None
 
 
 def _nested(document: dict[str, Any]) -> Any:
@@ -156,11 +156,11 @@ def _table(name: str, document: dict[str, Any]) -> dict[str, Any]:
         tables = [*document, *(f"tool.{each}" for each in (tools if isinstance(tools, dict) else ()))]
         close = [each for each in tables if difflib.get_close_matches(each.lower(), ["tool.gpubin", "gpubin"], 1, 0.85)]
         hint = f"; did you mean that by [{close[0]}]?" if close else ""
-        raise UsageError(f"{shown(name)}: nothing is configured, since there is no [tool.gpubin]{hint}")
+        raise UsageError(f"{escaped(name)}: nothing is configured, since there is no [tool.gpubin]{hint}")
     if not isinstance(nested, dict):
-        raise UsageError(f"{shown(name)}: tool.gpubin must be a table, written [tool.gpubin]")
+        raise UsageError(f"{escaped(name)}: tool.gpubin must be a table, written [tool.gpubin]")
     if stray := [key for key in document if key in _TYPES]:
-        raise UsageError(f"{shown(name)}: {stray[0]} is outside [tool.gpubin]; move it below that line")
+        raise UsageError(f"{escaped(name)}: {stray[0]} is outside [tool.gpubin]; move it below that line")
     return nested
 
 
@@ -214,4 +214,4 @@ def _faults(config: Config, table: dict[str, Any]) -> Iterator[str]:
             yield f"{config.place(key)}: {key} does nothing without {' or '.join(needed)}"
     compares = "baseline" in table and table.get("fail-on") != []
     if not (compares or table.keys() & {"gpus", "expect", "max-download"}):
-        yield f"{shown(config.path)}: nothing is configured to fail on; set gpus, expect, max-download or baseline"
+        yield f"{escaped(config.path)}: nothing is configured to fail on; set gpus, expect, max-download or baseline"

@@ -18,10 +18,10 @@ from gpubin.analysis.gate.judging import Outcome, Trial, ignorer
 from gpubin.errors import InputError, UsageError
 from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of
-from gpubin.inventory.paths import shown
 from gpubin.io.atomic import write_file
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, refuse_replacing
+from gpubin.io.span import escaped
 from gpubin.io.units import counted, listed
 from gpubin.model import Problem
 
@@ -65,7 +65,7 @@ def gate(
     loaded = load(config)
     settings = loaded.settings
     if update and settings.baseline is None:
-        raise UsageError(f'{shown(loaded.path)}: there is no baseline to update; set baseline = "gpu-baseline.json"')
+        raise UsageError(f'{escaped(loaded.path)}: there is no baseline to update; set baseline = "gpu-baseline.json"')
     found = candidates([paths] if isinstance(paths, str | os.PathLike) else list(paths or ()), loaded)
     if update:
         refuse_replacing(loaded.beside(settings.baseline or ""), "snapshot", file.is_earlier, force=force)
@@ -100,11 +100,11 @@ def gate(
     if stored and update:
         if not any(row.test == "read" for row in rows):
             write_file(stored.path, file.encode(baselines.joined(captured)))
-            updated = shown(stored.path)
+            updated = escaped(stored.path)
         rows = [_after_update(row, updated) if row.test == "baseline" else row for row in rows]
     if stored and (updated or not update):
         warnings += stored.unused(dropped=update)
-    return Gate(tuple(rows), tuple(warnings), tuple(problems), shown(loaded.path), updated)
+    return Gate(tuple(rows), tuple(warnings), tuple(problems), escaped(loaded.path), updated)
 
 
 def _read_rows(candidate: Candidate, binary: Binary, unread: Sequence[Problem]) -> Iterator[GateRow]:
@@ -130,7 +130,7 @@ class _Stored:
 
     def __init__(self, config: Config, found: Sequence[Candidate], limits: Limits) -> None:
         self.path = config.beside(config.settings.baseline or "")
-        self._name = shown(self.path)
+        self._name = escaped(self.path)
         self._fault = f"{self._name} does not exist; write it with {_UPDATE}, and commit it"
         self.parts: dict[str, Snapshot] = {}
         try:

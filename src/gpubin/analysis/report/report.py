@@ -14,13 +14,13 @@ from gpubin.analysis.report.matrix import Namer, matrix
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.size import NOT_CODE, NOT_READABLE, kernel_costs, target_label
 from gpubin.analysis.summary import summarize
-from gpubin.inventory import paths
 from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import template_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.atomic import write_file
 from gpubin.io.output import StrPath, start_of
+from gpubin.io.span import escaped
 from gpubin.loading import groups
 from gpubin.loading.holdings import relative_name
 from gpubin.loading.reader import Reader
@@ -72,7 +72,7 @@ def _is_report(path: str) -> bool:
 
 def _gather(inventory: Inventory) -> dict[str, object]:
     titles = [
-        paths.shown(os.path.basename(os.path.abspath(given))) if isinstance(given, str) else title
+        escaped(os.path.basename(os.path.abspath(given))) if isinstance(given, str) else title
         for given, title in zip(inventory.inputs, inventory.titles(), strict=True)
     ]
     name_of = _namer(inventory, titles)

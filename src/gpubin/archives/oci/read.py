@@ -20,7 +20,7 @@ from gpubin.errors import LimitError, ReadError, cause
 from gpubin.io import streams
 from gpubin.io.source import CHUNK, Source
 from gpubin.io.span import Span, escaped
-from gpubin.io.streams import Reader, StreamReader
+from gpubin.io.streams import ByteReader, StreamReader
 from gpubin.model import Location, Problem
 from gpubin.parallel.threads import decoded_ahead
 
@@ -78,7 +78,7 @@ class PossibleImage:
         sizes = {name: entry.size for name, entry in self._layer_entries.items()}
         return TarballLayout(self._image, [*self._top, *stored], layers, self._links, self._documents, sizes)
 
-    def tarball(self, stored: Reader) -> Iterator[Member | Problem | Settled]:
+    def tarball(self, stored: ByteReader) -> Iterator[Member | Problem | Settled]:
         reader = streams.decoded(stored, self._reading.budget.spend)
         if reader.span is not None:
             # A first pass over the headers finds the manifest, so that other platforms' layers need not be read.
@@ -116,7 +116,7 @@ class PossibleImage:
         paths = {layer.path for layer in image.layers} if image else set()
         return paths | {self._links.get(path, path) for path in paths}
 
-    def _listed(self, entries: Iterable[TarEntry], reader: Reader | None) -> Iterator[Member | Problem | Settled]:
+    def _listed(self, entries: Iterable[TarEntry], reader: ByteReader | None) -> Iterator[Member | Problem | Settled]:
         known = manifest.choose(self._documents, self._reading)
         wanted = self._paths_of(known)
         try:
@@ -137,7 +137,7 @@ class PossibleImage:
         self._image = known if wanted else manifest.choose(self._documents, self._reading)
         yield from self._settled(self._image)
 
-    def _layer(self, name: str, stored: Reader) -> Iterator[Member | Problem]:
+    def _layer(self, name: str, stored: ByteReader) -> Iterator[Member | Problem]:
         algorithm = (manifest.digest_in(name) or "sha256").partition(":")[0]
         digest, is_compressed = hashlib.new(algorithm), streams.codec_of(stored.peek(8)) is not None
 
@@ -223,7 +223,7 @@ class PossibleImage:
         yield self._unpacking.settled_as(visible, [*applied, *top], image.remark if image else None)
 
 
-def from_stream(stored: Reader, reading: Reading) -> Iterator[Member | Problem | Settled]:
+def from_stream(stored: ByteReader, reading: Reading) -> Iterator[Member | Problem | Settled]:
     return PossibleImage(reading).tarball(stored)
 
 
@@ -245,7 +245,7 @@ def open_files(paths: list[str], folder: str, location: Location) -> tuple[dict[
     return spans, problems
 
 
-def _starts_layer(stored: Reader) -> bool:
+def _starts_layer(stored: ByteReader) -> bool:
     """An empty layer may be zeros or nothing. One whose start cannot be decoded is read, to learn why."""
     head = streams.decoded_head(stored, BLOCK)
     return looks_like_tar(head) or head in (bytes(BLOCK), b"")

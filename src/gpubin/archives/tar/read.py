@@ -13,7 +13,7 @@ from gpubin.io import streams
 from gpubin.io.limits import Budget, MemberMeter
 from gpubin.io.source import CHUNK
 from gpubin.io.span import Span
-from gpubin.io.streams import Reader, SpanReader, StreamReader, read_some
+from gpubin.io.streams import ByteReader, SpanReader, StreamReader, read_some
 from gpubin.model import Location, Problem
 
 BLOCK = 512
@@ -29,7 +29,7 @@ class TarEntry(NamedTuple):
     kind: Literal["file", "folder", "symlink", "hardlink", "other"]
     size: int = 0
     target: str = ""
-    data: Reader | None = None
+    data: ByteReader | None = None
     """A file's bytes. Unless it has a span, they are gone once the next entry is asked for."""
     stored_start: float = 0
     """About where it starts in the compressed file."""
@@ -44,7 +44,7 @@ def installed_name(name: str) -> str:
 class _ForwardFile:
     """What `tarfile` reads its headers from."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: ByteReader) -> None:
         self._reader = reader
         self.allowance = _LARGEST_HEADER
         self.last_read = b""
@@ -65,7 +65,7 @@ class _ForwardFile:
         return self.last_read
 
 
-def entries(reader: Reader, budget: Budget, *, may_lack_end: bool = False) -> Iterator[TarEntry]:
+def entries(reader: ByteReader, budget: Budget, *, may_lack_end: bool = False) -> Iterator[TarEntry]:
     """`may_lack_end` allows a tar that stops after a member, where something else proves that it is whole."""
     file, archive, last = _ForwardFile(reader), None, "its first header"
     # The input's own meter trusts its whole size at once, and so is late to stop a long run of empty members.
@@ -125,11 +125,11 @@ def _stored_size(info: tarfile.TarInfo) -> int:
     return sum(size for _, size in _extents(info)) if _is_file(info) else 0
 
 
-def _cut(reader: Reader, where: str) -> DamageError:
+def _cut(reader: ByteReader, where: str) -> DamageError:
     return DamageError(reader.location.moved(reader.position), f"tar is cut short at {where}, as in a cut-off download")
 
 
-def _check_end(reader: Reader, block: bytes, start: int, last: str, may_lack_end: bool) -> None:
+def _check_end(reader: ByteReader, block: bytes, start: int, last: str, may_lack_end: bool) -> None:
     if block.strip(b"\0"):
         if len(block) < BLOCK:
             raise _cut(reader, f"the header after {last}")
@@ -144,7 +144,7 @@ def _check_end(reader: Reader, block: bytes, start: int, last: str, may_lack_end
             raise DamageError(reader.location.moved(start), "more members follow the end of the tar, and were not read")
 
 
-def _entry(info: tarfile.TarInfo, name: str, reader: Reader, budget: Budget) -> TarEntry:
+def _entry(info: tarfile.TarInfo, name: str, reader: ByteReader, budget: Budget) -> TarEntry:
     if info.isdir():
         return TarEntry(name, "folder")
     if info.issym():
@@ -163,7 +163,7 @@ def _entry(info: tarfile.TarInfo, name: str, reader: Reader, budget: Budget) -> 
     return TarEntry(name, "file", info.size, data=StreamReader(chunks, location, lambda: reader.stored_position))
 
 
-def _contents(info: tarfile.TarInfo, name: str, reader: Reader, budget: Budget) -> Iterator[bytes]:
+def _contents(info: tarfile.TarInfo, name: str, reader: ByteReader, budget: Budget) -> Iterator[bytes]:
     done = 0
     for offset, size in [*_extents(info), (info.size, 0)]:
         if offset < done or offset + size > info.size:
@@ -206,7 +206,7 @@ class Unpacking:
         """What is left of the tars that `files_of` has read."""
         return self.settled_as(files_after(self.changes), self.changes)
 
-    def member(self, entry: TarEntry, changes: list[TreeEntry], reader: Reader | None) -> Iterator[Member]:
+    def member(self, entry: TarEntry, changes: list[TreeEntry], reader: ByteReader | None) -> Iterator[Member]:
         """Adds the entry to `changes`, and yields it if it is a file. `reader` is what it came from."""
         if entry.data is None:
             changes.append(TreeEntry(entry.name, entry.kind, entry.target or None, entry.place))
@@ -218,7 +218,7 @@ class Unpacking:
         if reader is not None and entry.data.span is None:
             self._packed_sizes[position] = max(round(reader.stored_position - entry.stored_start), 0)
 
-    def _opened(self, data: Reader, location: Location) -> Span:
+    def _opened(self, data: ByteReader, location: Location) -> Span:
         return self._reading.held(data, location) if data.span is None else data.span.relocated(location)
 
     def settled_as(

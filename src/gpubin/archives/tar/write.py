@@ -40,7 +40,7 @@ def edited_tar(stored: Span, edits: Iterable[EntryEdit], repacking: Repacking) -
     return packed_like(stored, lambda: plain_pieces(stored, ordered), repacking) if ordered else [stored]
 
 
-def opened(stored: Span) -> streams.Reader:
+def opened(stored: Span) -> streams.ByteReader:
     # The limits were applied when it was first read.
     return streams.decoded(streams.SpanReader(stored), lambda _location, _size: None)
 
@@ -69,7 +69,7 @@ def plain_pieces(stored: Span, edits: Iterable[EntryEdit]) -> Iterator[Piece]:
     yield from [stored.sub(reader.position)] if reader.span else streams.chunks_of(reader)
 
 
-def _copied(reader: streams.Reader, end: int) -> Iterator[Piece]:
+def _copied(reader: streams.ByteReader, end: int) -> Iterator[Piece]:
     if reader.span is not None:
         yield reader.span.sub(reader.position, end - reader.position)
         reader.skip(end - reader.position)

@@ -19,7 +19,7 @@ from gpubin.inventory.walk.containers import may_hold_container
 from gpubin.inventory.walk.locate import locate, starts_code
 from gpubin.io.limits import Budget
 from gpubin.io.source import Source, hold
-from gpubin.io.span import Span
+from gpubin.io.span import Span, escaped
 from gpubin.io.streams import StreamReader
 from gpubin.model import Location, Problem
 from gpubin.packages.environment import RECORDS
@@ -154,7 +154,7 @@ def _piped(file: BinaryIO, options: Options) -> Opening:
 def _on_disk(file: paths.DiskFile | Problem, given: str, markers: dict[str, Archive]) -> Opening:
     if isinstance(file, Problem):
         return Opening(Part(file.location, 0, problems=[file]), None)
-    location = Location(paths.shown(file.name or file.path))
+    location = Location(escaped(file.name or file.path))
     part, named = Part(location, file.size, identity=file.identity), file.path == given
     if file.is_leftover:
         return Opening(Part(location, 0, is_leftover=True), None)
