@@ -30,6 +30,8 @@ class LibraryGroup(Struct, eq=False):
     parts: list[Part] = []
     loadable: list[Group] = []
     unlinked: list[Group] = []
+    shapes: dict[frozenset[str], list[Group]] = {}
+    """The loadable ones, by the targets that they were built for."""
     is_set: bool = False
     is_cache: bool = False
 

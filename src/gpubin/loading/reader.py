@@ -1,7 +1,7 @@
 """From an opened input to its records. All that judging needs is decoded here."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,17 +14,14 @@ from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, entry_of, kind_of
 from gpubin.inventory.parts import Container, Part
 from gpubin.inventory.select import targets_of
-from gpubin.io.span import escaped
 from gpubin.loading import groups, runtimes
 from gpubin.loading.groups import Group, LibraryGroup
-from gpubin.loading.owners import Owners
-from gpubin.loading.receipts import Receipts
+from gpubin.loading.origins import Origins
 from gpubin.loading.records import (
     VERSION,
     ContainerRecord,
     Damage,
     ImageRecord,
-    InstalledRuntime,
     LibraryRecord,
     Origin,
     Records,
@@ -32,9 +29,8 @@ from gpubin.loading.records import (
 )
 from gpubin.loading.samples import MAYBE_EMPTY, Samples, probe, size_of, smallest_of_each_kind
 from gpubin.model import Location
-from gpubin.packages.environment import reinstall_command
 from gpubin.vendors.history import History, Step
-from gpubin.vendors.interface import Image, Vendor
+from gpubin.vendors.interface import Vendor
 from gpubin.vendors.precompiler import Obstacle
 
 # A container smaller than this is mostly tables, and its kernels tell people little.
@@ -57,24 +53,23 @@ class Reader:
         """With `every_kernel` it keeps all the names in each image that is decoded, as `holdings` needs them."""
         self.inventory = inventory
         self.samples = Samples(inventory, every_kernel=every_kernel)
-        self._owners = Owners(inventory)
-        self.receipts = Receipts(self._owners, inventory)
+        self.origins = Origins(inventory)
         self._images: dict[ImageRecord, ImageRecord] = {}
         self.objects: dict[ContainerRecord, list[CodeObject]] = {}
         """The code object behind each image of a record."""
 
     def read(self) -> Records:
         libraries = tuple(map(self._library, self.libraries))
-        files = [part.location for part in self.inventory.parts()]
+        files, origins = [part.location for part in self.inventory.parts()], self.origins
         return Records(
             version=VERSION,
-            first_input=Origin(**self._origin(Location(next(iter(self.inventory.titles()), "")))),
+            first_input=Origin(**origins.fields(Location(next(iter(self.inventory.titles()), "")))),
             folders=tuple(self.inventory.folders()),
             vendors=tuple(vendor.name for vendor in vendors_in(self.inventory)),
             libraries=libraries,
-            runtimes=tuple(self._runtimes()),
+            runtimes=tuple(runtimes.installed(self.inventory, origins)),
             support=tuple(
-                SupportRecord(vendor=vendor.name, support=support, **self._origin(support.location, whole_files=True))
+                SupportRecord(vendor=vendor.name, support=support, **origins.fields(support.location, is_set=True))
                 for vendor in registry.VENDORS
                 for support in vendor.support(files)
             ),
@@ -114,19 +109,21 @@ class Reader:
             if not group.record.pooled and (image := probe(group.objects, "machine"))
         }
         self.samples.learn(probes.values())
-        waiting = {
-            group for group, image in probes.items() if (known := self.samples.learned[image]) and known.relocatable
-        }
+        waiting = {group for group, image in probes.items() for one in self.samples.known([image]) if one.relocatable}
         for library in libraries:
             library.unlinked += [group for group in library.loadable if group in waiting]
             library.loadable = [group for group in library.loadable if group not in waiting]
+            for group in library.loadable:
+                built = group.record.history.images if group.record.history else ()
+                shape = frozenset([target for _, target in built] or [image.target or "" for image in group.objects])
+                library.shapes.setdefault(shape, []).append(group)
 
     def _open_some_of_each_shape(self, libraries: list[LibraryGroup]) -> None:
         """Containers with the same targets fail together. One must show that they hold something, best a kernel."""
         shapes = [
             sorted((group.objects for group in alike), key=lambda images: min(map(size_of, images)) < TELLING_BYTES)
             for library in libraries
-            for alike in _by_shape(library.loadable).values()
+            for alike in library.shapes.values()
         ]
         count = 1
         while shapes:
@@ -140,31 +137,21 @@ class Reader:
         return any(not is_boilerplate(name) for images in opened for name in self._first_kernels(images))
 
     def _learn_versions(self, wanted: Sequence[Group]) -> None:
-        self.samples.learn(
-            image
-            for group in wanted
-            for image in group.objects
-            # After `precompile` a container has code from two toolkits, so no image can stand in for another.
-            if (_was_precompiled(group) if kind_of(image).toolkit_from_start else _lacks_version(image))
-        )
+        self.samples.learn(one for own in wanted for one in own.objects if _must_be_decoded(one, own.record.history))
         self.samples.learn_toolkits(group.objects for group in wanted)
 
     def _with_a_floor(self, libraries: list[LibraryGroup]) -> Iterator[Group]:
-        """Those that may have left out, on purpose, a GPU which the rest of their library or package serves."""
-        shapes = {library: _by_shape(library.loadable) for library in libraries}
-        built = {library: frozenset[Image]().union(*own) for library, own in shapes.items()}
-        packages = {library: (owner := self._owners.of(library.location)) and owner.package for library in libraries}
-        in_package = dict[object, set[Image]]()
+        """Those that leave out, perhaps on purpose, an older GPU which the rest of their library or package serves."""
+        packages = {library: self.origins.owner(library.location) for library in libraries}
+        in_package = dict[object, set[str]]()
         for library, package in packages.items():
-            in_package.setdefault(package, set()).update(built[library])
-        for library, own in shapes.items():
-            for shape, alike in own.items():
-                if any(shape < other and _misses_one_of(other - shape, shape) for other in own):
+            in_package.setdefault(package, set()).update(*library.shapes)
+        for library, package in packages.items():
+            for shape, alike in library.shapes.items():
+                if any(shape < other and _is_above_one_of(other - shape, shape) for other in library.shapes):
                     yield alike[0]
-            if packages[library] and _misses_one_of(in_package[packages[library]], built[library]):
-                by_size = sorted(
-                    library.loadable, key=lambda group: -sum(image.stored_bytes for image in group.objects)
-                )
+            if package and _is_above_one_of(in_package[package], set[str]().union(*library.shapes)):
+                by_size = sorted(library.loadable, key=lambda group: -sum(one.stored_bytes for one in group.objects))
                 yield from by_size[:_SEARCHED_FOR_INSTRUCTIONS]
 
     def _library(self, library: LibraryGroup) -> LibraryRecord:
@@ -189,9 +176,9 @@ class Reader:
         )
         linked = runtimes.dependencies(library.parts[0])
         is_changed = any(container.history for container in (*containers, *unlinked))
-        in_set = library.parts[0].location if library.is_set else None
+        first_file = library.parts[0].location if library.is_set else None
         return LibraryRecord(
-            **self._origin(library.location, whole_files=library.is_set, is_changed=is_changed, first_file=in_set),
+            **self.origins.fields(library.location, first_file, is_set=library.is_set, is_changed=is_changed),
             parts=tuple(part.location for part in library.parts),
             file_count=len({part.library for part in library.parts}),
             containers=containers,
@@ -280,35 +267,12 @@ class Reader:
             is_small=is_empty and _is_small(Group(loadable)),
         )
 
-    def _origin(
-        self,
-        location: Location,
-        *,
-        whole_files: bool = False,
-        is_changed: bool = False,
-        first_file: Location | None = None,
-    ) -> dict[str, Any]:
-        """The fields of an `Origin`."""
-        removals = self.receipts.removals(first_file or location, location.name, whole_files=whole_files)
-        fields: dict[str, Any] = {"location": location, "removals": removals}
-        if owner := self._owners.of(location):
-            fields |= {"project": escaped(owner.package.name), "version": escaped(owner.package.version)}
-            fields["reinstall"] = reinstall_command(owner.root, [owner.package]) if is_changed or removals else None
-        return fields
-
-    def _runtimes(self) -> Iterator[InstalledRuntime]:
-        for vendor in registry.VENDORS:
-            if names := vendor.runtime_names:
-                for name, location in runtimes.installed(self.inventory, names):
-                    release = runtimes.release_of(location, name, names, self._owners)
-                    yield InstalledRuntime(vendor=vendor.name, name=name, release=release)
-
     def _damage(self) -> Iterator[Damage]:
         problems = self.inventory.problems()
         homes = {part.location.path: part.library.location for part in self.inventory.parts() if problems}
         homes |= {part.location.path: library.location for library in self.libraries for part in library.parts}
         for problem in problems:
-            yield Damage(problem=problem, **self._origin(homes.get(problem.location.path, problem.location)))
+            yield Damage(problem=problem, **self.origins.fields(homes.get(problem.location.path, problem.location)))
 
 
 def _is_small(group: Group) -> bool:
@@ -317,43 +281,17 @@ def _is_small(group: Group) -> bool:
     return all(size_of(image) <= MAYBE_EMPTY for image in group.objects) and probe(group.objects) is not None
 
 
-def _was_precompiled(group: Group) -> bool:
-    history = group.record.history
-    return history is not None and any(step.command == "precompile" for step in history.steps)
-
-
-def _lacks_version(image: CodeObject) -> bool:
+def _must_be_decoded(image: CodeObject, history: History | None) -> bool:
+    """Whether no other image can say which driver it needs. After `precompile` a container has two toolkits' code."""
+    if kind_of(image).toolkit_from_start:
+        return history is not None and any(step.command == "precompile" for step in history.steps)
     return image.version is None and kind_of(image).role == "jit"
 
 
-def _by_shape(containers: Iterable[Group]) -> dict[frozenset[Image], list[Group]]:
-    """By the images that they were built with."""
-    alike: dict[tuple[Any, ...], list[Group]] = {}
-    for group in containers:
-        history = group.record.history
-        built = history.images if history else [(image.kind, image.target) for image in group.objects]
-        alike.setdefault((group.record.searched, *built), []).append(group)
-    shapes: dict[frozenset[Image], list[Group]] = {}
-    for (_, *built), own in alike.items():
-        shapes.setdefault(frozenset(Image(kind=kind, target=target) for kind, target in built), []).extend(own)
-    return shapes
-
-
-def _misses_one_of(others: Iterable[Image], own: frozenset[Image]) -> bool:
-    """Whether nothing of `own` runs on the GPU that one of the others is named after."""
-    index = registry.index()
-    homes = {
-        (vendor, vendor.home_gpu(target))
-        for target in {image.target for image in others}
-        if target and (vendor := index.vendor_of(target))
-    }
-    return any(
-        not any(
-            vendor.fit(image, home).runs for image in own if image.target and index.vendor_of(image.target) is vendor
-        )
-        for vendor, home in homes
-        if any(kind.uses_newer for kind in vendor.kinds)
-    )
+def _is_above_one_of(others: Iterable[str], own: Collection[str]) -> bool:
+    """Whether all of `own` is for newer GPUs than the one that another target is named after."""
+    vendors = ((registry.index().vendor_of(other), other) for other in others)
+    return any(all(vendor.is_newer(one, vendor.home_gpu(other)) for one in own) for vendor, other in vendors if vendor)
 
 
 def _obstacle(part: Part, container: Container) -> Obstacle | None:

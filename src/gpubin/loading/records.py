@@ -1,13 +1,13 @@
 """What reading yields for judging: plain data that is the same for every GPU, and can be stored as JSON."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from gpubin import registry
 from gpubin.errors import InputError
-from gpubin.loading.runtimes import Soname
 from gpubin.model import Kind, Location, Problem, Version
 from gpubin.packages.marker import Gap
 from gpubin.vendors.history import History
@@ -148,6 +148,13 @@ class Damage(Origin, frozen=True, kw_only=True):
     """A problem, at the location of the library that it lies in."""
 
     problem: Problem
+
+
+class Soname(NamedTuple):
+    """A shared library, whichever of its names it goes by: `libcudart.so.12` is also `libcudart.so.12.4.127`."""
+
+    stem: str
+    major: int | None
 
 
 class InstalledRuntime(_Record, frozen=True, kw_only=True):

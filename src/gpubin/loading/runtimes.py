@@ -2,25 +2,21 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import product
 
+from gpubin import registry
 from gpubin.errors import ReadError
 from gpubin.hosts.interface import Dependencies
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.parts import Part
-from gpubin.loading.owners import Owners
+from gpubin.loading.origins import Origins
+from gpubin.loading.records import InstalledRuntime, Soname
 from gpubin.model import Location, Version
+from gpubin.packages.package import Package
 from gpubin.vendors.interface import RuntimeNames
 
 # auditwheel and delvewheel add a hash to the name of each library that they copy into a wheel.
 _FILE_NAME = re.compile(r"(?:lib)?(.+?)(?:64)?(?:_(\d{1,9})(?:_\d+)?)?(?:-[0-9a-f]{8,})*\.(?:dll|so((?:\.\d{1,9})*))")
-
-
-class Soname(NamedTuple):
-    """A shared library, whichever of its names it goes by: `libcudart.so.12` is also `libcudart.so.12.4.127`."""
-
-    stem: str
-    major: int | None
 
 
 def soname(name: str) -> Soname | None:
@@ -48,14 +44,15 @@ def runtime_among(needed: tuple[str, ...], names: RuntimeNames) -> dict[Soname, 
     return {}
 
 
-def installed(inventory: Inventory, names: RuntimeNames) -> Iterator[tuple[Soname, Location]]:
-    wanted = re.compile(f"{names.library}|{names.companions}")
-    for part in inventory.parts():
-        library = soname(part.location.name) if part.host else None
-        if library and wanted.fullmatch(library.stem) and not re.search(r"[/\\]stubs[/\\]", part.location.path):
+def installed(inventory: Inventory, origins: Origins) -> Iterator[InstalledRuntime]:
+    hosts = [part for part in inventory.parts() if part.host and not re.search(r"[/\\]stubs[/\\]", part.location.path)]
+    for vendor, part in product(registry.VENDORS, hosts):
+        names, name = vendor.runtime_names, soname(part.location.name)
+        if names and name and re.fullmatch(f"{names.library}|{names.companions}", name.stem):
             # PyTorch's ROCm wheels leave the versions out of their file names.
-            own_name = dependencies(part).own_name if library.major is None else None
-            yield soname(own_name or "") or library, part.location
+            name = (name.major is None and soname(dependencies(part).own_name or "")) or name
+            owner = origins.owner(part.location) if re.fullmatch(names.library, name.stem) else None
+            yield InstalledRuntime(vendor=vendor.name, name=name, release=_release_of(part.location, owner, names))
 
 
 def tag_pattern(names: RuntimeNames) -> str:
@@ -72,10 +69,9 @@ def tagged_release(text: str, names: RuntimeNames) -> Version | None:
     return (int(major), int(minor)) if minor else None
 
 
-def release_of(runtime: Location, name: Soname, names: RuntimeNames, owners: Owners) -> Version | None:
-    """The release of an installed runtime library. A file name with under three numbers is only a soname."""
-    owner = owners.of(runtime) if re.fullmatch(names.library, name.stem) else None
-    project, version = (owner.package.name, owner.package.version) if owner else ("", "")
+def _release_of(runtime: Location, owner: Package | None, names: RuntimeNames) -> Version | None:
+    """A file name with under three numbers is only a soname."""
+    project, version = (owner.name, owner.version) if owner else ("", "")
     match = re.search(r"\.so\.(\d{1,4})\.(\d{1,4})\.\d", runtime.name)
     if match is None and re.fullmatch(names.package, project.lower()):
         match = re.match(r"(\d{1,4})\.(\d{1,4})", version)

@@ -38,7 +38,7 @@ class Learned(NamedTuple):
 
 
 def size_of(image: CodeObject) -> int:
-    return image.decoded_bytes or 0
+    return entry_of(image).decoded_size
 
 
 def probe(images: Objects, role: str | None = None) -> CodeObject | None:

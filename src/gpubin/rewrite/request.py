@@ -102,7 +102,7 @@ class Original:
         """A library that has such a marker is judged by that, since it holds no history of that pruning."""
         files = [part for part in self.inventory.parts() if part.parent is None]
         for part in (part for part in files if part.containers or part.is_library_archive):
-            yield from ((part, marker) for marker in self.reader.receipts.markers_of_version_1(part.location))
+            yield from ((part, marker) for marker in self.reader.origins.markers_of_version_1(part.location))
 
 
 @contextlib.contextmanager

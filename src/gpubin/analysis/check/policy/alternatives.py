@@ -14,8 +14,7 @@ from gpubin import registry
 from gpubin.analysis.check.judgement import Aside, Judgement, Judgements
 from gpubin.loading import runtimes
 from gpubin.loading.gpus import vendor_of
-from gpubin.loading.records import LibraryRecord, Records
-from gpubin.loading.runtimes import Soname
+from gpubin.loading.records import LibraryRecord, Records, Soname
 from gpubin.loading.select import RANKS
 from gpubin.model import Location, Version
 from gpubin.vendors.interface import RuntimeNames, Vendor

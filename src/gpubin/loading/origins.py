@@ -1,4 +1,4 @@
-"""What the receipts of earlier prunings say about a file.
+"""Where a file came from: its package, and what the receipts of earlier prunings say about it.
 
 A container carries its own history. Receipts speak only for what cannot: files that were removed whole, and libraries
 that were pruned before they had one.
@@ -7,15 +7,16 @@ that were pruned before they had one.
 import posixpath
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.paths import shown
 from gpubin.loading.groups import above_target_folders
 from gpubin.loading.owners import Owners, Root, below, roots
 from gpubin.loading.records import Removal
 from gpubin.model import Location
 from gpubin.packages import marker
-from gpubin.packages.environment import managers_for
+from gpubin.packages.environment import managers_for, reinstall_command
 from gpubin.packages.marker import Receipt, Version1
 from gpubin.packages.package import Manager, Package
 
@@ -29,14 +30,28 @@ class _Found(NamedTuple):
     """Of the library, from the folder that the receipt's paths start in."""
 
 
-class Receipts:
-    def __init__(self, owners: Owners, inventory: Inventory) -> None:
-        self._owners, self._inventory = owners, inventory
+class Origins:
+    def __init__(self, inventory: Inventory) -> None:
+        self._owners, self._inventory = Owners(inventory), inventory
         self._in = cache(self._read_all)
 
-    def removals(self, location: Location, listed_as: str, *, whole_files: bool) -> tuple[Removal, ...]:
-        """`whole_files` asks for what is missing from the set that has this file, or this folder, too."""
-        found = list(filter(None, (_removed_files(one) for one in self._above(location) if whole_files)))
+    def owner(self, location: Location) -> Package | None:
+        found = self._owners.of(location)
+        return found.package if found else None
+
+    def fields(
+        self, location: Location, first_file: Location | None = None, *, is_set: bool = False, is_changed: bool = False
+    ) -> dict[str, Any]:
+        """Those of an `Origin`. Receipts list the files of a set, and not its folder."""
+        removals = self._removals(first_file or location, location.name, is_set=is_set)
+        fields: dict[str, Any] = {"location": location, "removals": removals}
+        if owner := self._owners.of(location):
+            fields |= {"project": shown(owner.package.name), "version": shown(owner.package.version)}
+            fields["reinstall"] = reinstall_command(owner.root, [owner.package]) if is_changed or removals else None
+        return fields
+
+    def _removals(self, location: Location, listed_as: str, *, is_set: bool) -> tuple[Removal, ...]:
+        found = list(filter(None, map(_removed_files, self._above(location) if is_set else ())))
         for _, first, removed in self._of_version_1(location):
             gaps = None if first.in_part is None else first.in_part.get(listed_as, {})
             wanted, served = tuple(first.gpus or first.keep), tuple(first.gpus.values())
@@ -53,8 +68,8 @@ class Receipts:
         for receipt, file, _, package, path in self._above(location):
             if (first := receipt.version_1) is None:
                 continue
-            owner, entry = self._owners.of(location), (first.files or {}).get(path)
-            if first.files is None and owner and package and owner.package.title == package.title:
+            owner, entry = self.owner(location), (first.files or {}).get(path)
+            if first.files is None and owner and package and owner.title == package.title:
                 yield file, first, first.removed
             # A file of another size has been installed again since.
             elif entry and entry.removed and self._sizes.get(location) == entry.bytes:
@@ -76,10 +91,10 @@ class Receipts:
     def _read_all(self, top: Location, manager: Manager | None) -> list[_Found]:
         """Those of a manager's packages in one folder, or the folder's own."""
         root = Root(self._owners, top)
-        names = {package: package.receipt for package in self._owners.packages(top, manager)} if manager else {}
+        own = [(package, package.receipt) for package in self._owners.packages(top, manager)] if manager else None
         return [
             _Found(receipt, below(top, name), root, package, "")
-            for package, name in (names.items() if manager else [(None, marker.NAME)])
+            for package, name in ([(None, marker.NAME)] if own is None else own)
             if name and (receipt := marker.read(root, name)) != Receipt()
         ]
 
