@@ -7,7 +7,7 @@ import re
 import pytest
 
 from gpubin.errors import UsageError
-from gpubin.loading.gpunames import gpus, parse_gpu, split_names
+from gpubin.loading.gpus import gpus, parse_gpu, split_names
 from gpubin.vendors.amd.targets import PROCESSORS
 from gpubin.vendors.tables import gpu_table
 from tests.support import ROOT

@@ -15,8 +15,8 @@ from gpubin.io.limits import Limits
 from gpubin.io.pieces import joined
 from gpubin.loading.gpus import resolve
 from gpubin.loading.reader import Reader
-from gpubin.rewrite.keep import Wanted
-from gpubin.rewrite.pruneplan import plan_pruning
+from gpubin.rewrite.prune.keep import Wanted
+from gpubin.rewrite.prune.plan import plan_pruning
 from gpubin.vendors.entry import Addition, Revision
 from gpubin.vendors.history import Step
 from gpubin.vendors.nvidia import fatbin

@@ -22,8 +22,8 @@ from gpubin.io.units import format_size, parse_size
 from gpubin.model import Problem
 
 if TYPE_CHECKING:
-    from gpubin.rewrite.precompile import Precompiled
-    from gpubin.rewrite.prune import Pruned
+    from gpubin.rewrite.precompile.precompile import Precompiled
+    from gpubin.rewrite.prune.prune import Pruned
 
 DONE, NO, BAD_USAGE, INCOMPLETE = 0, 1, 2, 3
 _PROBLEMS_SHOWN = 40

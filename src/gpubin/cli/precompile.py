@@ -7,7 +7,7 @@ import argparse
 
 from gpubin.cli import common, formats, terminal
 from gpubin.io.units import counted, format_size
-from gpubin.rewrite.precompile import Precompiled, PrecompiledModule, describe, precompile
+from gpubin.rewrite.precompile.precompile import Precompiled, PrecompiledModule, describe, precompile
 
 EXAMPLES = [
     "gpubin precompile libfoo.so --for rtx5090 -o out.so",

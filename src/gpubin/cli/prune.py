@@ -9,7 +9,7 @@ from msgspec import structs
 
 from gpubin.cli import common, formats, table, terminal
 from gpubin.io.units import format_size
-from gpubin.rewrite.prune import Pruned, PrunedLibrary, prune
+from gpubin.rewrite.prune.prune import Pruned, PrunedLibrary, prune
 
 EXAMPLES = [
     "gpubin prune torch.whl --for h100 -o dist/",

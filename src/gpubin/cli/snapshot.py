@@ -2,7 +2,7 @@
 
 import argparse
 
-from gpubin.analysis.diff.snapshot import snapshot
+from gpubin.analysis.snapshot.snapshot import snapshot
 from gpubin.cli import common
 
 EXAMPLES = ["gpubin snapshot dist/*.whl -o gpu-baseline.json"]

@@ -1,9 +1,10 @@
-"""Grouping the inventory into what `check` gives one verdict for, and into what a runtime picks one image from."""
+"""Grouping the inventory into what gets one verdict, and into what a runtime picks one image from."""
 
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from msgspec import Struct, structs
 
@@ -11,7 +12,6 @@ from gpubin import registry
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.parts import Container, Part
-from gpubin.loading.caches import cache_folders
 from gpubin.loading.records import ContainerRecord
 from gpubin.model import Location
 from gpubin.vendors.history import History
@@ -25,15 +25,22 @@ class Group(Struct, eq=False):
     """With only what the headers say of the whole."""
 
 
-class LibraryGroup(Struct, eq=False):
+class LibraryGroup(Struct, eq=False, dict=True):
     location: Location
     parts: list[Part] = []
     loadable: list[Group] = []
     unlinked: list[Group] = []
-    shapes: dict[frozenset[str], list[Group]] = {}
-    """The loadable ones, by the targets that they were built for."""
     is_set: bool = False
     is_cache: bool = False
+
+    @cached_property
+    def shapes(self) -> dict[frozenset[str], list[Group]]:
+        """The loadable groups, by the targets that they were built for."""
+        found: dict[frozenset[str], list[Group]] = {}
+        for group in self.loadable:
+            built = [target for _, target in group.record.history.images] if group.record.history else []
+            found.setdefault(frozenset(built or [image.target or "" for image in group.objects]), []).append(group)
+        return found
 
 
 def _one_architecture(objects: Iterable[CodeObject], history: History | None = None) -> bool:
@@ -76,7 +83,7 @@ def libraries(inventory: Inventory) -> list[LibraryGroup]:
     claimed = {container for containers in moved.values() for container in containers}
     found: dict[Part | Location, LibraryGroup] = {}
     pools: dict[tuple[LibraryGroup, bool], Group] = {}
-    caches = cache_folders(parts, folders)
+    caches = _cache_folders(parts, folders)
     cached: dict[Location, LibraryGroup] = {}
     for part in parts:
         own = [container for container in part.containers if container not in claimed]
@@ -154,3 +161,39 @@ def _merged_by_key(archived: list[Container]) -> list[Group]:
     for container in archived:
         by_key.setdefault(container.entries[0].label, Group([])).objects += container.objects
     return list(by_key.values())
+
+
+# Triton has spelled its keys as MD5 and SHA-256 in hexadecimal, and as SHA-256 in base 64 and base 32.
+_KEY = re.compile(r"[0-9a-f]{32}|[0-9a-f]{64}|[A-Z2-7]{52}|(?=.*[A-Z])(?=.*[a-z])[\w-]{43}")
+_STAGES = (".ttir", ".ttgir", ".llir", ".ptx", ".amdgcn", ".source")
+# TorchInductor keeps one Triton cache for each device.
+_DEVICE = re.compile(r"(?<=triton)[/\\]\d+$")
+
+
+def _cache_folders(parts: Sequence[Part], inputs: Sequence[str]) -> dict[Part, Location]:
+    """The cache of Triton or TorchInductor that each file is in, by its layout: `KEY/NAME.cubin` and `NAME.json`."""
+    loose = [part for part in parts if part.is_gpu_file and part.library is part]
+    paths = {part.location.path for part in parts} if loose else set()
+    return {part: _cache_of(part.location, inputs) for part in loose if _is_cached(part.location.path, paths)}
+
+
+def _is_cached(path: str, paths: set[str]) -> bool:
+    stem = os.path.splitext(path)[0]
+    if f"{stem}.json" not in paths:
+        return False
+    cache, key, name = ["", "", *re.split(r"[/\\!]", stem)][-3:]
+    has_group = f"{stem.removesuffix(name)}__grp__{name}.json" in paths
+    if not (has_group or any(stem + stage in paths for stage in _STAGES)):
+        return False
+    # Packages ship the same files for kernels compiled ahead of time, in folders that are named after the kernels.
+    return _KEY.fullmatch(key) is not None or cache.lower().endswith("cache")
+
+
+def _cache_of(file: Location, inputs: Sequence[str]) -> Location:
+    if archive := file.root:
+        folder = _DEVICE.sub("", "/".join(file.inner.split("/")[:-2]))
+        return archive.inside(folder) if folder else archive
+    folder = _DEVICE.sub("", os.path.dirname(os.path.dirname(file.file)))
+    # The input may be a part of the cache.
+    roots = (root for root in inputs if file.file.startswith(os.path.join(root, "")) and len(root) >= len(folder))
+    return Location(next(roots, folder or os.curdir))

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.paths import shown
+from gpubin.io.span import escaped
 from gpubin.loading.groups import above_target_folders
 from gpubin.loading.owners import Owners, Root, below, roots
 from gpubin.loading.records import Removal
@@ -42,11 +42,11 @@ class Origins:
     def fields(
         self, location: Location, first_file: Location | None = None, *, is_set: bool = False, is_changed: bool = False
     ) -> dict[str, Any]:
-        """Those of an `Origin`. Receipts list the files of a set, and not its folder."""
+        """Those of a `Provenance`. Receipts list the files of a set, and not its folder."""
         removals = self._removals(first_file or location, location.name, is_set=is_set)
         fields: dict[str, Any] = {"location": location, "removals": removals}
         if owner := self._owners.of(location):
-            fields |= {"project": shown(owner.package.name), "version": shown(owner.package.version)}
+            fields |= {"project": escaped(owner.package.name), "version": escaped(owner.package.version)}
             fields["reinstall"] = reinstall_command(owner.root, [owner.package]) if is_changed or removals else None
         return fields
 

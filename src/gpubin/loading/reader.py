@@ -23,7 +23,7 @@ from gpubin.loading.records import (
     Damage,
     ImageRecord,
     LibraryRecord,
-    Origin,
+    Provenance,
     Records,
     SupportRecord,
 )
@@ -63,7 +63,7 @@ class Reader:
         files, origins = [part.location for part in self.inventory.parts()], self.origins
         return Records(
             version=VERSION,
-            first_input=Origin(**origins.fields(Location(next(iter(self.inventory.titles()), "")))),
+            first_input=Provenance(**origins.fields(Location(next(iter(self.inventory.titles()), "")))),
             folders=tuple(self.inventory.folders()),
             vendors=tuple(vendor.name for vendor in vendors_in(self.inventory)),
             libraries=libraries,
@@ -113,10 +113,6 @@ class Reader:
         for library in libraries:
             library.unlinked += [group for group in library.loadable if group in waiting]
             library.loadable = [group for group in library.loadable if group not in waiting]
-            for group in library.loadable:
-                built = group.record.history.images if group.record.history else ()
-                shape = frozenset([target for _, target in built] or [image.target or "" for image in group.objects])
-                library.shapes.setdefault(shape, []).append(group)
 
     def _open_some_of_each_shape(self, libraries: list[LibraryGroup]) -> None:
         """Containers with the same targets fail together. One must show that they hold something, best a kernel."""
@@ -290,8 +286,12 @@ def _must_be_decoded(image: CodeObject, history: History | None) -> bool:
 
 def _is_above_one_of(others: Iterable[str], own: Collection[str]) -> bool:
     """Whether all of `own` is for newer GPUs than the one that another target is named after."""
-    vendors = ((registry.index().vendor_of(other), other) for other in others)
-    return any(all(vendor.is_newer(one, vendor.home_gpu(other)) for one in own) for vendor, other in vendors if vendor)
+    vendor_of = registry.index().vendor_of
+    return any(
+        {vendor.is_newer(target, vendor.home_gpu(other)) for target in own if vendor_of(target) is vendor} == {True}
+        for other in others
+        if (vendor := vendor_of(other))
+    )
 
 
 def _obstacle(part: Part, container: Container) -> Obstacle | None:

@@ -95,7 +95,7 @@ class Removal(_Record, frozen=True, kw_only=True):
     """By GPU target: why some containers have nothing for it."""
 
 
-class Origin(_Record, frozen=True, kw_only=True):
+class Provenance(_Record, frozen=True, kw_only=True):
     """A file or folder, the package that installed it, and what pruning took from it."""
 
     location: Location
@@ -111,7 +111,7 @@ class Origin(_Record, frozen=True, kw_only=True):
         return self.project and f"{self.project} {self.version}".strip()
 
 
-class LibraryRecord(Origin, frozen=True, kw_only=True):
+class LibraryRecord(Provenance, frozen=True, kw_only=True):
     """What gets one verdict: a file, or a set of files."""
 
     parts: tuple[Location, ...] = ()
@@ -139,12 +139,12 @@ class LibraryRecord(Origin, frozen=True, kw_only=True):
         return any(container.has_code_of(vendor) for container in (*self.containers, *self.unlinked))
 
 
-class SupportRecord(Origin, frozen=True, kw_only=True):
+class SupportRecord(Provenance, frozen=True, kw_only=True):
     vendor: str
     support: Support
 
 
-class Damage(Origin, frozen=True, kw_only=True):
+class Damage(Provenance, frozen=True, kw_only=True):
     """A problem, at the location of the library that it lies in."""
 
     problem: Problem
@@ -170,7 +170,7 @@ class _Versioned(_Record, frozen=True, kw_only=True):
 class Records(_Versioned, frozen=True, kw_only=True):
     """All of one input."""
 
-    first_input: Origin
+    first_input: Provenance
     folders: tuple[str, ...] = ()
     """The inputs that are folders."""
     vendors: tuple[str, ...] = ()

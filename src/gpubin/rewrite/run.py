@@ -9,8 +9,8 @@ from msgspec import Struct
 from gpubin.io.span import escaped
 from gpubin.rewrite.build.changes import Changes, build
 from gpubin.rewrite.output.copy import Copy
-from gpubin.rewrite.output.dry_run import DryRun
 from gpubin.rewrite.output.in_place import InPlace
+from gpubin.rewrite.output.interface import DryRun
 from gpubin.rewrite.plan import Plan
 from gpubin.rewrite.request import Original, Request, opened
 from gpubin.rewrite.verify import Verified, verify

@@ -6,7 +6,7 @@ import json
 import msgspec
 import pytest
 
-from gpubin.analysis.diff import file
+from gpubin.analysis.snapshot import file
 from gpubin.io.limits import Limits
 from tests.support import ROOT, corpus
 from tests.support.builders import cuda, hosts

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from gpubin.inventory.select import targets_of
 from gpubin.loading.gpus import vendor_of
-from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Origin, images_in
+from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Provenance, images_in
 from gpubin.loading.select import Outcome, overall
 from gpubin.model import Gpu, Loads, Problem
 from gpubin.vendors.interface import Finding
@@ -75,7 +75,7 @@ class Offer(Struct, frozen=True, kw_only=True):
 
 
 class Judgement(Struct, frozen=True, kw_only=True):
-    origin: Origin
+    origin: Provenance
     gpu: Gpu
     verdict: Loads
     grounds: Grounds

@@ -8,7 +8,7 @@ from gpubin import registry
 from gpubin.analysis.check.judgement import Judgement, Pruning
 from gpubin.inventory.select import target_order
 from gpubin.loading.gpus import vendor_of
-from gpubin.loading.records import ContainerRecord, LibraryRecord, Origin
+from gpubin.loading.records import ContainerRecord, LibraryRecord, Provenance
 from gpubin.loading.select import fit, loads, pruned_away, settings
 from gpubin.model import Gpu
 from gpubin.packages.marker import Gap
@@ -57,7 +57,7 @@ def _in_histories(containers: Iterable[ContainerRecord], gpu: Gpu) -> Pruning | 
     return Pruning(wanted, tuple(sorted(targets, key=target_order))) if targets else None
 
 
-def _in_receipts(origin: Origin, row: Judgement) -> Pruning | None:
+def _in_receipts(origin: Provenance, row: Judgement) -> Pruning | None:
     vendor, index = vendor_of(row.gpu), registry.index()
     # What is left shows which toolkit made the rest.
     stamps = origin.stamps if isinstance(origin, LibraryRecord) else ()

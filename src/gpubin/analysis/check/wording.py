@@ -16,7 +16,7 @@ from gpubin.inventory.select import targets_of
 from gpubin.io.units import counted, format_size
 from gpubin.loading.gpus import newest_level, vendor_of
 from gpubin.loading.reader import TELLING_BYTES
-from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Origin, Records, images_in
+from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Provenance, Records, images_in
 from gpubin.loading.samples import KERNELS_NAMED
 from gpubin.loading.select import RANKS, Doubt, Outcome, fit, refused_runtime
 from gpubin.model import Cause, Gpu, Problem
@@ -226,7 +226,7 @@ def _to_be_sure(culprits: Outcomes, gpu: Gpu) -> str | None:
     return update and f"if it fails, {update}"
 
 
-def _another_build(origin: Origin) -> str:
+def _another_build(origin: Provenance) -> str:
     return f"install a build of {origin.project}" if origin.project else "get a build"
 
 
@@ -253,7 +253,7 @@ def _nothing_fits(container: ContainerRecord, gpu: Gpu) -> str | None:
     return vendor_of(gpu).no_image(gpu, container.device_linked)
 
 
-def _too_new(why: str, culprits: Outcomes, gpu: Gpu, origin: Origin) -> _Words:
+def _too_new(why: str, culprits: Outcomes, gpu: Gpu, origin: Provenance) -> _Words:
     vendor = vendor_of(gpu)
     container, outcome = max(culprits.items(), key=lambda item: item[1].need or ())
     assert vendor.software is not None and outcome.need is not None

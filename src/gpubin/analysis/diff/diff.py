@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
-from gpubin.analysis.diff import baseline, file
-from gpubin.analysis.diff.baseline import DEBUG_LEVELS, Baseline, Record, StoredLibrary
 from gpubin.analysis.diff.change import Change as Change
 from gpubin.analysis.diff.gpus import gpu_changes
 from gpubin.analysis.diff.kernels import MEASURES, kernel_change
 from gpubin.analysis.diff.pairing import pair_kernels, pair_names
-from gpubin.analysis.diff.snapshot import capture
+from gpubin.analysis.snapshot import baseline, file
+from gpubin.analysis.snapshot.baseline import DEBUG_LEVELS, Baseline, Record, StoredLibrary
+from gpubin.analysis.snapshot.snapshot import capture
 from gpubin.errors import InputError, UsageError
 from gpubin.fields import COMPARED_FIELDS
 from gpubin.inventory.binary import Binary, Inputs, opened

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpubin import registry
-from gpubin.analysis.diff.baseline import Baseline, Record, StoredLibrary
 from gpubin.analysis.diff.change import Change
 from gpubin.analysis.diff.pairing import pair_names
+from gpubin.analysis.snapshot.baseline import Baseline, Record, StoredLibrary
 from gpubin.inventory.names import stable_name
 from gpubin.loading.gpus import distinct_gpus
 from gpubin.loading.holdings import UNNAMED, Holding

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from gpubin.analysis.diff.baseline import Record
 from gpubin.analysis.diff.change import Change
+from gpubin.analysis.snapshot.baseline import Record
 from gpubin.fields import WATCHED_FIELDS
 from gpubin.model import Mix
 

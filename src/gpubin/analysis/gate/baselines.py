@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import structs
 
-from gpubin.analysis.diff.baseline import Baseline, Record, StoredPackage
-from gpubin.analysis.diff.packagenames import PACKAGE_KEYS
-from gpubin.analysis.diff.pairing import pair_by, pair_libraries
+from gpubin.analysis.diff.pairing import PACKAGE_KEYS, pair_by, pair_libraries
 from gpubin.analysis.gate.candidates import LOOSE
+from gpubin.analysis.snapshot.baseline import Baseline, Record, StoredPackage
 from gpubin.model import Problem
 
 Snapshot = Baseline[Record]

@@ -6,15 +6,15 @@ from typing import BinaryIO
 
 from msgspec import Struct, structs
 
-from gpubin.analysis.diff import file
 from gpubin.analysis.diff.diff import Diff
-from gpubin.analysis.diff.snapshot import capture
 from gpubin.analysis.gate import baselines
 from gpubin.analysis.gate.baselines import Snapshot
 from gpubin.analysis.gate.candidates import LOOSE, Candidate, candidates
 from gpubin.analysis.gate.config import Config, load
 from gpubin.analysis.gate.judging import GateRow as GateRow
 from gpubin.analysis.gate.judging import Outcome, Trial, ignorer
+from gpubin.analysis.snapshot import file
+from gpubin.analysis.snapshot.snapshot import capture
 from gpubin.errors import InputError, UsageError
 from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of

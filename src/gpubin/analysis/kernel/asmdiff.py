@@ -6,9 +6,9 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
-from gpubin.analysis.diff import file
 from gpubin.analysis.diff.pairing import pair_names
 from gpubin.analysis.kernel.disassembly import disassemble
+from gpubin.analysis.snapshot import file
 from gpubin.errors import UsageError
 from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import name_matcher, stable_name

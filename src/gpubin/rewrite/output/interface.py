@@ -3,6 +3,7 @@
 import contextlib
 import filecmp
 import os
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -86,3 +87,21 @@ def _is_earlier_output(command: str, like: Part, new: str, options: Options, pat
             if part.location.path.endswith(f"/{marker.NAME}") or any(step.command == command for step in steps):
                 return True
     return False
+
+
+class DryRun(Output):
+    def stage(self, original: Original, changes: Changes) -> dict[str, str]:
+        staged: dict[str, str] = {}
+        with writing("a temporary file"):
+            folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpubin-"))
+            for change, pieces in changes.to_write(original.inventory.on_progress):
+                staged[change.paths[0]] = os.path.join(folder, str(len(staged)))
+                with open(staged[change.paths[0]], "xb") as file:
+                    file.writelines(chunks(pieces))
+        return staged
+
+    def update_records(self, run: Run) -> Updated:
+        return Updated([], None)
+
+    def commit(self, run: Run) -> None:
+        pass

@@ -22,10 +22,10 @@ from gpubin.loading.reader import vendors_in
 from gpubin.packages.marker import Run
 from gpubin.packages.names import parse_label
 from gpubin.parallel.threads import ordered_map
-from gpubin.rewrite import keep as keeping
-from gpubin.rewrite import pruneplan
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan
+from gpubin.rewrite.prune.keep import Wanted, useful
+from gpubin.rewrite.prune.plan import plan_pruning, prunable
 from gpubin.rewrite.request import Original, Request, Tags
 from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.rewrite.verify import Verified
@@ -115,23 +115,21 @@ def prune(
     )
 
     def plan(original: Original) -> Plan:
-        old, wanted = original.inventory, keeping.Wanted(gpus, target_matcher(keep), keep_ptx, branch)
+        old, wanted = original.inventory, Wanted(gpus, target_matcher(keep), keep_ptx, branch)
         if allow_empty and next(old.objects(), None) is None:
             return Plan()
         _refuse_if_useless(original, wanted)
         # Losses are counted by kernel, and damage must not be sealed into a new container.
         original.reader.samples.learn(old.objects())
-        return pruneplan.plan_pruning(
-            original.reader, wanted, step, original.scope.is_linked_to, strip=strip, compress=compress
-        )
+        return plan_pruning(original.reader, wanted, step, original.scope.is_linked_to, strip=strip, compress=compress)
 
     return rewrite(request, plan, _report)
 
 
 def _report(original: Original, changes: Changes, verified: Verified, done: Rewritten) -> Pruned:
     old, replaced = original.inventory, verified.replaced
-    staying, prunable = set(old.objects()) - changes.gone, set(pruneplan.prunable(old))
-    others = (container for part in old.parts() for container in part.containers if container not in prunable)
+    staying, editable = set(old.objects()) - changes.gone, set(prunable(old))
+    others = (container for part in old.parts() for container in part.containers if container not in editable)
     alone = [image for container in others for image in container.objects if image in staying]
     old.on_progress("estimating the download")
     same = _download_size((part for part in old.parts() if part not in replaced), old.jobs)
@@ -178,7 +176,7 @@ def _download_size(parts: Iterable[Part], jobs: int) -> int:
     return exact + sum(ordered_map(share, range(len(chosen)), jobs, lambda index: chosen[index][1]))
 
 
-def _refuse_if_useless(original: Original, wanted: keeping.Wanted) -> None:
+def _refuse_if_useless(original: Original, wanted: Wanted) -> None:
     inventory, patterns = original.inventory, original.request.run.keep
     containers = [container for part in inventory.parts() for container in part.containers]
     shapes = {record.images for record in original.reader.describe(containers)}
@@ -186,7 +184,7 @@ def _refuse_if_useless(original: Original, wanted: keeping.Wanted) -> None:
     has = f"it has {' '.join(present)}" if present else "it has no GPU code (--allow-empty accepts that)"
     for gpu in wanted.gpus:
         alone = wanted._replace(gpus=[gpu])
-        fits = any(keeping.useful(images, alone) for images in shapes)
+        fits = any(useful(images, alone) for images in shapes)
         if not fits or all(row.verdict == "none" for row in original.judgements if row.gpu == gpu):
             raise refusal(f"nothing in {inventory.inputs[0]!s} runs on {gpu.name} ({gpu.target}); {has}")
     # A mistyped target would otherwise drop the very code that was meant to stay.

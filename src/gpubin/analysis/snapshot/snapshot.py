@@ -12,8 +12,8 @@ from msgspec import UNSET, UnsetType, structs
 from gpubin import registry
 from gpubin.analysis.check.passes import each_library
 from gpubin.analysis.check.policy.alternatives import never_chosen
-from gpubin.analysis.diff import baseline, file
-from gpubin.analysis.diff.baseline import (
+from gpubin.analysis.snapshot import baseline, file
+from gpubin.analysis.snapshot.baseline import (
     DEBUG_LEVELS,
     Baseline,
     KernelLine,

@@ -17,10 +17,9 @@ from gpubin.loading.gpus import parse_driver, resolve, vendor_of, with_software
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
 from gpubin.packages.names import parse_label
-from gpubin.rewrite import precompileplan
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan, Spool
-from gpubin.rewrite.precompileplan import Left, Made, Task, left_module
+from gpubin.rewrite.precompile.plan import Left, Made, Task, compile_all, left_module, plan_adding, survey
 from gpubin.rewrite.request import Original, Request, Tags, opened
 from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.rewrite.scope import Scope
@@ -109,13 +108,13 @@ def precompile(
     def plan(original: Original) -> Plan:
         tasks, chosen = _choose(original, ptxas, left)
         spool, runner = Spool(), precompilers.Runner(cache_dir)
-        results = precompileplan.compile_all(chosen, original.inventory, runner, spool)
+        results = compile_all(chosen, original.inventory, runner, spool)
         runner.trim()
         left.extend(left_module(task.source, tasks[task], why) for task, why in results.items() if isinstance(why, str))
         made = {task: result for task, result in results.items() if isinstance(result, Made)}
         _refuse_if_only_left(left, len(made))
         rows.extend(_row(task, chosen[task], result.was_cached) for task, result in made.items())
-        adding = precompileplan.plan_adding(made, original.reader, spool, step)
+        adding = plan_adding(made, original.reader, spool, step)
         adding.warnings += [f"the build cache was not updated: {runner.cache_trouble}"] if runner.cache_trouble else []
         return adding
 
@@ -146,7 +145,7 @@ def _choose(original: Original, ptxas: StrPath | None, left: list[Left]) -> tupl
     present = {image.vendor for image in inventory.objects()}
     for gpu in (gpu for gpu in gpus if gpu.vendor not in present):
         raise refusal(f"{inventory.inputs[0]!s} has no {vendor_of(gpu).platform} code to compile for {gpu.name}")
-    tasks, unfit = precompileplan.survey(original.reader, gpus)
+    tasks, unfit = survey(original.reader, gpus)
     original.refuse_if_damaged()
     left += unfit
     found = {compiler: precompilers.programs(compiler, ptxas) for compiler in {task.compiler for task in tasks}}

@@ -5,20 +5,32 @@ import gzip
 import os
 import re
 import zlib
+from collections import Counter
 from types import GenericAlias
 from typing import Any, cast
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from gpubin.analysis.diff.baseline import FORMAT, V1_FIELDS, VERSION, Baseline, Record, is_record
-from gpubin.analysis.diff.upgrade import upgraded
+from gpubin import registry
+from gpubin.analysis.snapshot.baseline import (
+    FORMAT,
+    V1_FIELDS,
+    VERSION,
+    Baseline,
+    KernelLine,
+    Record,
+    StoredLibrary,
+    is_record,
+)
 from gpubin.errors import InputError
 from gpubin.fields import KERNEL_FIELDS
+from gpubin.inventory.names import stable_name
 from gpubin.inventory.paths import cannot_open
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, start_of
 from gpubin.io.span import escaped, saved_text
+from gpubin.loading.holdings import Copies, code_for, is_loose
 
 _LARGEST_PLAIN = 1 << 20
 _GZIP = b"\x1f\x8b"
@@ -66,7 +78,7 @@ def _checked(baseline: Baseline[Record]) -> Baseline[Record]:
             raise msgspec.ValidationError(f"{library.name!r} marks a kernel that it does not have")
         if baseline.version >= 3 and not all(0 <= line.held < len(library.copies) for line in library.kernels):
             raise msgspec.ValidationError(f"a kernel of {library.name!r} is in containers that it does not have")
-    return baseline if baseline.version == VERSION else upgraded(baseline)
+    return baseline if baseline.version == VERSION else _upgraded(baseline)
 
 
 def is_earlier(path: str) -> bool:
@@ -109,3 +121,46 @@ def load(path: StrPath, limits: Limits) -> Baseline[Record] | None:
         raise InputError(f"{name}: the snapshot is damaged ({error}); make it again with `gpubin snapshot`") from None
     except OSError as error:
         raise cannot_open(name, error) from None
+
+
+def _upgraded(baseline: Baseline[Record]) -> Baseline[Record]:
+    """Versions 1 and 2 count a kernel's images by target, and do not say which share a container.
+
+    `version` stays as it was, since it says how much the result can tell.
+    """
+    judged = {loading.name for loading in baseline.loading}
+    return structs.replace(baseline, libraries=tuple(_library(library, judged) for library in baseline.libraries))
+
+
+def _library(library: StoredLibrary[Record], judged: set[str]) -> StoredLibrary[Record]:
+    built: dict[str, Counter[str]] = {}
+    unlinked: dict[str, Counter[str]] = {}
+    for name, records, _ in library.kernels:
+        built.setdefault(stable_name(name), Counter()).update(record[0] for record in records)
+    for targets, places in library.unlinked or ():
+        for place in places:
+            unlinked.setdefault(stable_name(library.kernels[place][0]), Counter()).update(targets)
+
+    kinds = {target: registry.index().kinds[code.kind] for target in library.targets if (code := code_for(target))}
+    opaque = [target for target, kind in kinds.items() if kind.role == "jit" and kind.read is None]
+    table: dict[tuple[Copies, Copies], int] = {}
+    lines = []
+    for name, records, _ in library.kernels:
+        waiting = unlinked.get(stable_name(name), Counter())
+        loaded = built[stable_name(name)] - waiting
+        # Portable code whose kernels cannot be read is taken to have the same ones as its neighbours.
+        loaded.update(dict.fromkeys(opaque if loaded else (), max(loaded.values(), default=0)))
+        lines.append(KernelLine(name, records, table.setdefault((_apart(loaded), _apart(waiting)), len(table))))
+    has_unnamed = not library.kernels and library.name in judged
+    return structs.replace(
+        library,
+        kernels=tuple(lines),
+        copies=tuple(table),
+        unnamed=_apart(Counter(target for target, kind in kinds.items() if kind.role != "link" and has_unnamed)),
+        is_loose=is_loose(library.name, judged),
+        unlinked=None,
+    )
+
+
+def _apart(counts: Counter[str]) -> Copies:
+    return tuple(((code,), count) for target, count in sorted(counts.items()) if (code := code_for(target)))

@@ -1,0 +1,1 @@
+"""What is kept of a build, to compare later ones with."""

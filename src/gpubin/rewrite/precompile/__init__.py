@@ -1,0 +1,1 @@
+"""Adding machine code, compiled from what the driver would compile."""

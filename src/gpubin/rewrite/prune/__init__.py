@@ -1,0 +1,1 @@
+"""Dropping the code for other GPUs."""

@@ -1,0 +1,146 @@
+"""What `prune` takes out, and how it compresses the rest."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from msgspec import structs
+
+from gpubin import registry
+from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.objects import CodeObject, entry_of, kind_of
+from gpubin.inventory.parts import Container, Part
+from gpubin.io.limits import Limits
+from gpubin.io.units import counted
+from gpubin.loading.gpus import oldest_level, vendor_of
+from gpubin.loading.reader import Reader
+from gpubin.loading.records import ContainerRecord
+from gpubin.model import Gpu
+from gpubin.rewrite.build.container import ContainerJob, revise_all
+from gpubin.rewrite.plan import Plan, Spool
+from gpubin.rewrite.prune import keep
+from gpubin.vendors.history import Step
+from gpubin.vendors.interface import ContainerFormat, Software, Vendor
+
+
+def plan_pruning(
+    reader: Reader,
+    wanted: keep.Wanted,
+    step: Step,
+    is_linked_to: Callable[[Part], bool],
+    *,
+    strip: bool,
+    compress: bool,
+) -> Plan:
+    inventory, spool = reader.inventory, Spool()
+    plan = Plan(strip=strip, spool=spool)
+    unused = keep.for_other_gpus(reader, wanted, is_linked_to)
+    plan.removed = {part for part in unused if _can_be_written(part, inventory)}
+    plan.dropped = {image for part in plan.removed for image in part.objects}
+
+    editable = set(prunable(inventory))
+    own = {
+        part: [container for container in part.containers if container in editable]
+        for part in inventory.parts()
+        if part not in plan.removed
+    }
+    everything = [container for containers in own.values() for container in containers]
+    records = dict(zip(everything, reader.describe(everything), strict=True))
+    useful = {images: keep.useful(images, wanted) for images in {record.images for record in records.values()}}
+    kept = {one: keep.kept(one, record.images, useful[record.images], wanted) for one, record in records.items()}
+
+    jobs = []
+    for part, containers in own.items():
+        staying = {container: kept[container] for container in containers}
+        codecs = (
+            choose(part, staying, wanted.gpus, wanted.driver, records, inventory.limits) if compress and staying else {}
+        )
+        for container, images in staying.items():
+            own_codecs = {image: codecs[image] for image in images if image in codecs}
+            if strip or own_codecs or len(images) < len(container.objects):
+                history = reader.history_after(step, container)
+                job = ContainerJob(container=container, kept=images, strip=strip, codecs=own_codecs, history=history)
+                jobs.append(job)
+
+    unstripped = Counter[str]()
+    for job, result in zip(jobs, revise_all(jobs, inventory, spool), strict=True):
+        unstripped.update(result.unstripped)
+        if result.pieces is not None:
+            plan.containers[job.container] = result.pieces
+            plan.dropped.update(image for image in job.container.objects if image not in job.kept)
+            plan.altered.update(result.altered)
+    plan.warnings += [f"device debug data stays in {counted(n, 'image')} {why}" for why, n in unstripped.items()]
+    plan.warnings += dict.fromkeys(_caveats(plan, wanted))
+    return plan
+
+
+def prunable(inventory: Inventory) -> list[Container]:
+    parts = (part for part in inventory.parts() if part.containers and _can_be_written(part, inventory))
+    return [container for part in parts for container in part.containers if keep.is_prunable(container)]
+
+
+def _can_be_written(part: Part, inventory: Inventory) -> bool:
+    """What lies in an archive that cannot be written is left alone, unless that archive is the input itself."""
+    outer = part.parent
+    if outer is None:
+        return True
+    is_input = outer.parent is None and outer.location.file in inventory.titles()
+    return (is_input or bool(outer.archive and outer.archive.repack)) and _can_be_written(outer, inventory)
+
+
+def _caveats(plan: Plan, wanted: keep.Wanted) -> Iterator[str]:
+    losing = {image.vendor for image in plan.dropped}
+    for gpu in wanted.gpus:
+        if gpu.vendor in losing and (caveat := vendor_of(gpu).pruning_caveat(gpu)):
+            yield caveat
+
+
+def choose(
+    part: Part,
+    kept: Mapping[Container, set[CodeObject]],
+    gpus: Sequence[Gpu],
+    driver: int | None,
+    records: Mapping[Container, ContainerRecord],
+    limits: Limits,
+) -> dict[CodeObject, str]:
+    codecs: dict[CodeObject, str] = {}
+    for form in {container.format for container in kept}:
+        if form is None or _is_read_by_its_host(part, form, limits):
+            continue
+        own = [container for container in kept if container.format is form and not container.relocatable]
+        images = {found: image for one in own for found, image in zip(one.objects, records[one].images, strict=True)}
+        readable = form.codecs(list(images.values())) if form.codecs else []
+        staying = [each for container in own for each in kept[container] if _is_loaded(each)]
+        for found in staying:
+            image, vendor = images[found], registry.index().vendor_of(found.target, found.kind)
+            if image.codec != "none":
+                codecs[found] = image.codec
+            if vendor is None or (software := vendor.software) is None or image.grouped:
+                continue
+            allowed = max(software.need(image).at_least, _ceiling(vendor, software, found, gpus, driver))
+            for codec in readable:
+                if software.need(structs.replace(image, codec=codec)).at_least <= allowed:
+                    codecs[found] = codec
+                    break
+    return codecs
+
+
+def _is_loaded(image: CodeObject) -> bool:
+    """Other code goes to a linker or compiler, whose version is not known."""
+    return kind_of(image).role in ("machine", "jit") and not entry_of(image).opaque
+
+
+def _is_read_by_its_host(part: Part, form: ContainerFormat, limits: Limits) -> bool:
+    if part.host is None or part.span is None or not form.registering_sections:
+        return False
+    sections = part.host.sections(part.span, limits.meter(part.span))
+    return not any(section.name in form.registering_sections for section in sections)
+
+
+def _ceiling(vendor: Vendor, software: Software, image: CodeObject, gpus: Sequence[Gpu], driver: int | None) -> int:
+    """The newest driver that can be relied on. With no GPU named, the image's own stands in."""
+    own = [gpu for gpu in gpus if gpu.vendor == vendor.name]
+    if not own and image.target:
+        own = [Gpu(image.target, vendor.name, vendor.home_gpu(image.target))]
+    if any(map(software.doubt, own)):
+        return 0
+    return min((oldest_level(gpu, driver) for gpu in own), default=0)
