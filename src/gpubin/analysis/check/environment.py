@@ -1,16 +1,17 @@
 """The Python or conda environment that is active."""
 
+import contextlib
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 from gpubin.errors import UsageError
+from gpubin.parallel.program import run_program
 
-# Both modules are loaded before the working folder joins the search path, so nothing there can stand in for them.
-_PRINT_SITES = """import site, sys
+# These modules are loaded before the working folder joins the search path, so nothing there can stand in for them.
+_PRINT_SITES = """import os, site, sys
 folders = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
-sys.stdout.buffer.write("".join("\\0" + each for each in folders + [""]).encode("utf-8", "surrogateescape"))
+sys.stdout.buffer.write(os.fsencode("".join("\\0" + folder for folder in folders + [""])))
 """
 # Conda's base environment also holds the other environments, and every package that was ever downloaded.
 _NOT_INSTALLED = {"pkgs", "envs", "conda-bld"}
@@ -65,12 +66,9 @@ def _site_packages_of(prefix: Path) -> list[str]:
 
 
 def _site_packages(python: str) -> list[str]:
-    try:
-        printed = subprocess.run(
-            [python, "-c", _PRINT_SITES], stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        raise UsageError(f"{python} did not say where its packages are: name the folder to check") from None
-    # Start-up hooks may print around the answer. On Windows the list also has the whole installation.
-    folders = printed.decode("utf-8", "surrogateescape").split("\0")[1:-1]
-    return [each for each in folders if each.endswith("-packages") and os.path.isdir(each)]
+    with contextlib.suppress(OSError):
+        status, printed, _ = run_program([python, "-c", _PRINT_SITES], timeout=60)
+        if status == 0:
+            # Start-up hooks may print around the answer. On Windows the list also has the whole installation.
+            return [path for path in printed.split("\0")[1:-1] if path.endswith("-packages") and os.path.isdir(path)]
+    raise UsageError(f"{python} did not say where its packages are: name the folder to check")
