@@ -50,35 +50,18 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 
 def run(args: argparse.Namespace) -> int:
-    result = build(
-        args.sources,
-        args.output,
-        arch=args.arch,
-        include=args.include,
-        define=args.define,
-        flags=args.flags,
-        compiler=args.compiler,
-        layout=args.layout,
-        bundle=args.bundle,
-        compress=args.compress,
-        asan=args.asan,
-        build_id=args.build_id,
-        save_temps=args.save_temps,
-        force=args.force,
-        cache=not args.no_cache,
-        cache_dir=args.cache_dir,
-        jobs=args.jobs,
-        progress=terminal.progress.show,
-    )
+    compiling = common.flags(args, "arch", "include", "define", "flags", "compiler", "asan", "build_id", "jobs")
+    writing = common.flags(args, "layout", "bundle", "compress", "save_temps", "force", "cache_dir")
+    show = terminal.progress.show
+    result = build(args.sources, args.output, **compiling, **writing, cache=not args.no_cache, progress=show)
     terminal.progress.clear()
-    for messages in dict.fromkeys(row.messages for row in result.rows):
-        if messages:
-            terminal.detail(messages)
+    for messages in dict.fromkeys(row.messages for row in result.rows if row.messages):
+        terminal.detail(messages)
     if args.format == "table":
         _show(result, args.output)
     else:
         summary = {"bundle": result.bundle, "notes": result.notes, "timings": result.timings}
-        formats.write_rows(args.format, [formats.Batch(result.rows)], formats.field_names(Built), summary=summary)
+        formats.write_rows(args.format, result.rows, Built, summary=summary)
     for note in result.notes:
         terminal.note(note)
     if args.timings:
@@ -88,10 +71,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(result: Build, folder: str) -> None:
     rows = [
-        row | {"how": "cached" if row["cached"] else f"compiled ({row['reason']})"}
-        for row in formats.as_rows([formats.Batch(result.rows)])
+        formats.as_row(row) | {"how": "cached" if row.cached else f"compiled ({row.reason})"} for row in result.rows
     ]
-    table.write_table(rows, [table.Column(name, name) for name in ("target", "path", "how")])
+    table.write_table(rows, ["target", "path", "how"])
     cached = sum(row.cached for row in result.rows)
     packed = f", and {result.bundle}" if result.bundle else ""
     terminal.say(f"Wrote {counted(len(rows), 'file')} to {folder} ({cached} from the cache){packed}")

@@ -2,9 +2,8 @@
 
 import argparse
 
-from msgspec import structs
-
 from gpubin.cli import common, formats, table, terminal
+from gpubin.cli.table import Column
 from gpubin.io.units import counted, format_size
 from gpubin.toolchain.cache.store import CacheEntry, cache
 
@@ -21,14 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     result = cache(args.cache_dir, clear=args.clear, trim=args.trim)
-    batches = [formats.Batch(result.rows)]
     if args.format != "table":
-        totals = {key: value for key, value in structs.asdict(result).items() if key != "rows"}
-        formats.write_rows(args.format, batches, formats.field_names(CacheEntry), summary=totals)
+        formats.write_rows(args.format, result.rows, CacheEntry, summary=formats.without(result, "rows"))
         return common.DONE
-    columns = [table.Column("last used", "last_used"), table.size("size", "bytes"), table.Column("target", "target")]
-    rows = (row | {"source": row["source"] or "(unreadable)"} for row in formats.as_rows(batches))
-    table.write_table(rows, [*columns, table.Column("source", "source")])
+    rows = (formats.as_row(entry) | {"source": entry.source or "(unreadable)"} for entry in result.rows)
+    table.write_table(rows, [Column("last used", "last_used"), table.size("size", "bytes"), "target", "source"])
     if args.clear or args.trim:
         terminal.say(f"Removed {counted(result.removed, 'entry', 'entries')}")
     terminal.say(f"{counted(len(result.rows), 'entry', 'entries')} ({format_size(result.bytes)}) in {result.path}")

@@ -7,12 +7,11 @@ the common GPUs. The verdict follows the vendors' published rules. Code that loa
 import argparse
 import os
 
-from msgspec import structs
-
 from gpubin.analysis.check.check import REQUIREMENTS, check
 from gpubin.analysis.check.environment import active_environment
 from gpubin.analysis.check.result import Check, Verdict, explanations
 from gpubin.cli import common, formats, stories, table, terminal
+from gpubin.cli.table import Column
 from gpubin.io.units import counted
 from gpubin.loading.gpus import resolve
 
@@ -24,29 +23,19 @@ EXAMPLES = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     common.add_paths(parser, default="the active environment")
-    parser.add_argument(
-        "--gpu", action="append", metavar="G,G", help="such as h100, 9.0, mi300x, gfx90a:xnack- or local"
-    )
-    parser.add_argument("--driver", metavar="N", help="the NVIDIA driver, such as 535 or 535.104.05")
-    parser.add_argument("--cuda", metavar="X.Y", help="the CUDA version that the driver supports, such as 12.4")
-    parser.add_argument("--rocm", metavar="X.Y", help="the ROCm release, such as 6.3")
-    parser.add_argument(
-        "--require",
-        choices=REQUIREMENTS,
-        default="jit",
-        help="the worst verdict that passes (default: jit)",
-    )
-    parser.add_argument("--strict", action="store_true", help="every container of every library must load")
-    parser.add_argument(
-        "--expect",
-        action="append",
-        metavar="ARCHS",
-        help="every container must have these, as '8.0;9.0+PTX' or '80-real;90'",
-    )
-    parser.add_argument("--ignore", action="append", metavar="GLOB", help="waive matching libraries or kernels")
-    parser.add_argument("--verify", action="store_true", help="decode every image, so that damage anywhere shows")
-    parser.add_argument("--all", action="store_true", help="list every library, also those that are fine")
+    add("--gpu", action="append", metavar="G,G", help="such as h100, 9.0, mi300x, gfx90a:xnack- or local")
+    add("--driver", metavar="N", help="the NVIDIA driver, such as 535 or 535.104.05")
+    add("--cuda", metavar="X.Y", help="the CUDA version that the driver supports, such as 12.4")
+    add("--rocm", metavar="X.Y", help="the ROCm release, such as 6.3")
+    add("--require", choices=REQUIREMENTS, default="jit", help="the worst verdict that passes (default: jit)")
+    add("--strict", action="store_true", help="every container of every library must load")
+    meaning = "every container must have these, as '8.0;9.0+PTX' or '80-real;90'"
+    add("--expect", action="append", metavar="ARCHS", help=meaning)
+    add("--ignore", action="append", metavar="GLOB", help="waive matching libraries or kernels")
+    add("--verify", action="store_true", help="decode every image, so that damage anywhere shows")
+    add("--all", action="store_true", help="list every library, also those that are fine")
     common.add_format(parser)
     common.add_reading(parser)
 
@@ -59,15 +48,14 @@ def run(args: argparse.Namespace) -> int:
             resolve(args.gpu)
         args.paths = active_environment()
         terminal.note(f"checking {', '.join(args.paths)}")
-    names = ("driver", "cuda", "rocm", "require", "strict", "expect", "ignore", "verify")
+    options = common.flags(args, "driver", "cuda", "rocm", "require", "strict", "expect", "ignore", "verify")
     with common.open_inputs(args) as binary:
-        result = check(binary, args.gpu, **{name: getattr(args, name) for name in names})
+        result = check(binary, args.gpu, **options)
         if args.format != "table":
-            batches, fields = [formats.Batch(result.rows)], formats.field_names(Verdict)
             summary = {"gpus": result.gpus, "unmet": result.unmet, "not_judged": result.not_judged}
-            formats.write_rows(args.format, batches, fields, lambda: result.problems, summary=summary)
+            formats.write_rows(args.format, result.rows, Verdict, result.problems, summary)
             for unmet in result.unmet:
-                terminal.note(f"{table.library_name(structs.asdict(unmet))}: {unmet.reason}")
+                terminal.note(f"{table.library_name(unmet)}: {unmet.reason}")
         elif args.gpu or args.expect:
             stories.show(result, args.paths, expected=args.expect, everything=args.all)
         elif next(binary.objects(), None) or result.problems:
@@ -78,8 +66,7 @@ def run(args: argparse.Namespace) -> int:
         terminal.note("--ignore waived everything")
     if not (args.gpu or args.expect):
         return common.finish(result.problems)
-    status = common.finish(result.problems, failed=bool(result.failures or result.unmet))
-    return status or (common.DONE if result.passed else common.INCOMPLETE)
+    return common.finish(result.problems, failed=bool(result.failures or result.unmet), undecided=not result.passed)
 
 
 def _show_matrix(result: Check, paths: list[str]) -> None:
@@ -95,10 +82,8 @@ def _show_matrix(result: Check, paths: list[str]) -> None:
             remark = names + (f" and {counted(len(failing) - 2, 'other')}" if len(failing) > 2 else "")
             if len(own) == 1:
                 remark = next(told.gist for told in explanations(result) if told.row is own[0])
-        lines.append(structs.asdict(whole) | {"remark": remark})
-    columns = [table.Column("GPU", "gpu"), table.Column("target", "gpu_target"), table.Column("verdict", "verdict")]
-    table.write_table(
-        lines, [*columns, table.Column("driver", "min_driver", optional=True), table.Column("", "remark")]
-    )
+        lines.append(formats.as_row(whole) | {"remark": remark})
+    columns = [Column("GPU", "gpu"), Column("target", "gpu_target"), Column("verdict", "verdict")]
+    table.write_table(lines, [*columns, Column("driver", "min_driver", optional=True), Column("", "remark")])
     if any(row.variants for row in result.rows):
         terminal.say("Containers that seem meant for other GPUs were set aside; --gpu says how many.", "dim")

@@ -7,10 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from msgspec import structs
-
-from gpubin.cli import terminal
-from gpubin.cli.formats import FORMATS
+from gpubin.cli import formats, terminal
 from gpubin.errors import UsageError
 from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of
@@ -44,9 +41,8 @@ def byte_size(written: str) -> int:
 
 def add_paths(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     meaning = "a library, package, image, archive or folder, or - for standard input"
-    parser.add_argument(
-        "paths", nargs="*", metavar="PATH", help=meaning + (f" (default: {default})" if default else "")
-    )
+    meaning += f" (default: {default})" if default else ""
+    parser.add_argument("paths", nargs="*", metavar="PATH", help=meaning)
     add_pid(parser)
 
 
@@ -54,8 +50,8 @@ def add_pid(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pid", type=whole_number, metavar="N", help="the files that this process has mapped (Linux)")
 
 
-def add_format(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=FORMATS, default="table", help="default: table")
+def add_format(parser: argparse.ArgumentParser, choices: Sequence[str] = formats.FORMATS) -> None:
+    parser.add_argument("--format", choices=choices, default="table", help="default: table")
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
@@ -89,15 +85,18 @@ def limits_of(args: argparse.Namespace) -> Limits:
     return Limits(**{name: value for name in Limits.__struct_fields__ if (value := getattr(args, name)) is not None})
 
 
+def flags(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """These flags, as keyword arguments of the same names."""
+    return {name: getattr(args, name) for name in names}
+
+
 def reading(args: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_reading`, as the keyword arguments that the public functions take."""
-    return {
-        "search": not args.no_search,
-        "deep_search": args.deep_search,
-        "limits": limits_of(args),
-        "jobs": args.jobs,
-        "platform": args.platform,
-    }
+    return flags(args, "deep_search", "jobs", "platform") | {"search": not args.no_search, "limits": limits_of(args)}
+
+
+def reading_with_progress(args: argparse.Namespace) -> dict[str, Any]:
+    return reading(args) | {"progress": terminal.progress.show}
 
 
 def standard_input() -> BinaryIO:
@@ -106,13 +105,16 @@ def standard_input() -> BinaryIO:
     return sys.stdin.buffer
 
 
+def inputs(paths: Sequence[str]) -> list[str | BinaryIO]:
+    return [standard_input() if path == STANDARD_INPUT else path for path in dict.fromkeys(paths)]
+
+
 @contextlib.contextmanager
 def open_inputs(args: argparse.Namespace, paths: Sequence[str] | None = None) -> Iterator[Binary]:
     paths, pid = (args.paths, args.pid) if paths is None else (paths, None)
     if not paths and pid is None:
         raise UsageError("give a PATH to read, - for standard input, or --pid N")
-    given = [standard_input() if path == STANDARD_INPUT else path for path in dict.fromkeys(paths)]
-    with binaries.open(given, pid=pid, **reading(args)) as binary:
+    with binaries.open(inputs(paths), pid=pid, **reading(args)) as binary:
         inventory_of(binary).on_progress = terminal.progress.show
         yield binary
         for note in binary.notes:
@@ -124,38 +126,31 @@ def add_force(parser: argparse.ArgumentParser) -> None:
 
 
 def add_destination(parser: argparse.ArgumentParser) -> None:
-    where = parser.add_mutually_exclusive_group()
+    add, where = parser.add_argument, parser.add_mutually_exclusive_group()
     where.add_argument("-o", "--output", metavar="OUT", help="the copy, or a folder to put it in")
     where.add_argument("--in-place", action="store_true", help="replace the files where they are")
     add_force(parser)
-    parser.add_argument("--local-version", metavar="LABEL", help="add +LABEL to a changed wheel's version")
-    parser.add_argument(
-        "--tag", metavar="NAME", help="a changed image's tag (default: the old one, with the GPUs added)"
-    )
+    add("--local-version", metavar="LABEL", help="add +LABEL to a changed wheel's version")
+    add("--tag", metavar="NAME", help="a changed image's tag (default: the old one, with the GPUs added)")
 
 
-def destination(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags of `add_destination`, as keyword arguments. A dry run has no output, and is not in place."""
+def rewriting(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that `prune` and `precompile` share. A dry run has no output, and is not in place."""
     if args.output is None and not (args.in_place or args.dry_run):
         raise UsageError("say where to write with -o, or use --in-place or --dry-run")
-    where = {} if args.dry_run else {"output": args.output, "in_place": args.in_place}
-    return where | {"force": args.force, "local_version": args.local_version, "tag": args.tag}
+    where = {} if args.dry_run else flags(args, "output", "in_place")
+    return where | flags(args, "gpu", "driver", "force", "local_version", "tag") | reading_with_progress(args)
 
 
 def summary_of(result: "Pruned | Precompiled") -> dict[str, Any]:
-    totals = {key: value for key, value in structs.asdict(result).items() if key != "rows"}
-    return totals | {"path": result.path and escaped(result.path)}
+    return formats.without(result, "rows") | {"path": result.path and escaped(result.path)}
 
 
 def show_outcome(result: "Pruned | Precompiled") -> None:
     """The last lines of a rewrite."""
     verified = "; ".join([*result.verified, "nothing was run on a GPU"]) if result.verified else ""
-    for label, text in (
-        ("Verified", verified),
-        ("Wrote", escaped(result.path or "") or "nothing (dry run)"),
-        ("Tagged", " ".join(result.tags)),
-    ):
-        terminal.say_wrapped(text, f"{label:<12}")
+    wrote = escaped(result.path or "") or "nothing (dry run)"
+    terminal.say_labelled({"Verified": verified, "Wrote": wrote, "Tagged": " ".join(result.tags)})
     if result.reinstall:
         # It keeps to one line, however long, so that it can be pasted.
         terminal.say(f"{'To undo':<12}{result.reinstall}")
@@ -168,7 +163,7 @@ def add_one_file(parser: argparse.ArgumentParser) -> None:
     add_reading(parser)
 
 
-def write_one_file(args: argparse.Namespace, write: Callable[..., Sequence[Problem]]) -> int:
+def write_one_file(write: Callable[..., Sequence[Problem]], args: argparse.Namespace) -> int:
     """Run a command that turns its inputs into one file."""
     with open_inputs(args) as binary:
         problems = write(binary, args.output, force=args.force)
@@ -178,22 +173,20 @@ def write_one_file(args: argparse.Namespace, write: Callable[..., Sequence[Probl
     return finish(problems)
 
 
-def finish(problems: Sequence[Problem], *, failed: bool = False) -> int:
+def finish(problems: Sequence[Problem], *, failed: bool = False, undecided: bool = False) -> int:
     """Print the problems, and give the exit status."""
     for problem in problems[:_PROBLEMS_SHOWN]:
         terminal.note(str(problem))
     if len(problems) > _PROBLEMS_SHOWN:
         terminal.note(f"and {len(problems) - _PROBLEMS_SHOWN:,} more problems; --format json lists them all")
-    return NO if failed else INCOMPLETE if problems else DONE
+    return NO if failed else INCOMPLETE if problems or undecided else DONE
 
 
 def explain_empty(binary: Binary, wanted: str) -> None:
     """Say why a command has no rows."""
-    found = list(binary.objects())
-    if found:
-        targets = targets_of(found)
-        kinds = ", ".join(sorted({each.kind for each in found}))
-        terminal.note(f"no {wanted} to show; there is {kinds} code for {' '.join(targets) or 'unknown targets'}")
+    if found := list(binary.objects()):
+        kinds, targets = ", ".join(sorted({code.kind for code in found})), " ".join(targets_of(found))
+        terminal.note(f"no {wanted} to show; there is {kinds} code for {targets or 'unknown targets'}")
     elif binary.problems:
         terminal.note("no GPU code in what could be read")
     else:

@@ -4,10 +4,10 @@ A side is a shader, a file with cubins or PTX, a NumPy function as FILE.py:FUNCT
 """
 
 import argparse
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from gpubin.cli import common, formats, launching, table, terminal
+from gpubin.cli.table import Column
 from gpubin.io.units import counted
 
 __doc__ = f"{__doc__}{launching.NOTES}"
@@ -16,12 +16,12 @@ EXAMPLES = [
     "gpubin compare scale.wgsl h100.npz x.npy y=out:f32:1024 i32:1024 --grid 16",
 ]
 _COLUMNS = [
-    table.Column("array", "name"),
+    Column("array", "name"),
     table.number("elements", "elements"),
     table.number("mismatches", "mismatches"),
-    table.Column("max abs error", "max_abs_error", "{:.3g}".format, right=True),
+    Column("max abs error", "max_abs_error", "{:.3g}".format, right=True),
     table.number("max ULP", "max_ulp_error"),
-    table.Column("result", "passed", lambda passed: "pass" if passed else "FAIL"),
+    Column("result", "passed", lambda passed: "pass" if passed else "FAIL"),
 ]
 
 
@@ -49,22 +49,22 @@ def run(args: argparse.Namespace) -> int:
     if args.format == "table":
         terminal.say(f"A: {launching.describe(result.a)}")
         terminal.say(f"B: {launching.describe(result.b)}")
-        table.write_table(formats.as_rows([formats.Batch(result.rows)]), _COLUMNS, details=_details)
+        table.write_table(result.rows, _COLUMNS, details=_details)
     else:
         shared = {
             f"{field}_{side}": getattr(origin, field)
             for side, origin in (("a", result.a), ("b", result.b))
             for field in ("kernel", "device", "driver")
         }
-        fields = [*formats.field_names(launch.Difference), *shared]
+        fields = [*launch.Difference.__struct_fields__, *shared]
         warnings = [*result.a.warnings, *result.b.warnings]
-        batches = [formats.Batch(result.rows, shared)]
-        formats.write_rows(args.format, batches, fields, summary={"passed": result.passed, "warnings": warnings})
+        rows = [shared | formats.as_row(row) for row in result.rows]
+        formats.write_rows(args.format, rows, fields, summary={"passed": result.passed, "warnings": warnings})
     launching.warn(result.a, result.b)
     return common.DONE if result.passed else common.NO
 
 
-def _details(row: Mapping[str, Any]) -> Iterator[str]:
+def _details(row: table.Row) -> Iterator[str]:
     if row["mismatches"]:
         yield f"  first mismatch at {list(row['first_mismatch'])}: A has {row['value_a']}, B has {row['value_b']}"
     if row["nan_differences"]:

@@ -30,7 +30,7 @@ def answer() -> None:
     for name, meaning in commands.COMMANDS.items():
         own = [commands.load(name)[1]] if words[1:2] == [name] else []
         choices.add_parser(name, help=meaning, parents=own, add_help=False)
-        for action in (action for each in own for action in each._actions if action.dest == "gpu"):
+        for action in (action for parent in own for action in parent._actions if action.dest == "gpu"):
             vars(action)["completer"] = _gpu_names
     argcomplete.autocomplete(parser, always_complete_options=False)
 
@@ -38,6 +38,6 @@ def answer() -> None:
 def _gpu_names(prefix: str, **_: object) -> list[str]:
     """Names are offered without the characters that would need quotes, and after any that the list has already."""
     earlier = prefix[: prefix.rfind(",") + 1]
-    products = [each for vendor in registry.VENDORS for each in vendor.catalogue().products]
-    names = {"local", *(re.sub(r"[\s()-]", "", each.name).lower() for each in products)}
-    return [earlier + name for name in sorted(names | {each.target for each in products})]
+    products = [product for vendor in registry.VENDORS for product in vendor.catalogue().products]
+    names = {"local", *(re.sub(r"[\s()-]", "", product.name).lower() for product in products)}
+    return [earlier + name for name in sorted(names | {product.target for product in products})]

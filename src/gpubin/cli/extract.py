@@ -3,6 +3,7 @@
 import argparse
 
 from gpubin.cli import common, formats, table, terminal
+from gpubin.cli.table import Column
 from gpubin.inventory.select import split_list
 from gpubin.io.units import counted, format_size
 from gpubin.rewrite.extract import Extracted, extract
@@ -27,16 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with common.open_inputs(args) as binary:
-        written = extract(
-            binary, args.output, target=args.target, kind=args.kind, name=args.name, ids=args.id, force=args.force
-        )
-        batches = [formats.Batch(written)]
+        written = extract(binary, args.output, ids=args.id, **common.flags(args, "target", "kind", "name", "force"))
         if args.format == "table":
-            columns = [table.Column("id", "id", right=True), table.Column("target", "target")]
-            columns += [table.size("size", "bytes"), table.Column("path", "path", elastic=True)]
-            table.write_table(formats.as_rows(batches), columns)
+            number, path = Column("id", "id", right=True), Column("path", "path", elastic=True)
+            table.write_table(written, [number, "target", table.size("size", "bytes"), path])
         else:
-            formats.write_rows(args.format, batches, formats.field_names(Extracted), lambda: binary.problems)
+            formats.write_rows(args.format, written, Extracted, binary.problems)
         if not written:
             common.explain_empty(binary, "matching objects")
         elif args.format == "table":

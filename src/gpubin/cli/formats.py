@@ -11,7 +11,7 @@ from gpubin.cli import terminal
 from gpubin.inventory.objects import problem_row
 from gpubin.model import Problem
 
-SCHEMA_VERSION = 1
+_SCHEMA_VERSION = 1
 FORMATS = ("table", "json", "jsonl", "csv", "markdown")
 _MARKUP = re.compile(r"[\\`*\[\]|~$@#!]|(?<![0-9A-Za-z])_|_(?![0-9A-Za-z])|(?<=www)\.|:(?=//)")
 _encoder = msgspec.json.Encoder()
@@ -24,15 +24,17 @@ class Batch(NamedTuple):
     records: Sequence[Any]
     shared: Mapping[str, Any] = {}
 
-
-def as_rows(batches: Iterable[Batch]) -> Iterator[dict[str, Any]]:
-    for batch in batches:
-        for record in batch.records:
-            yield {**batch.shared, **(record if isinstance(record, dict) else msgspec.structs.asdict(record))}
+    def cells(self, fields: Sequence[str]) -> Iterator[Iterator[Any]]:
+        return (map({**self.shared, **as_row(record)}.get, fields) for record in self.records)
 
 
-def field_names(record: type[msgspec.Struct]) -> list[str]:
-    return list(record.__struct_fields__)
+def as_row(record: Any) -> dict[str, Any]:
+    return record if isinstance(record, dict) else msgspec.structs.asdict(record)
+
+
+def without(record: Any, *fields: str) -> dict[str, Any]:
+    """The other public fields."""
+    return {field: value for field, value in as_row(record).items() if field not in fields and field[0] != "_"}
 
 
 def _escaped(data: Encoded) -> Encoded:
@@ -75,8 +77,7 @@ def _csv_lines(batch: Batch, fields: Sequence[str]) -> bytes:
     import csv
 
     text = io.StringIO()
-    rows = ([_csv_cell(row.get(field)) for field in fields] for row in as_rows([batch]))
-    csv.writer(text, lineterminator="\n").writerows(rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_csv_cell, row) for row in batch.cells(fields))
     return text.getvalue().encode()
 
 
@@ -85,7 +86,7 @@ def markdown_text(value: Any) -> str:
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def markdown_row(cells: Iterable[Any]) -> str:
+def _markdown_row(cells: Iterable[Any]) -> str:
     return "| " + " | ".join(map(markdown_text, cells)) + " |\n"
 
 
@@ -97,7 +98,7 @@ def encode(form: str, fields: Sequence[str], batch: Batch) -> Encoded:
         return _json_lines(batch)[:-1].replace(b"\n", b",\n")
     if form == "csv":
         return _csv_lines(batch, fields)
-    return "".join(markdown_row(map(row.get, fields)) for row in as_rows([batch])).encode()
+    return "".join(map(_markdown_row, batch.cells(fields))).encode()
 
 
 def write_encoded(
@@ -107,20 +108,21 @@ def write_encoded(
     problems: Callable[[], Sequence[Problem]],
     summary: object = None,
 ) -> None:
+    """`problems` is called after the last row."""
     if form == "json":
         _write_document(chunks, problems, summary)
         return
     if form == "csv":
         terminal.write((",".join(fields) + "\n").encode())
     elif form == "markdown":
-        terminal.write((markdown_row(fields) + "|---" * len(fields) + "|\n").encode())
+        terminal.write((_markdown_row(fields) + "|---" * len(fields) + "|\n").encode())
     for chunk in chunks:
         terminal.write(chunk)
 
 
 def _write_document(chunks: Iterable[Encoded], problems: Callable[[], Sequence[Problem]], summary: object) -> None:
     extra = {} if summary is None else {"summary": summary}
-    opening = _escaped(_encoder.encode({"schema_version": SCHEMA_VERSION, **extra}))[:-1] + b',"rows":['
+    opening = _escaped(_encoder.encode({"schema_version": _SCHEMA_VERSION, **extra}))[:-1] + b',"rows":['
     separator = b""
     for chunk in filter(None, chunks):
         terminal.write(opening + separator + b"\n" + chunk)
@@ -129,20 +131,13 @@ def _write_document(chunks: Iterable[Encoded], problems: Callable[[], Sequence[P
     terminal.write(opening + b'\n],"problems":' + listed + b"}\n")
 
 
-def write_json(batches: Iterable[Batch], problems: Callable[[], Sequence[Problem]], summary: object) -> None:
-    write_rows("json", batches, (), problems, summary)
-
-
-def write_markdown(batches: Iterable[Batch], fields: Sequence[str]) -> None:
-    write_rows("markdown", batches, fields)
-
-
 def write_rows(
     form: str,
-    batches: Iterable[Batch],
-    fields: Sequence[str],
-    problems: Callable[[], Sequence[Problem]] = tuple,
+    records: Sequence[Any],
+    fields: type[msgspec.Struct] | Sequence[str],
+    problems: Sequence[Problem] = (),
     summary: object = None,
 ) -> None:
-    """Write any format but `table`. `problems` is called after the last row. Only `json` has room for `summary`."""
-    write_encoded(form, (encode(form, fields, batch) for batch in batches), fields, problems, summary)
+    """Write any format but `table`. Only `json` has room for `problems` and `summary`."""
+    names = fields.__struct_fields__ if isinstance(fields, type) else fields
+    write_encoded(form, [encode(form, names, Batch(records))], names, lambda: problems, summary)

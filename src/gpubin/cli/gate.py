@@ -8,16 +8,14 @@ import argparse
 import re
 from collections.abc import Hashable, Iterator
 from itertools import groupby
-
-from msgspec import structs
+from operator import attrgetter
 
 from gpubin.analysis.check.result import Check
 from gpubin.analysis.diff.diff import Diff
 from gpubin.analysis.gate.gate import Gate, GateRow, gate
 from gpubin.analysis.size.size import Size
-from gpubin.cli import common, diff, formats, github, size, stories, terminal
+from gpubin.cli import changes, common, formats, github, sizes, stories, terminal
 from gpubin.errors import GpubinError
-from gpubin.inventory.inputs import STANDARD_INPUT
 from gpubin.io.units import counted
 
 EXAMPLES = ["gpubin gate", "gpubin gate --update", "gpubin gate wheelhouse/*.whl --format github"]
@@ -33,23 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--update", action="store_true", help="write the baseline from this build")
     common.add_force(parser)
     parser.add_argument("--all", action="store_true", help="explain every test in full, also those that pass")
-    parser.add_argument(
-        "--format", choices=("table", "github", "markdown", "json"), default="table", help="default: table"
-    )
+    common.add_format(parser, ("table", "github", "markdown", "json"))
     common.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        paths = [common.standard_input() if path == STANDARD_INPUT else path for path in dict.fromkeys(args.paths)]
-        result = gate(
-            paths,
-            config=args.config,
-            update=args.update,
-            force=args.force,
-            progress=terminal.progress.show,
-            **common.reading(args),
-        )
+        options = common.flags(args, "config", "update", "force")
+        result = gate(common.inputs(args.paths), **options, **common.reading_with_progress(args))
     except GpubinError as error:
         if args.format == "github":
             _tell_github_of(error)
@@ -96,22 +85,22 @@ def _explained(result: Gate, everything: bool) -> Iterator[tuple[GateRow, list[s
 def _cause(row: GateRow) -> Hashable:
     detail = row.detail
     if isinstance(detail, Diff):
-        changes = ((each.change, each.target, each.name) for each in detail.rows if each.regressions or each.undecided)
-        return detail.failed, detail.undecided, frozenset(changes)
+        culprits = (change for change in detail.rows if change.regressions or change.undecided)
+        return detail.failed, detail.undecided, frozenset(map(attrgetter("change", "target", "name"), culprits))
     if isinstance(detail, Check) and row.test == "expect":
-        return frozenset(each.reason for each in detail.unmet)
-    return frozenset((each.gpu, each.reason) for each in detail.rows) if isinstance(detail, Check) else None
+        return frozenset(unmet.reason for unmet in detail.unmet)
+    return frozenset((judged.gpu, judged.reason) for judged in detail.rows) if isinstance(detail, Check) else None
 
 
 def _explain(row: GateRow, everything: bool) -> None:
     """As the command behind the test would."""
     detail = row.detail
     if isinstance(detail, Diff):
-        diff.show(detail, "table", 0 if everything else _ROWS_SHOWN, "--all", None if everything else _LONGEST_NAME)
+        changes.show(detail, "table", 0 if everything else _ROWS_SHOWN, "--all", None if everything else _LONGEST_NAME)
         if row.verdict != "pass" and not detail.problems:
             terminal.say("To accept this build, run `gpubin gate --update` and commit the baseline.", "dim")
     elif isinstance(detail, Size):
-        size.show(detail, "target", 0 if everything else _ROWS_SHOWN)
+        sizes.show(detail, "target", 0 if everything else _ROWS_SHOWN)
     elif isinstance(detail, Check) and row.test == "expect":
         stories.list_unmet(detail.unmet, [row.file], everything)
     elif detail is not None:
@@ -125,8 +114,7 @@ def _title(row: GateRow, files: list[str]) -> str:
 def _show(result: Gate, everything: bool) -> None:
     terminal.say_wrapped(_headline(result), style=_STYLES[result.verdict])
     for file, rows in groupby(result.rows, lambda row: row.file):
-        terminal.say()
-        terminal.say(file, "bold")
+        terminal.say_heading(file)
         for row in rows:
             style = None if row.verdict == "pass" else _STYLES[row.verdict]
             terminal.say_wrapped(row.reason, f"  {row.verdict:<9}{row.test:<10}", style)
@@ -135,13 +123,8 @@ def _show(result: Gate, everything: bool) -> None:
     for warning in result.warnings:
         terminal.say_wrapped(warning, "Warning: ", "yellow")
     for row, files in _explained(result, everything):
-        terminal.say()
-        terminal.say(f"== {_title(row, files)}", "bold")
+        terminal.say_heading(f"== {_title(row, files)}")
         _explain(row, everything)
-
-
-def _explanation(row: GateRow, everything: bool) -> str:
-    return terminal.captured(lambda: _explain(row, everything))
 
 
 def _fenced(text: str) -> str:
@@ -151,35 +134,32 @@ def _fenced(text: str) -> str:
 
 def _write_markdown(result: Gate, everything: bool) -> None:
     terminal.write(f"### {formats.markdown_text(_headline(result))}\n\n".encode())
-    formats.write_markdown([formats.Batch(result.rows)], _FIELDS)
+    formats.write_rows("markdown", result.rows, _FIELDS)
     for warning in result.warnings:
         terminal.write(f"\n**Warning:** {formats.markdown_text(warning)}\n".encode())
     for row, files in _explained(result, everything):
         title = formats.markdown_text(_title(row, files))
-        terminal.write(f"\n#### {title}\n\n{_fenced(_explanation(row, everything))}".encode())
+        terminal.write(f"\n#### {title}\n\n{_fenced(terminal.captured(_explain, row, everything))}".encode())
 
 
 def _write_json(result: Gate) -> None:
-    def without_problems(row: GateRow) -> dict[str, object] | None:
-        """A problem has other fields in JSON than its record has, and is listed once for the whole."""
-        if row.detail is None:
-            return None
-        return {key: value for key, value in structs.asdict(row.detail).items() if key != "problems" and key[0] != "_"}
-
-    rows = [structs.asdict(row) | {"detail": without_problems(row)} for row in result.rows]
+    # A problem has other fields in JSON than its record has, and is listed once for the whole.
+    rows = [
+        formats.as_row(row) | {"detail": row.detail and formats.without(row.detail, "problems")} for row in result.rows
+    ]
     summary = {name: getattr(result, name) for name in ("verdict", "warnings", "config", "updated")}
-    formats.write_json([formats.Batch(rows)], lambda: result.problems, summary)
+    formats.write_rows("json", rows, GateRow, result.problems, summary)
 
 
 def _tell_github(result: Gate, everything: bool) -> None:
-    github.log(terminal.captured(lambda: _show(result, everything)))
+    github.log(terminal.captured(_show, result, everything))
     for row in (row for row in result.rows if row.verdict != "pass"):
         title = f"gpubin gate: {row.test} failed" if row.verdict == "fail" else f"gpubin gate: cannot judge {row.test}"
-        lines = [f"{row.file}: {row.reason}", *_explanation(row, everything=False).splitlines()]
+        lines = [f"{row.file}: {row.reason}", *terminal.captured(_explain, row, False).splitlines()]
         github.annotate("error", title, lines, result.config)
     for warning in result.warnings:
         github.annotate("warning", "gpubin gate", [warning], result.config)
-    github.add_to_summary(terminal.captured(lambda: _write_markdown(result, everything)))
+    github.add_to_summary(terminal.captured(_write_markdown, result, everything))
 
 
 def _tell_github_of(error: GpubinError) -> None:

@@ -10,8 +10,8 @@ import re
 from gpubin.cli import terminal
 from gpubin.io.output import writing
 
-_MESSAGE_ESCAPES = {ord(each): f"%{ord(each):02X}" for each in "%\r\n"}
-_PROPERTY_ESCAPES = {ord(each): f"%{ord(each):02X}" for each in "%\r\n:,"}
+_MESSAGE_ESCAPES = {ord(character): f"%{ord(character):02X}" for character in "%\r\n"}
+_PROPERTY_ESCAPES = {ord(character): f"%{ord(character):02X}" for character in "%\r\n:,"}
 # The runner obeys a line that starts with `::` after any spaces, and the older `##[` anywhere in a line.
 _COMMAND = re.compile(r"(?m)^([^\S\n]*:)(?=:)|(##)(?=\[)")
 

@@ -19,17 +19,14 @@ def run(args: argparse.Namespace) -> int:
         vendor: [*vendor.catalogue().products, *(vendor.catalogue().more() if args.all else ())]
         for vendor in registry.VENDORS
     }
-    products = [product for own in listed.values() for product in own]
     if args.format != "table":
-        formats.write_rows(args.format, [formats.Batch(products)], formats.field_names(Product))
+        formats.write_rows(args.format, [product for own in listed.values() for product in own], Product)
         return common.DONE
     for vendor, own in listed.items():
         terminal.say(f"{vendor.title} (as of {own[0].checked})", "bold")
         for target in sorted({product.target for product in own}, key=lambda target: (len(target), target)):
-            terminal.say_wrapped(
-                ", ".join(each.name.replace(" ", terminal.GLUE) for each in own if each.target == target),
-                f"  {target:<9}",
-            )
+            names = (product.name.replace(" ", terminal.GLUE) for product in own if product.target == target)
+            terminal.say_wrapped(", ".join(names), f"  {target:<9}")
     if not args.all:
         terminal.say("Rarer parts work too: `gpubin gpus --all` lists them.")
     return common.DONE

@@ -2,16 +2,18 @@
 
 import argparse
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from gpubin.cli import common, formats, kernelrows, kerneltable, terminal
+from gpubin.cli import common, formats, kerneltable, terminal
 from gpubin.cli.formats import Batch, Encoded
-from gpubin.fields import NUMBERS, reading_for
+from gpubin.fields import NUMBERS, reading_for, row_fields
+from gpubin.inventory import decoding
 from gpubin.inventory.binary import Binary, inventory_of
-from gpubin.inventory.objects import origin_row, with_launch
+from gpubin.inventory.decoding import Payload
+from gpubin.inventory.objects import ORIGIN_FIELDS, has_readable_kernels, origin_row, with_launch
 from gpubin.inventory.where import Condition
 from gpubin.model import Detail, Kernel
 
@@ -21,30 +23,24 @@ EXAMPLES = [
     "gpubin kernels torch.whl --target sm_90 --where 'spills>0 and tensor>0' --occupancy",
 ]
 _TEXT_FIELDS = ("name", "target", "kind", "file", "member", "found_by")
+_VENDOR_COUNTS = ("blocks_per_sm", "waves_per_simd")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     common.add_paths(parser)
     common.add_filters(parser)
-    parser.add_argument("--name", action="append", metavar="GLOB", help="matches the stored or the demangled name")
-    parser.add_argument("--params", action="store_true", help="add each kernel's parameters")
-    parser.add_argument("--functions", action="store_true", help="add device functions")
-    parser.add_argument("--mix", action="store_true", help="count tensor, TMA, fp64, atomic and local instructions")
-    parser.add_argument("--occupancy", action="store_true", help="add the occupancy, and what limits it")
-    parser.add_argument(
-        "--block", type=common.whole_number, metavar="N", help="threads a block (default: the launch bounds)"
-    )
-    parser.add_argument(
-        "--dynamic-shared", type=common.byte_size, default=0, metavar="SIZE", help="for each block, such as 48KiB"
-    )
-    parser.add_argument("--where", action="append", metavar="EXPR", help="such as 'spills>0 and tensor>0'")
-    parser.add_argument(
-        "--sort",
-        choices=(*NUMBERS, "object", *_TEXT_FIELDS),
-        metavar="FIELD",
-        help="such as registers, spills, tensor, occupancy or name; numbers go largest first",
-    )
-    parser.add_argument("--top", type=common.whole_number, metavar="N", help="only the first N rows; 0 for all")
+    add("--name", action="append", metavar="GLOB", help="matches the stored or the demangled name")
+    add("--params", action="store_true", help="add each kernel's parameters")
+    add("--functions", action="store_true", help="add device functions")
+    add("--mix", action="store_true", help="count tensor, TMA, fp64, atomic and local instructions")
+    add("--occupancy", action="store_true", help="add the occupancy, and what limits it")
+    add("--block", type=common.whole_number, metavar="N", help="threads a block (default: the launch bounds)")
+    add("--dynamic-shared", type=common.byte_size, default=0, metavar="SIZE", help="for each block, such as 48KiB")
+    add("--where", action="append", metavar="EXPR", help="such as 'spills>0 and tensor>0'")
+    meaning = "such as registers, spills, tensor, occupancy or name; numbers go largest first"
+    add("--sort", choices=(*NUMBERS, "object", *_TEXT_FIELDS), metavar="FIELD", help=meaning)
+    add("--top", type=common.whole_number, metavar="N", help="only the first N rows; 0 for all")
     common.add_format(parser)
     common.add_reading(parser)
 
@@ -66,19 +62,11 @@ def _ranked(batches: Iterable[Batch], field: str | None, top: int | None) -> Ite
 
 
 def _selected(binary: Binary, args: argparse.Namespace, detail: Detail) -> Iterator[Batch]:
-    found = binary.kernels(
-        target=args.target,
-        kind=args.kind,
-        name=args.name,
-        params=detail.params,
-        functions=detail.functions,
-        mix=detail.mix,
-        occupancy=detail.occupancy,
-        block=detail.block,
-        dynamic_shared=detail.dynamic_shared,
-        where=args.where and " and ".join(f"({written})" for written in args.where),
-    )
-    batches = (Batch(kernels, origin_row(each)) for each, kernels in found)
+    where = args.where and " and ".join(f"({written})" for written in args.where)
+    read = {name: getattr(detail, name) for name in ("params", "functions", "mix", "occupancy", "block")}
+    filters = common.flags(args, "target", "kind", "name")
+    selected = binary.kernels(**filters, **read, dynamic_shared=detail.dynamic_shared, where=where)
+    batches = (Batch(kernels, origin_row(found)) for found, kernels in selected)
     return _ranked(batches, args.sort, args.top or None) if args.sort or args.top else batches
 
 
@@ -89,15 +77,16 @@ def _write(binary: Binary, args: argparse.Namespace, detail: Detail, asked: Sequ
         first = list(islice(batches, 1))
         kerneltable.write(chain(first, batches), detail, asked)
         return bool(first)
+    encode = partial(_encode, args.format, detail)
     if args.name or args.where or args.sort or args.top:
-        chunks: Iterator[Encoded] = map(
-            partial(kernelrows.encode, args.format, detail), _selected(binary, args, detail)
-        )
+        chunks: Iterator[Encoded] = map(encode, _selected(binary, args, detail))
     else:
-        objects = binary.objects(target=args.target, kind=args.kind)
-        chunks = kernelrows.of_every_kernel(inventory_of(binary), objects, args.format, detail)
+        # With every kernel wanted, the worker that reads one also encodes its row.
+        readable = filter(has_readable_kernels, binary.objects(target=args.target, kind=args.kind))
+        steps = ((found, partial(_read_and_encode, args.format, detail, origin_row(found))) for found in readable)
+        chunks = (rows for _, rows in inventory_of(binary).run(steps, parses=True) if rows)
     start = list(islice(chunks, 1))
-    formats.write_encoded(args.format, chain(start, chunks), kernelrows.fields(detail), lambda: binary.problems)
+    formats.write_encoded(args.format, chain(start, chunks), _fields(detail), lambda: binary.problems)
     return bool(start)
 
 
@@ -111,3 +100,27 @@ def run(args: argparse.Namespace) -> int:
             filtered = args.name or args.target or args.kind or args.where
             common.explain_empty(binary, "matching kernels" if filtered else "kernels")
         return common.finish(binary.problems)
+
+
+def _fields(detail: Detail) -> list[str]:
+    return [*ORIGIN_FIELDS, *row_fields(detail)]
+
+
+def _encode(form: str, detail: Detail, batch: Batch) -> Encoded:
+    batch = _with_nulls(batch, detail) if detail.mix or detail.occupancy else batch
+    return formats.encode(form, _fields(detail), batch)
+
+
+def _read_and_encode(form: str, detail: Detail, origin: Mapping[str, Any], payload: Payload) -> Encoded:
+    return _encode(form, detail, Batch(decoding.contents(detail, payload).kernels, origin))
+
+
+def _with_nulls(batch: Batch, detail: Detail) -> Batch:
+    """A `Kernel` leaves out what was not read. A field that was asked for is in every row, known or not."""
+    names = row_fields(detail)
+    rows = [{name: getattr(kernel, name) for name in names} for kernel in batch.records]
+    for row in rows:
+        for name in _VENDOR_COUNTS:
+            if row.get(name) is None:
+                row.pop(name, None)
+    return Batch(rows, batch.shared)

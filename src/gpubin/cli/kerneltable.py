@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from msgspec import structs
-
 from gpubin import registry
-from gpubin.cli import table, terminal
+from gpubin.cli import formats, table, terminal
 from gpubin.cli.formats import Batch
+from gpubin.cli.table import Column
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS
 from gpubin.inventory.names import readable_name
 from gpubin.model import Detail, Kernel, Occupancy
@@ -18,23 +17,23 @@ _FEW_ROWS = 20
 _SPLIT = {
     "registers": [table.number("regs", "registers"), table.number("incl. agprs", "agprs", optional=True)],
     "spills": [
-        table.Column("spill bytes", "spill_bytes", right=True, optional=True),
+        Column("spill bytes", "spill_bytes", right=True, optional=True),
         table.number("vgpr spills", "vector_spills", optional=True),
         table.number("sgpr spills", "sgpr_spills", optional=True),
     ],
 }
 _OCCUPANCY = [
-    table.Column("block", "block", right=True),
+    Column("block", "block", right=True),
     table.number("blocks/SM", "blocks_per_sm", optional=True),
     table.number("waves/SIMD", "waves_per_simd", optional=True),
-    table.Column("occupancy", "occupancy", "{:.0%}".format, right=True),
-    table.Column("limited by", "limited_by", ",".join),
+    Column("occupancy", "occupancy", "{:.0%}".format, right=True),
+    Column("limited by", "limited_by", ",".join),
 ]
 _SHOWN_SPLIT = ("spills", "scalar_spills", "spill_store_bytes", "spill_load_bytes", "accumulator_registers")
 
 
-def _columns(detail: Detail, asked: Sequence[str]) -> list[table.Column]:
-    columns = [table.Column("target", "target")]
+def _columns(detail: Detail, asked: Sequence[str]) -> list[Column]:
+    columns = [Column("target", "target")]
     for name, field in KERNEL_FIELDS.items():
         if field.use.column:
             columns += _SPLIT.get(name) or [table.number(field.use.column, name, optional=field.use.optional_column)]
@@ -47,7 +46,7 @@ def _columns(detail: Detail, asked: Sequence[str]) -> list[table.Column]:
         columns += _OCCUPANCY
     shown = {*_SHOWN_SPLIT, *(column.field for column in columns)}
     columns += [table.number(name, name) for name in dict.fromkeys(asked) if name not in shown]
-    return [*columns, table.Column("name", "name", distinct=True)]
+    return [*columns, Column("name", "name", distinct=True)]
 
 
 def _fit(kernel: Kernel, target: str | None, detail: Detail) -> Occupancy | None:
@@ -58,7 +57,7 @@ def _fit(kernel: Kernel, target: str | None, detail: Detail) -> Occupancy | None
 
 def _row(kernel: Kernel, origin: table.Row, detail: Detail) -> dict[str, Any]:
     name = readable_name(kernel.name)
-    row = {**origin, **structs.asdict(kernel), "name": name if kernel.is_kernel else f"(function) {name}"}
+    row = {**origin, **formats.as_row(kernel), "name": name if kernel.is_kernel else f"(function) {name}"}
     row |= {"agprs": kernel.accumulator_registers or None, "sgpr_spills": kernel.scalar_spills or None}
     if kernel.spill_store_bytes is not None:
         stores, loads = kernel.spill_store_bytes, kernel.spill_load_bytes or 0

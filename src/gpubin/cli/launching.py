@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import re
 import sys
 from typing import TYPE_CHECKING, Any
@@ -67,7 +68,7 @@ def runnable(word: str, args: argparse.Namespace, *, second: bool = False, paire
     if word.endswith(".py"):
         raise UsageError(f"{word}: name the function too, as {word}:FUNCTION")
     names = [name.replace("-", "_") for name in _OPTIONS]
-    options = {name: getattr(args, name) for name in names}
+    options = common.flags(args, *names)
     is_shader = shader_code(Launch(word, 1)) is not None
     if paired and is_shader:
         # These are meant for the other side.
@@ -84,7 +85,6 @@ def runnable(word: str, args: argparse.Namespace, *, second: bool = False, paire
 
 
 def _function(path: str, name: str) -> "Runnable":
-    import functools
     import runpy
 
     paths.check_input(path)
@@ -114,5 +114,4 @@ def describe(origin: "Origin") -> str:
 
 
 def warn(*origins: "Origin") -> None:
-    for warning in dict.fromkeys(warning for origin in origins for warning in origin.warnings):
-        terminal.note(f"warning: {warning}")
+    terminal.warn(dict.fromkeys(warning for origin in origins for warning in origin.warnings))

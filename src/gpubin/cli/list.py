@@ -6,9 +6,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from msgspec import structs
-
 from gpubin.cli import common, formats, table
+from gpubin.cli.table import Column
 from gpubin.inventory import decoding
 from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.objects import OBJECT_FIELDS, object_row
@@ -16,22 +15,22 @@ from gpubin.model import BuildInfo
 
 EXAMPLES = ["gpubin list libcurand.so.10 --target 'sm_9*' --kind cubin", "gpubin list torch.whl --build"]
 _COLUMNS = [
-    table.Column("id", "id", right=True),
-    table.Column("kind", "kind"),
-    table.Column("target", "target"),
-    table.Column("codec", "compression"),
-    table.Column("stored", "stored", right=True),
+    Column("id", "id", right=True),
+    Column("kind", "kind"),
+    Column("target", "target"),
+    Column("codec", "compression"),
+    Column("stored", "stored", right=True),
     table.number("decoded", "decoded_bytes"),
-    table.Column("offset", "offset", hex, right=True),
-    table.Column("section", "place"),
+    Column("offset", "offset", hex, right=True),
+    Column("section", "place"),
 ]
 _BUILD_COLUMNS = [
     *_COLUMNS[:3],
-    table.Column("toolkit", "toolkit"),
-    table.Column("debug", "debug"),
+    Column("toolkit", "toolkit"),
+    Column("debug", "debug"),
     table.size("debug data", "debug_size", optional=True),
     table.number("reg cap", "register_cap", optional=True),
-    table.Column("flags", "build_flags"),
+    Column("flags", "build_flags"),
 ]
 _SOURCES_SHOWN = 3
 
@@ -51,16 +50,16 @@ def _rows(binary: Binary, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         return map(object_row, found)
     unread = dict.fromkeys(_more_fields(args)) | ({"sources": ()} if args.build else {})
     results = inventory_of(binary).map(found, partial(_decoded_fields, args.sha256, args.build))
-    return (object_row(each) | (more or unread) for each, more in results)
+    return (object_row(code) | (more or unread) for code, more in results)
 
 
 def _more_fields(args: argparse.Namespace) -> list[str]:
-    return [*(["sha256"] if args.sha256 else []), *(formats.field_names(BuildInfo) if args.build else [])]
+    return [*(["sha256"] if args.sha256 else []), *(BuildInfo.__struct_fields__ if args.build else [])]
 
 
 def _decoded_fields(sha256: bool, build: bool, payload: decoding.Payload) -> dict[str, Any]:
     row = {"sha256": decoding.sha256(payload)} if sha256 else {}
-    return row | structs.asdict(decoding.build(payload)) if build else row
+    return row | formats.as_row(decoding.build(payload)) if build else row
 
 
 def _source_lines(row: table.Row) -> list[str]:
@@ -80,12 +79,13 @@ def run(args: argparse.Namespace) -> int:
         rows = _rows(binary, args)
         if args.format == "table":
             columns = _BUILD_COLUMNS if args.build else _COLUMNS
-            columns = [*columns, table.Column("sha256", "sha256")] if args.sha256 else columns
+            columns = [*columns, Column("sha256", "sha256")] if args.sha256 else columns
             table.write_table(map(_for_people, rows), columns, heading=table.library_name, details=_source_lines)
         else:
             batches = map(formats.Batch, iter(lambda: list(islice(rows, 64)), []))
             fields = [*OBJECT_FIELDS, *_more_fields(args)]
-            formats.write_rows(args.format, batches, fields, lambda: binary.problems)
+            chunks = (formats.encode(args.format, fields, batch) for batch in batches)
+            formats.write_encoded(args.format, chunks, fields, lambda: binary.problems)
         if next(binary.objects(target=args.target, kind=args.kind), None) is None:
             common.explain_empty(binary, "matching objects")
         return common.finish(binary.problems)

@@ -7,6 +7,7 @@ import argparse
 
 from gpubin.cli import common, formats, terminal
 from gpubin.io.units import counted, format_size
+from gpubin.iterables import grouped
 from gpubin.rewrite.precompile.precompile import Precompiled, PrecompiledModule, describe, precompile
 
 EXAMPLES = [
@@ -29,43 +30,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    result = precompile(
-        args.path,
-        gpu=args.gpu,
-        driver=args.driver,
-        ptxas=args.ptxas,
-        cache_dir=args.cache_dir,
-        progress=terminal.progress.show,
-        **common.destination(args),
-        **common.reading(args),
-    )
+    result = precompile(args.path, ptxas=args.ptxas, cache_dir=args.cache_dir, **common.rewriting(args))
     if args.format == "table":
         _show(result, args.in_place)
     else:
-        names = formats.field_names(PrecompiledModule)
-        formats.write_rows(args.format, [formats.Batch(result.rows)], names, summary=common.summary_of(result))
+        formats.write_rows(args.format, result.rows, PrecompiledModule, summary=common.summary_of(result))
     for line in describe(result.left):
         terminal.note(f"still not native: {line}")
-    for warning in result.warnings:
-        terminal.note(f"warning: {warning}")
+    terminal.warn(result.warnings)
     return common.DONE
 
 
 def _show(result: Precompiled, in_place: bool) -> None:
-    groups: dict[tuple[str, str], list[PrecompiledModule]] = {}
-    for row in result.rows:
-        groups.setdefault((row.target, row.compiler), []).append(row)
-    lines = []
-    for (target, compiler), rows in groups.items():
+    for (target, compiler), rows in grouped(result.rows, lambda row: (row.target, row.compiler)).items():
         amount = f"{counted(len(rows), 'module')}, {format_size(sum(row.source_bytes for row in rows))} of PTX"
         cached = f", {hits:,} from the cache" if (hits := sum(bool(row.cached) for row in rows)) else ""
-        lines.append(("Added" if result.path else "To compile", f"{target} for {amount}{cached}"))
-        lines.append(("With", f"{compiler}, whose code needs driver {rows[0].min_driver} or newer"))
+        terminal.say_labelled({"Added" if result.path else "To compile": f"{target} for {amount}{cached}"})
+        terminal.say_labelled({"With": f"{compiler}, whose code needs driver {rows[0].min_driver} or newer"})
     if not result.rows:
         terminal.say("There is nothing to add: the machine code is already there.")
     elif result.old_bytes is not None and result.new_bytes is not None:
-        lines.append(("On disk", f"{format_size(result.old_bytes)} -> {format_size(result.new_bytes)}"))
-    for label, text in lines:
-        terminal.say_wrapped(text, f"{label:<12}")
+        terminal.say_labelled({"On disk": f"{format_size(result.old_bytes)} -> {format_size(result.new_bytes)}"})
     if result.rows or not in_place:
         common.show_outcome(result)

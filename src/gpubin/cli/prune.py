@@ -5,9 +5,8 @@ No driver has been shown a pruned file. A vendor's licence may restrict modified
 
 import argparse
 
-from msgspec import structs
-
 from gpubin.cli import common, formats, table, terminal
+from gpubin.cli.table import Column
 from gpubin.io.units import format_size
 from gpubin.rewrite.prune.prune import Pruned, PrunedLibrary, prune
 
@@ -37,37 +36,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    result = prune(
-        args.path,
-        gpu=args.gpu,
-        keep=args.keep,
-        keep_ptx=args.keep_ptx,
-        strip=args.strip,
-        compress=args.compress,
-        driver=args.driver,
-        allow_empty=args.allow_empty,
-        progress=terminal.progress.show,
-        **common.destination(args),
-        **common.reading(args),
-    )
+    options = common.flags(args, "keep", "keep_ptx", "strip", "compress", "allow_empty")
+    result = prune(args.path, **options, **common.rewriting(args))
     if args.format == "table":
         _show(result, args.path)
     else:
-        formats.write_rows(
-            args.format,
-            [formats.Batch(result.rows)],
-            formats.field_names(PrunedLibrary),
-            summary=common.summary_of(result),
-        )
+        formats.write_rows(args.format, result.rows, PrunedLibrary, summary=common.summary_of(result))
     padded = sorted((row for row in result.rows if row.in_place), key=lambda row: -row.new_bytes)
     for row in padded[:_NOTES]:
         what = "only" if row.new_bytes == row.old_bytes else "for one section only"
-        name = table.short_library_name(structs.asdict(row), [args.path])
+        name = table.short_library_name(row, [args.path])
         terminal.note(f"{name}: {what} the download shrinks ({row.in_place})")
     if padded[_NOTES:]:
         terminal.note(f"the same goes for {len(padded) - _NOTES} more; --format json lists them")
-    for warning in result.warnings:
-        terminal.note(f"warning: {warning}")
+    terminal.warn(result.warnings)
     return common.DONE
 
 
@@ -78,32 +60,18 @@ def _saving(old: int, new: int) -> str:
 
 
 def _show(result: Pruned, path: str) -> None:
-    rows = [structs.asdict(row) for row in sorted(result.rows, key=lambda row: row.new_bytes - row.old_bytes)]
+    rows = [formats.as_row(row) for row in sorted(result.rows, key=lambda row: row.new_bytes - row.old_bytes)]
     lines = [row | {"library": table.short_library_name(row, [path])} for row in rows]
     if len(rest := lines[_ROWS:]) > 1:
         sums = {key: sum(row[key] for row in rows[_ROWS:]) for key in ("old_bytes", "new_bytes")}
         lines[_ROWS:] = [sums | {"library": f"({len(rest):,} more files)", "kept": ()}]
     columns = [table.size("before", "old_bytes"), table.size("after", "new_bytes")]
-    table.write_table(
-        lines, [*columns, table.Column("library", "library", elastic=True), table.Column("kept", "kept", " ".join)]
-    )
+    table.write_table(lines, [*columns, Column("library", "library", elastic=True), Column("kept", "kept", " ".join)])
     terminal.say("" if rows else "There is nothing to remove.")
-    download = ("about " if result.download_estimated else "") + _saving(
-        result.old_download_bytes, result.new_download_bytes
-    )
-    alone = [
-        f"{format_size(size)} {what}"
-        for size, what in (
-            (result.searched_bytes, "found by search"),
-            (result.unprunable_bytes, "outside fatbinaries and bundles"),
-        )
-        if size
-    ]
-    for label, text in (
-        ("On disk", _saving(result.old_bytes, result.new_bytes)),
-        ("Download", download),
-        ("GPUs lost", ", ".join(name.replace(" ", terminal.GLUE) for name in result.lost_gpus) or "none"),
-        ("Left alone", ", ".join(alone)),
-    ):
-        terminal.say_wrapped(text, f"{label:<12}")
+    download = "about " * result.download_estimated + _saving(result.old_download_bytes, result.new_download_bytes)
+    terminal.say_labelled({"On disk": _saving(result.old_bytes, result.new_bytes), "Download": download})
+    lost = ", ".join(name.replace(" ", terminal.GLUE) for name in result.lost_gpus)
+    untouched = {"found by search": result.searched_bytes, "outside fatbinaries and bundles": result.unprunable_bytes}
+    alone = ", ".join(f"{format_size(size)} {what}" for what, size in untouched.items() if size)
+    terminal.say_labelled({"GPUs lost": lost or "none", "Left alone": alone})
     common.show_outcome(result)

@@ -18,14 +18,13 @@ EXAMPLES = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("code", metavar="CODE", help="a shader, a file with cubins or PTX, or FILE.py:FUNCTION")
+    add = parser.add_argument
+    add("code", metavar="CODE", help="a shader, a file with cubins or PTX, or FILE.py:FUNCTION")
     launching.add_launch(parser)
-    parser.add_argument("-o", "--output", metavar="DIR", help="write each output to DIR/NAME.npy")
-    parser.add_argument("--save", metavar="FILE", help="write results that `gpubin compare` takes as a side")
+    add("-o", "--output", metavar="DIR", help="write each output to DIR/NAME.npy")
+    add("--save", metavar="FILE", help="write results that `gpubin compare` takes as a side")
     common.add_force(parser)
-    parser.add_argument(
-        "--dry-run", action="store_true", help="only check the arguments against the kernel; this needs no device"
-    )
+    add("--dry-run", action="store_true", help="only check the arguments against the kernel; this needs no device")
 
 
 def run(args: argparse.Namespace) -> int:

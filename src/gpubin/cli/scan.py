@@ -3,14 +3,11 @@
 import argparse
 import sys
 
-from msgspec import structs
-
 from gpubin.cli import common, formats, terminal
 from gpubin.errors import UsageError
 from gpubin.fleet.scan import scan
 from gpubin.inventory import paths
 from gpubin.inventory.inputs import STANDARD_INPUT
-from gpubin.inventory.paths import cannot_open
 from gpubin.io.units import counted, format_size
 
 EXAMPLES = [
@@ -20,20 +17,14 @@ EXAMPLES = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths",
-        nargs="*",
-        metavar="PATH",
-        help="a file, a folder whose files are each an input, or - for a pipe",
-    )
+    add = parser.add_argument
+    add("paths", nargs="*", metavar="PATH", help="a file, a folder whose files are each an input, or - for a pipe")
     common.add_pid(parser)
-    parser.add_argument(
-        "--list", action="append", default=[], metavar="FILE", help="paths, one a line; - is standard input"
-    )
-    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder of tables")
-    parser.add_argument("--gpu", action="append", metavar="G,G", help="also write the verdicts of check for these GPUs")
-    parser.add_argument("--driver", metavar="N", help="the NVIDIA driver, for the verdicts")
-    parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, not in local processes")
+    add("--list", action="append", default=[], metavar="FILE", help="paths, one a line; - is standard input")
+    add("-o", "--output", required=True, metavar="DIR", help="the folder of tables")
+    add("--gpu", action="append", metavar="G,G", help="also write the verdicts of check for these GPUs")
+    add("--driver", metavar="N", help="the NVIDIA driver, for the verdicts")
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, not in local processes")
     common.add_format(parser)
     common.add_reading(parser)
 
@@ -45,7 +36,7 @@ def _listed(name: str) -> list[str]:
         with open(name, "rb") as file:
             return paths.from_list(file.read(), name)
     except OSError as error:
-        raise cannot_open(name, error) from None
+        raise paths.cannot_open(name, error) from None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -58,26 +49,17 @@ def run(args: argparse.Namespace) -> int:
     given = [*named, *(path for name in args.list for path in _listed(name))]
     if not given and not is_piped and args.pid is None:
         raise UsageError("there is nothing to scan; give a PATH, or a --list that names one")
-    result = scan(
-        given,
-        args.output,
-        stream=common.standard_input() if is_piped else None,
-        pid=args.pid,
-        gpu=args.gpu,
-        driver=args.driver,
-        scheduler=args.scheduler,
-        progress=terminal.progress.show,
-        **common.reading(args),
-    )
+    options = common.flags(args, "pid", "gpu", "driver", "scheduler")
+    stream = common.standard_input() if is_piped else None
+    result = scan(given, args.output, stream=stream, **options, **common.reading_with_progress(args))
     if args.format == "table":
         removed = f", {result.removed:,} removed" if result.removed else ""
         totals = f"{counted(result.inputs, 'input')} ({format_size(result.bytes)})"
-        terminal.say(
-            f"{totals}: {result.scanned:,} scanned, {result.skipped:,} unchanged{removed}. Tables are in {args.output}"
-        )
+        counts = f"{result.scanned:,} scanned, {result.skipped:,} unchanged{removed}"
+        terminal.say(f"{totals}: {counts}. Tables are in {args.output}")
     else:
-        row = {key: value for key, value in structs.asdict(result).items() if key != "problems"}
-        formats.write_rows(args.format, [formats.Batch([row])], list(row), lambda: result.problems)
+        row = formats.without(result, "problems")
+        formats.write_rows(args.format, [row], list(row), result.problems)
     common.finish(result.problems)
     if not result.inputs_with_problems:
         return common.DONE

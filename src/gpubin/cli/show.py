@@ -5,8 +5,6 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from msgspec import structs
-
 from gpubin.analysis.kernel.show import Shown, ShownKernel, show
 from gpubin.cli import common, formats, table, terminal
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS
@@ -23,27 +21,22 @@ _DEBUG = {"none": "no debug data", "lineinfo": "line information", "full": "a fu
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     common.add_paths(parser)
-    parser.add_argument("--name", required=True, metavar="GLOB", help="matches the stored or the demangled name")
-    parser.add_argument("--target", action="append", metavar="T,T", help="such as sm_90, 'sm_1*' or gfx90a")
-    parser.add_argument("--asm", action="store_true", help="add the disassembly, with spills marked")
-    parser.add_argument(
-        "--block", type=common.whole_number, metavar="N", help="threads per block (default: the launch bounds)"
-    )
-    parser.add_argument(
-        "--dynamic-shared", type=common.byte_size, default=0, metavar="SIZE", help="per block (default: 0)"
-    )
-    parser.add_argument("--format", choices=("table", "json"), default="table", help="default: table")
+    add("--name", required=True, metavar="GLOB", help="matches the stored or the demangled name")
+    add("--target", action="append", metavar="T,T", help="such as sm_90, 'sm_1*' or gfx90a")
+    add("--asm", action="store_true", help="add the disassembly, with spills marked")
+    add("--block", type=common.whole_number, metavar="N", help="threads per block (default: the launch bounds)")
+    add("--dynamic-shared", type=common.byte_size, default=0, metavar="SIZE", help="per block (default: 0)")
+    common.add_format(parser, ("table", "json"))
     common.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     with common.open_inputs(args) as binary:
-        shown = show(
-            binary, args.name, target=args.target, asm=args.asm, block=args.block, dynamic_shared=args.dynamic_shared
-        )
+        shown = show(binary, args.name, **common.flags(args, "target", "asm", "block", "dynamic_shared"))
         if args.format == "json":
-            formats.write_json([formats.Batch(shown.rows)], lambda: shown.problems, {"matches": shown.matches})
+            formats.write_rows("json", shown.rows, ShownKernel, shown.problems, {"matches": shown.matches})
         elif len(shown.matches) == 1:
             _write_kernel(shown)
         else:
@@ -71,7 +64,7 @@ def _write_kernel(shown: Shown) -> None:
     terminal.say(shown.matches[0], "bold")
     if shown.rows and shown.rows[0].kernel.name != shown.matches[0]:
         terminal.say(terminal.cut(f"Stored as {shown.rows[0].kernel.name}", terminal.width()), "dim")
-    for library, group in groupby(shown.rows, lambda row: table.library_name(structs.asdict(row))):
+    for library, group in groupby(shown.rows, table.library_name):
         rows = list(group)
         terminal.say()
         terminal.say(f"In {library}")
@@ -85,26 +78,17 @@ def _write_kernel(shown: Shown) -> None:
 def _label(row: ShownKernel, rows: Sequence[ShownKernel]) -> str:
     """The target, with the object's id where a library has different code of one name for it."""
     target = row.target or "unknown"
-    return f"{target}#{row.object}" if sum(each.target == row.target for each in rows) > 1 else target
+    return f"{target}#{row.object}" if sum(other.target == row.target for other in rows) > 1 else target
 
 
 def _write_resources(rows: Sequence[ShownKernel]) -> None:
-    columns = [
-        table.Column("target", "target"),
-        *(
-            table.number(field.use.column, name, optional=True)
-            for name, field in KERNEL_FIELDS.items()
-            if field.use.column
-        ),
-        table.number("copies", "copies", optional=True),
+    titles = {name: field.use.column for name, field in KERNEL_FIELDS.items()} | {"copies": "copies"}
+    columns = [table.number(title, name, optional=True) for name, title in titles.items() if title]
+    lines = [
+        formats.as_row(row.kernel) | {"target": _label(row, rows), "copies": row.copies if row.copies > 1 else None}
+        for row in rows
     ]
-    table.write_table(
-        (
-            structs.asdict(row.kernel) | {"target": _label(row, rows), "copies": row.copies if row.copies > 1 else None}
-            for row in rows
-        ),
-        columns,
-    )
+    table.write_table(lines, ["target", *columns])
 
 
 def _write_topic(title: str, describe: Callable[[ShownKernel], Iterator[str]], rows: Sequence[ShownKernel]) -> None:
@@ -114,17 +98,16 @@ def _write_topic(title: str, describe: Callable[[ShownKernel], Iterator[str]], r
         if answer := "; ".join(describe(row)):
             answers.setdefault(answer, []).append(_label(row, rows))
     if answers:
-        terminal.say()
-        terminal.say(title, "bold")
+        terminal.say_heading(title)
     for answer, labels in answers.items():
         terminal.say_wrapped(answer if len(labels) == len(rows) else f"{' '.join(labels)}: {answer}", "  ")
 
 
 def _parameters(row: ShownKernel) -> Iterator[str]:
     params = row.kernel.params or ()
-    own = [each for each in params if not each.hidden]
+    own = [param for param in params if not param.hidden]
     if own:
-        places = (f"{each.size}{terminal.GLUE}at{terminal.GLUE}{each.offset}" for each in own)
+        places = (f"{param.size}{terminal.GLUE}at{terminal.GLUE}{param.offset}" for param in own)
         yield f"bytes at offset: {listed(places, _PARAMS_SHOWN)}"
     elif row.kernel.param_bytes == 0 or params:
         yield "none"
@@ -203,14 +186,13 @@ _TOPICS = (
 def _write_asm(row: ShownKernel, rows: Sequence[ShownKernel]) -> None:
     if row.asm is None:
         return
-    marked = sum(each.spill for each in row.asm)
-    terminal.say()
-    terminal.say(f"Code for {_label(row, rows)}" + (f", with {marked:,} marked as spills" if marked else ""), "bold")
+    marked = sum(step.spill for step in row.asm)
+    terminal.say_heading(f"Code for {_label(row, rows)}" + (f", with {marked:,} marked as spills" if marked else ""))
     if row.asm_note:
         terminal.say_wrapped(row.asm_note, "  ", "dim")
     lines = []
-    for each in row.asm:
-        lines += [terminal.printable(f"{label}:") for label in each.labels]
-        line = terminal.printable(each.text if each.address is None else f"  {each.address:04x}  {each.text}")
-        lines.append(terminal.styled(f"{line:<64}  // spill", "yellow") if each.spill else line)
+    for step in row.asm:
+        lines += [terminal.printable(f"{label}:") for label in step.labels]
+        line = terminal.printable(step.text if step.address is None else f"  {step.address:04x}  {step.text}")
+        lines.append(terminal.styled(f"{line:<64}  // spill", "yellow") if step.spill else line)
     terminal.write("\n".join([*lines, ""]))

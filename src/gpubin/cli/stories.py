@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from msgspec import structs
-
 from gpubin.analysis.check.result import Check, Explanation, Unmet, Verdict, explanations
 from gpubin.analysis.check.stories import Story, details, headline, is_worth_telling, stake, stories_of
-from gpubin.cli import table, terminal
+from gpubin.cli import formats, table, terminal
+from gpubin.cli.table import Column
 from gpubin.io.units import counted, listed
+from gpubin.iterables import grouped
 
 _STYLES = {"native": "green", "jit": "cyan", "partial": "yellow", "none": "red", "unknown": "yellow"}
 _STORIES_SHOWN, _PACKAGES_SHOWN, _GPUS_EXPLAINED = 4, 5, 3
@@ -16,7 +16,7 @@ _STORIES_SHOWN, _PACKAGES_SHOWN, _GPUS_EXPLAINED = 4, 5, 3
 
 def name_of(row: Verdict | Unmet, paths: Sequence[str]) -> str:
     """Without the input's name, and without the way down to an environment's packages."""
-    name = table.short_library_name(structs.asdict(row), paths)
+    name = table.short_library_name(row, paths)
     return name.rpartition(f"-packages{os.sep}")[2] or name
 
 
@@ -26,7 +26,10 @@ def show(result: Check, paths: Sequence[str], *, expected: Sequence[str] | None,
         own = [told for told in deciding if (told.row.gpu, told.row.gpu_target) == (whole.gpu, whole.gpu_target)]
         terminal.say_wrapped(headline(whole, own), style=_STYLES[whole.verdict])
     if expected:
-        _show_unmet(result.unmet, " ".join(expected), paths, everything)
+        lacking = counted(len(result.unmet), "library", "libraries")
+        verdict = f"not met by {lacking}" if result.unmet else "met by every container with kernels"
+        terminal.say_wrapped(f"expected {' '.join(expected)}: {verdict}", style="red" if result.unmet else "green")
+        list_unmet(result.unmet, paths, everything)
 
     failures = set(result.failures)
     stories = stories_of(told for told in deciding if told.row in failures or is_worth_telling(told))
@@ -47,9 +50,7 @@ def show(result: Check, paths: Sequence[str], *, expected: Sequence[str] | None,
 
 def _tell(story: Story, paths: Sequence[str], everything: bool) -> None:
     # The package with the most at stake leads: that is the one to replace, and the others often come with it.
-    by_package: dict[object, Story] = {}
-    for own in sorted(story, key=stake):
-        by_package.setdefault(own[0].row.package or (own[0].row.file, own[0].row.member), []).append(own)
+    by_package = grouped(sorted(story, key=stake), lambda own: own[0].row.package or table.library_name(own[0].row))
     groups = list(by_package.values())
     lead = groups[0][0]
     terminal.say()
@@ -84,14 +85,6 @@ def _name(group: Story, paths: Sequence[str], everything: bool) -> None:
     terminal.say_wrapped(text, f"  {first.verdict:<9}")
 
 
-def _show_unmet(unmet: Sequence[Unmet], expected: str, paths: Sequence[str], everything: bool) -> None:
-    verdict = (
-        f"not met by {counted(len(unmet), 'library', 'libraries')}" if unmet else "met by every container with kernels"
-    )
-    terminal.say_wrapped(f"expected {expected}: {verdict}", style="red" if unmet else "green")
-    list_unmet(unmet, paths, everything)
-
-
 def list_unmet(unmet: Sequence[Unmet], paths: Sequence[str], everything: bool) -> None:
     shown = unmet if everything else unmet[:_PACKAGES_SHOWN]
     for library in shown:
@@ -102,16 +95,16 @@ def list_unmet(unmet: Sequence[Unmet], paths: Sequence[str], everything: bool) -
 
 def _list_all(result: Check, paths: Sequence[str]) -> None:
     lines = [
-        structs.asdict(row) | {"library": name_of(row, paths) + ("" if row.decides else " (does not count)")}
+        formats.as_row(row) | {"library": name_of(row, paths) + ("" if row.decides else " (does not count)")}
         for row in result.rows
     ]
     columns = [
-        table.Column("GPU", "gpu"),
-        table.Column("verdict", "verdict"),
-        table.Column("uses", "uses", " ".join),
-        table.Column("driver", "min_driver", optional=True),
+        Column("GPU", "gpu"),
+        Column("verdict", "verdict"),
+        Column("uses", "uses", " ".join),
+        Column("driver", "min_driver", optional=True),
         table.number("variants", "variants"),
-        table.Column("library", "library", elastic=True),
+        Column("library", "library", elastic=True),
     ]
     terminal.say()
     table.write_table(lines, columns)

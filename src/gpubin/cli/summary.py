@@ -3,17 +3,22 @@
 import argparse
 import os
 
-from msgspec import structs
-
 from gpubin import registry
 from gpubin.analysis.summary import LibrarySummary, Summary, summary
 from gpubin.cli import common, formats, table, terminal
+from gpubin.cli.table import Column
 from gpubin.inventory.binary import inventory_of
 from gpubin.io.units import counted, format_size
 
 EXAMPLES = ["gpubin torch.whl", "gpubin summary .venv --format json"]
 _LIBRARIES_SHOWN = 6
 _TARGETS_SHOWN = 40
+_COLUMNS = [
+    table.size("GPU code", "gpu_bytes"),
+    table.size("of", "bytes"),
+    Column("kernels", "kernels", right=True),
+    Column("largest", "library", elastic=True),
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +31,8 @@ def run(args: argparse.Namespace) -> int:
     with common.open_inputs(args) as binary:
         found = summary(binary)
         if args.format != "table":
-            totals = {
-                key: value for key, value in structs.asdict(found).items() if key not in ("libraries", "problems")
-            }
-            batches, fields = [formats.Batch(found.libraries)], formats.field_names(LibrarySummary)
-            formats.write_rows(args.format, batches, fields, lambda: found.problems, summary=totals)
+            totals = formats.without(found, "libraries", "problems")
+            formats.write_rows(args.format, found.libraries, LibrarySummary, found.problems, totals)
         elif found.objects:
             _show(found, inventory_of(binary).titles())
         if not found.objects:
@@ -41,9 +43,9 @@ def run(args: argparse.Namespace) -> int:
 def _runs_on(found: Summary) -> str:
     clauses = []
     for verdict, lead in (("native", ""), ("jit", "through JIT: "), ("partial", "in part: "), ("unknown", "unknown: ")):
-        if names := [each.gpu.replace(" ", terminal.GLUE) for each in found.runs_on if each.verdict == verdict]:
+        if names := [whole.gpu.replace(" ", terminal.GLUE) for whole in found.runs_on if whole.verdict == verdict]:
             clauses.append(lead + ", ".join(names))
-    if {each.verdict for each in found.runs_on} <= {"unknown"}:
+    if {whole.verdict for whole in found.runs_on} <= {"unknown"}:
         return "unknown; `gpubin check` says why"
     return "; ".join(clauses) or "none of the common GPUs"
 
@@ -64,9 +66,7 @@ def _kernels(found: Summary) -> str:
 def _debug(found: Summary, paths: list[str]) -> str:
     clauses = []
     if found.debug_objects:
-        names = [
-            table.short_library_name(structs.asdict(each), paths) for each in found.libraries if each.debug_objects
-        ]
+        names = [table.short_library_name(library, paths) for library in found.libraries if library.debug_objects]
         more = f" and {counted(len(names) - 1, 'more file')}" if len(names) > 1 else ""
         place = f" in {names[0]}{more}" if len(found.libraries) > 1 else ""
         clauses.append(f"warning: debug build (-G or -g) of {counted(found.debug_objects, 'object')}{place}")
@@ -77,10 +77,8 @@ def _debug(found: Summary, paths: list[str]) -> str:
 
 def _show(found: Summary, paths: list[str]) -> None:
     title = os.path.basename(os.path.normpath(paths[0])) if len(paths) == 1 else f"{len(paths)} inputs"
-    vendors = (
-        " and ".join(f"{vendor.title} {vendor.platform}" for vendor in registry.VENDORS if vendor.name in found.vendors)
-        or "GPU"
-    )
+    known = (f"{vendor.title} {vendor.platform}" for vendor in registry.VENDORS if vendor.name in found.vendors)
+    vendors = " and ".join(known) or "GPU"
     terminal.say_wrapped(f"{title}: {vendors} code in {counted(len(found.libraries), 'file')}", style="bold")
 
     hidden = len(found.targets) - _TARGETS_SHOWN
@@ -91,34 +89,23 @@ def _show(found: Summary, paths: list[str]) -> None:
     share = found.gpu_bytes / max(found.bytes, 1)
     percent = f"{share:.0%}" if share >= 0.01 else f"{share:.2%}"
     unpacked = " unpacked" if any(library.member for library in found.libraries) else ""
-    for label, value in (
-        ("Targets", targets or "unknown"),
-        ("Runs on", _runs_on(found)),
-        ("Kernels", _kernels(found)),
-        ("Objects", objects),
-        (
-            "GPU code",
-            f"{format_size(found.gpu_bytes)} of {format_size(found.bytes)}{unpacked} ({percent})",
-        ),
-    ):
-        terminal.say_wrapped(value, f"  {label:<10}")
-    if found.debug_objects or found.lineinfo_objects:
-        terminal.say_wrapped(_debug(found, paths), f"  {'Debug':<10}")
+    facts = {
+        "Targets": targets or "unknown",
+        "Runs on": _runs_on(found),
+        "Kernels": _kernels(found),
+        "Objects": objects,
+        "GPU code": f"{format_size(found.gpu_bytes)} of {format_size(found.bytes)}{unpacked} ({percent})",
+        "Debug": _debug(found, paths) if found.debug_objects or found.lineinfo_objects else "",
+    }
+    terminal.say_labelled(facts, "  ")
 
     if len(found.libraries) > 1 or found.libraries[0].member:
         terminal.say()
         rows = [
-            structs.asdict(library) | {"kernels": _count(library)} for library in found.libraries[:_LIBRARIES_SHOWN]
+            formats.as_row(library) | {"kernels": _count(library), "library": table.short_library_name(library, paths)}
+            for library in found.libraries[:_LIBRARIES_SHOWN]
         ]
-        for row in rows:
-            row["library"] = table.short_library_name(row, paths)
-        columns = [
-            table.size("GPU code", "gpu_bytes"),
-            table.size("of", "bytes"),
-            table.Column("kernels", "kernels", right=True),
-        ]
-        table.write_table(rows, [*columns, table.Column("largest", "library", elastic=True)])
+        table.write_table(rows, _COLUMNS)
         if rest := found.libraries[_LIBRARIES_SHOWN:]:
-            terminal.say(
-                f"and {format_size(sum(each.gpu_bytes for each in rest))} in {counted(len(rest), 'more file')}"
-            )
+            size = format_size(sum(library.gpu_bytes for library in rest))
+            terminal.say(f"and {size} in {counted(len(rest), 'more file')}")

@@ -4,19 +4,25 @@ A batch is laid out a column at a time, which saves a second on a table of 150,0
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import islice
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from gpubin.cli import terminal
-from gpubin.cli.abbreviate import abbreviated
+from gpubin.cli.formats import as_row
 from gpubin.io.units import format_size
+from gpubin.model import Location
 
 Row = Mapping[str, Any]
 _SAMPLE = 400
 _NARROWEST = 16
 # With less room than this, a name goes on a line of its own.
 _NARROWEST_NAME = 28
+_SCOPES = re.compile(r"(?:(?:\w+|\(anonymous namespace\))::)*")
+_WORD = re.compile(r"\w*")
+_SHORTEST_HEAD = 10
 
 
 class Column(NamedTuple):
@@ -45,35 +51,37 @@ def size(title: str, field: str, *, optional: bool = False) -> Column:
     return Column(title, field, format_size, True, optional)
 
 
-def library_name(row: Row) -> str:
-    return str(row["file"] if row.get("member") is None else f"{row['file']}!{row['member']}")
+def library_name(record: Any) -> str:
+    row = as_row(record)
+    return Location(row["file"], row["member"]).path
 
 
-def short_library_name(row: Row, inputs: Sequence[str]) -> str:
+def short_library_name(record: Any, inputs: Sequence[str]) -> str:
     """Without the input's own name, when there is only one input."""
-    name = library_name(row)
+    name = library_name(record)
     if len(inputs) == 1 and name.startswith((inputs[0] + "!", os.path.join(inputs[0], ""))):
         return name[len(inputs[0]) :].lstrip("!" + os.sep) or name
     return name
 
 
 def write_table(
-    rows: Iterable[Row],
-    columns: Sequence[Column],
+    records: Iterable[Any],
+    columns: Sequence[Column | str],
     *,
     heading: Callable[[Row], str] | None = None,
     details: Callable[[Row], Iterable[str]] | None = None,
 ) -> None:
-    """`heading` starts a new block whenever its result changes. `details` gives lines to print under a row."""
-    rows, room = iter(rows), terminal.width()
+    """A column may be just a field's name. A new `heading` starts a block, and `details` go under their row."""
+    rows, room = map(as_row, records), terminal.width()
+    offered = [Column(column, column) if isinstance(column, str) else column for column in columns]
     shown: list[Column] = []
     widths: list[int] = []
     current, earlier = None, list[str]()
     started = False
     while sample := list(islice(rows, _SAMPLE)):
         # An optional column joins when its first value comes, and the titles are then printed again.
-        needed = [each for each in columns if each in shown or _is_needed(each, sample)]
-        cells = [each.cells(sample) for each in needed]
+        needed = [column for column in offered if column in shown or _is_needed(column, sample)]
+        cells = [column.cells(sample) for column in needed]
         if needed != shown:
             shown, widths, current = needed, _first_widths(needed, cells, room), None
         widths = [
@@ -84,8 +92,8 @@ def write_table(
         if room is not None and shown[-1].distinct:
             left = room - sum(widths[:-1]) - 2 * len(widths[:-1])
             below = left < min(_NARROWEST_NAME, widths[-1])
-            names = abbreviated([*earlier, *cells[-1]], room - 4 if below else left)
-            earlier, cells[-1] = cells[-1], [names[each] for each in cells[-1]]
+            names = _abbreviated([*earlier, *cells[-1]], room - 4 if below else left)
+            earlier, cells[-1] = cells[-1], [names[name] for name in cells[-1]]
         titled = [[column.title, *texts] for column, texts in zip(shown, cells, strict=True)]
         titles, *body = _lines(shown[:-1] if below else shown, titled, widths, room)
         lines: list[str] = []
@@ -135,3 +143,65 @@ def _lines(columns: Sequence[Column], cells: Sequence[list[str]], widths: list[i
     lines = ["  ".join(texts).rstrip() for texts in zip(*padded, strict=True)]
     # Numbers are never cut off: with the name on a line of its own, the terminal wraps what is still too wide.
     return lines if room is None or len(columns) < len(cells) else [terminal.cut(line, room) for line in lines]
+
+
+def _abbreviated(names: Iterable[str], room: int) -> dict[str, str]:
+    """Each name in `room` cells. One that a plain cut would confuse with another shows the words that differ.
+
+    Instances of one template often differ only far from their start.
+    """
+    shown = {name: terminal.cut(name, room) for name in names}
+    uses = Counter(shown.values())
+    for name, forks in _forks(sorted(name for name, cut in shown.items() if uses[cut] > 1)):
+        shown[name] = terminal.cut(_around(name, forks, room), room)
+    return shown
+
+
+def _forks(ordered: list[str]) -> Iterator[tuple[str, list[int]]]:
+    """Each name with the places at which any other one first differs from it."""
+    shared = [len(os.path.commonprefix(pair)) for pair in pairwise(ordered)]  # noqa: RUF071 - not paths
+    for at, name in enumerate(ordered):
+        forks = set()
+        for side in (shared[at:], shared[:at][::-1]):
+            least = len(name) + 1
+            for length in side:
+                if length < least:
+                    forks.add(least := length)
+        yield name, sorted(forks)
+
+
+def _around(name: str, forks: list[int], room: int) -> str:
+    """The start of the unqualified name and the word at each fork, as fully as they fit."""
+    scopes = _SCOPES.match(name)
+    start = scopes.end() if scopes else 0
+    forks = [fork for fork in forks if fork >= start] or forks
+    # The last forks part a name from those most like it, so the first ones go when room runs out.
+    choices = [(forks, reach) for reach in (24, 12, 6)] + [(forks[at:], 6) for at in range(1, len(forks))]
+    for kept, reach in choices:
+        words = [_word_at(name, fork, reach) for fork in kept]
+        if len(_joined(name, [(start, start + _SHORTEST_HEAD), *words])) <= room:
+            break
+    spans = [(start, start + _SHORTEST_HEAD), *words]
+    # What room is left goes to the kernel's own name, and then to what follows the last fork.
+    for index, end in ((0, _word_at(name, start, room)[1] + 1), (-1, len(name))):
+        while spans[index][1] < end:
+            longer = spans.copy()
+            longer[index] = (spans[index][0], spans[index][1] + 1)
+            if len(_joined(name, longer)) > room:
+                break
+            spans = longer
+    return _joined(name, spans)
+
+
+def _word_at(name: str, at: int, reach: int) -> tuple[int, int]:
+    before, after = _WORD.match(name[max(at - reach // 2, 0) : at][::-1]), _WORD.match(name, at, at + reach)
+    return at - (before.end() if before else 0), max(after.end() if after else at, at + 1)
+
+
+def _joined(name: str, spans: list[tuple[int, int]]) -> str:
+    text, done = "", 0
+    for start, end in [*sorted(spans), (len(name), len(name))]:
+        if start - done > 3:
+            text, done = text + "...", start
+        text, done = text + name[done:end], max(done, end)
+    return text

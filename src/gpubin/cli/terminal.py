@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 from gpubin.errors import OutputError, cause
 
@@ -102,11 +102,11 @@ def write(data: bytes | bytearray | str) -> None:
         raise OutputError(f"standard output: cannot write: {cause(error)}") from None
 
 
-def captured(show: Callable[[], object]) -> str:
+def captured(show: Callable[..., object], *arguments: object) -> str:
     """What `show` writes, without colour, for a place other than the terminal."""
     output = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
     with contextlib.redirect_stdout(output):
-        show()
+        show(*arguments)
     return output.buffer.getvalue().decode()
 
 
@@ -119,6 +119,11 @@ def say(line: str = "", style: str | None = None) -> None:
     write(styled(printable(line), style) + "\n")
 
 
+def say_heading(line: str) -> None:
+    say()
+    say(line, "bold")
+
+
 def say_wrapped(text: str, first: str = "", style: str | None = None) -> None:
     """A paragraph, with later lines indented as far as `first` reaches."""
     import textwrap
@@ -129,9 +134,20 @@ def say_wrapped(text: str, first: str = "", style: str | None = None) -> None:
         say(line.replace(GLUE, " "), style)
 
 
+def say_labelled(texts: Mapping[str, str], indent: str = "") -> None:
+    """A paragraph beside each label. An empty one is left out."""
+    for label, text in texts.items():
+        say_wrapped(text, f"{indent + label:<12}")
+
+
 def note(message: str) -> None:
     progress.clear()
     print(f"gpubin: {printable(message)}", file=sys.stderr)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        note(f"warning: {warning}")
 
 
 def detail(text: str) -> None:

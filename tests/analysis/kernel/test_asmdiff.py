@@ -1,12 +1,13 @@
 """Instruction-level diffs of sources with one known edit."""
 
-from argparse import Namespace
-
 import pytest
 
 import gpubin
-from gpubin.cli import asmdiff
+from gpubin.analysis.kernel.asmdiff import asm_diffs
+from gpubin.cli.changes import show_asm
+from gpubin.inventory.binary import inventory_of
 from tests.support import compile
+from tests.support.cli import run
 from tests.support.disassembling import put_tools_on_path
 
 SOURCE = """
@@ -34,7 +35,7 @@ BUILDS = {
 
 def printed(capsys, old, new, name, form="table"):
     with gpubin.open(old) as one, gpubin.open(new) as other:
-        asmdiff.run(Namespace(name=[name], format=form), one, other)
+        show_asm(asm_diffs(inventory_of(one), inventory_of(other), name), form)
         assert one.problems == other.problems == []
     return capsys.readouterr().out
 
@@ -61,8 +62,9 @@ def test_only_the_edit_shows(target, tmp_path, capsys, monkeypatch):
     assert "No instructions to compare" in printed(capsys, old, old, "*")
 
 
-def test_a_snapshot_is_refused(tmp_path, capsys):
+def test_a_snapshot_is_refused(tmp_path):
     build = compile.bundle(tmp_path / "k.hipfb", "gfx942")
     gpubin.snapshot(build, tmp_path / "k.json")
-    with pytest.raises(gpubin.UsageError, match=r"k\.json is a snapshot, which holds no instructions"):
-        printed(capsys, tmp_path / "k.json", build, "add_one")
+    result = run("diff", tmp_path / "k.json", build, "--asm", "--name", "add_one")
+    assert (result.code, result.out) == (2, "")
+    assert "k.json is a snapshot, which holds no instructions" in result.err

@@ -1,0 +1,192 @@
+"""The answer of `diff`, for people: on a terminal, or as a comment on a pull request."""
+
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from gpubin.analysis.diff.diff import Change, Diff
+from gpubin.analysis.kernel.asmdiff import AsmDiff
+from gpubin.cli import formats, table, terminal
+from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS, WATCHED_FIELDS
+from gpubin.inventory.names import readable_name, template_name
+from gpubin.inventory.select import target_order
+from gpubin.io.units import counted, format_size, listed
+from gpubin.iterables import grouped
+
+_LOSSES_SHOWN, _MOVES_SHOWN = 4, 3
+INCOMPLETE = "a side could not be read in full, so nothing is reported as missing from it"
+UNDECIDED = "a side does not record it, as with a snapshot of version 1 or the spills of code from before CUDA 12.6"
+# The watched fields first, worst first. A hash is no figure to show: it stands behind "different code".
+_FIELD_NAMES = {
+    name: KERNEL_FIELDS[name].use.label
+    for name in (*chain(*WATCHED_FIELDS.values()), *COMPARED_FIELDS)
+    if KERNEL_FIELDS[name].type is not str
+}
+_STYLES = {"-": "red", "+": "green", "@": "cyan"}
+
+
+def show(result: Diff, form: str, top: int, flag_for_all: str, longest_name: int | None = None) -> None:
+    kernels = [row for row in result.rows if row.change.startswith("kernel-")]
+    # Whatever failed the run, or kept it from a verdict, must be on the screen.
+    failed, undecided = set(result.failed), set(result.undecided)
+    kernels.sort(key=lambda row: failed.isdisjoint(row.regressions) if failed else undecided.isdisjoint(row.undecided))
+    several = len({row.library for row in result.rows if row.library}) > 1
+    shown = [_kernel_line(row, with_library=several) for row in kernels[: top or None]]
+    shown = [line | {"kernel": terminal.cut(line["kernel"], longest_name)} for line in shown]
+    hidden = len(kernels) - len(shown)
+    more = f"and {counted(hidden, 'more kernel')} ({flag_for_all} shows all)" if hidden else ""
+    (_show if form == "table" else _show_markdown)(list(_headlines(result)), shown, more)
+
+
+def _headlines(result: Diff) -> Iterator[tuple[str, str]]:
+    def rows(change: str) -> list[Change]:
+        return [row for row in result.rows if row.change == change]
+
+    def clauses(**named: Sequence[Any]) -> str:
+        return "; ".join(f"{word} {listed(names, 12)}" for word, names in named.items() if names)
+
+    # A pull-request comment is standard output alone, where "unchanged" would otherwise stand unqualified.
+    if result.problems:
+        yield "Warning", INCOMPLETE
+    sizes = [
+        f"{'download' if row.name == 'download_bytes' else 'on disk'} {format_size(row.old)} -> {format_size(row.new)} "
+        f"({'+' if row.new > row.old else ''}{format_size(row.new - row.old)}, "
+        f"{row.new / max(row.old, 1) - 1:+.1%})"
+        for row in rows("size-changed")
+    ]
+    yield "Size", "; ".join(sizes) or "unchanged"
+    added, removed = ([row.name for row in rows(f"library-{word}")] for word in ("added", "removed"))
+    if libraries := clauses(added=added, removed=removed):
+        yield "Libraries", libraries
+    added, removed = (
+        sorted((row.target for row in rows(f"target-{word}")), key=target_order) for word in ("added", "removed")
+    )
+    yield "Targets", clauses(added=added, removed=removed) or "unchanged"
+    lost, gained, changed = (list(map(_gpu_move, rows(f"gpu-{word}"))) for word in ("lost", "gained", "changed"))
+    yield "GPUs", clauses(lost=lost, gained=gained, changed=changed) or "unchanged"
+    yield from _losses(rows("gpu-lost"))
+    floors = [f"{_value(row.old)} -> {_value(row.new)} on {row.name}" for row in rows("driver-changed")]
+    versions = dict.fromkeys(f"PTX version {row.old} -> {row.new}" for row in rows("ptx-version-changed"))
+    yield "Driver", "; ".join([*(floors or ["floor unchanged"]), *versions])
+    if debug := [f"{posixpath.basename(row.library or '')} ({row.old} -> {row.new})" for row in rows("debug-changed")]:
+        yield "Debug", listed(debug, 4)
+    scope = " on the targets in both" if added or removed else ""
+    yield "Kernels", ", ".join(f"{count:,} {word}" for word, count in result.kernels.items()) + scope
+    if result.failed:
+        yield "Failed", ", ".join(result.failed)
+    if result.undecided:
+        yield "Unknown", f"{', '.join(result.undecided)}: {UNDECIDED}"
+
+
+def _losses(rows: list[Change]) -> Iterator[tuple[str, str]]:
+    """A line for each library, the worst first."""
+    pairs = sorted(((row, loss) for row in rows for loss in row.losses), key=lambda pair: -pair[1]["count"])
+    libraries = grouped(pairs, lambda pair: pair[1]["library"])
+    for library, found in list(libraries.items())[:_LOSSES_SHOWN]:
+        most = found[0][1]
+        bound = "up to " if found[-1][1]["count"] < most["count"] else ""
+        what = bound + counted(most["count"], "kernel") if most["kernels"] else "its code"
+        names = dict.fromkeys(terminal.cut(template_name(name), 60) for name in most["kernels"])
+        examples = f": {', '.join(names)}" + (", ..." if most["count"] > len(names) else "") if names else ""
+        yield "Lost", f"{posixpath.basename(library)}, {what} on {listed([row.name for row, _ in found], 4)}{examples}"
+    if len(libraries) > _LOSSES_SHOWN:
+        yield "Lost", f"kernels of {len(libraries) - _LOSSES_SHOWN:,} more (--format json lists every library)"
+
+
+def _gpu_move(row: Change) -> str:
+    """A library is named where the verdict of the whole hides what happened to it."""
+    where = f" in {posixpath.basename(row.library)}" if row.library else ""
+    return f"{row.name} ({row.target}: {row.old} -> {row.new}{where})"
+
+
+def _moves(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    """What moved, the most telling first. A figure that another one spells out is left out."""
+    hidden = {"mix", "occupancy", *(["spills", "spill_load_bytes"] if "spill_store_bytes" in new else [])}
+    if "shared_bytes" in new:
+        hidden.add("static_shared_bytes")
+    moves = {
+        field: f"{title} {_value(old[field])} -> {_value(new[field])}"
+        for field, title in _FIELD_NAMES.items()
+        if field in new and field not in hidden
+    }
+    counts = {name: (old["mix"][name], count) for name, count in (new.get("mix") or {}).items() if old["mix"]}
+    mix = {name: f"{name} {was:,} -> {now:,}" for name, (was, now) in counts.items() if was != now}
+    yield from (mix.pop(name) for name in ("tensor", "fp64") if name in mix and 0 in counts[name])
+    yield from (moves.pop(field) for rule in ("stack", "spills") for field in WATCHED_FIELDS[rule] if field in moves)
+    if None not in (old.get("occupancy"), new.get("occupancy")):
+        yield f"occupancy {old['occupancy']:.0%} -> {new['occupancy']:.0%}"
+    yield from moves.values()
+    yield from (text for name, text in mix.items() if name not in ("instructions", "unknown"))
+
+
+def _kernel_line(row: Change, *, with_library: bool) -> dict[str, Any]:
+    if row.change == "kernel-changed":
+        moves = list(_moves(row.old, row.new))
+        what = ", ".join(moves[:_MOVES_SHOWN]) + (", ..." if len(moves) > _MOVES_SHOWN else "") or "different code"
+    else:
+        new = row.new or {}
+        costs = [f"{_FIELD_NAMES[field]} {new[field]:,}" for field in ("stack_bytes", "spills") if new.get(field)]
+        what = ", ".join([row.change.removeprefix("kernel-"), *costs])
+    line = {"target": row.target, "change": what, "kernel": readable_name(row.name or "")}
+    return {"library": posixpath.basename(row.library or "")} | line if with_library else line
+
+
+def _value(value: Any) -> str:
+    if value is None:
+        return "unknown"
+    return ("no", "yes")[value] if isinstance(value, bool) else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _show(headlines: list[tuple[str, str]], kernels: list[dict[str, Any]], more: str) -> None:
+    for label, text in headlines:
+        terminal.say_wrapped(text, f"{label:<11}", "red" if label == "Failed" else None)
+    if kernels:
+        terminal.say()
+        table.write_table(kernels, list(kernels[0]))
+    if more:
+        terminal.say(more)
+
+
+def _show_markdown(headlines: list[tuple[str, str]], kernels: list[dict[str, Any]], more: str) -> None:
+    lines = [f"- **{label}:** {formats.markdown_text(text.replace('->', '→'))}\n" for label, text in headlines]
+    terminal.write("".join(["### GPU code changes\n\n", *lines]).encode())
+    if kernels:
+        terminal.write(b"\n")
+        # A comment has a size limit, and one C++ name can take a good part of it.
+        rows = [
+            row | {"change": row["change"].replace("->", "→"), "kernel": terminal.cut(row["kernel"], 120)}
+            for row in kernels
+        ]
+        formats.write_rows("markdown", rows, list(kernels[0]))
+    if more:
+        terminal.write(f"\n{more}\n")
+
+
+def show_asm(diffs: Iterable[AsmDiff], form: str) -> None:
+    changed = None
+    for changed in diffs:
+        if form == "markdown":
+            # A name from the input must not close the fence.
+            lines = [line.replace("````", "` ```") for line in changed.lines or ()]
+            for line in ["", formats.markdown_text(_heading(changed)), *(lines and ["", "````diff", *lines, "````"])]:
+                terminal.say(line)
+        else:
+            terminal.say_heading(_heading(changed))
+            for line in changed.lines or ():
+                terminal.say(line, _STYLES.get(line[:1]))
+    if changed is None:
+        terminal.say()
+        terminal.say("No instructions to compare: no matching kernel is in both builds with different code.")
+
+
+def _heading(changed: AsmDiff) -> str:
+    if changed.lines is None:
+        outcome = "could not be disassembled"
+    elif changed.lines:
+        signs = [line[:1] for line in changed.lines]
+        outcome = f"{signs.count('-'):,} removed, {signs.count('+'):,} added"
+    else:
+        outcome = "the same instructions, apart from addresses and scheduling"
+    name = readable_name(changed.name)
+    return f"{name} on {changed.target or 'an unknown target'} in {changed.library}: {outcome}"
