@@ -75,7 +75,7 @@ def test_an_interrupted_walk_does_not_pass_for_a_finished_one(monkeypatch):
 
     with gpubin.open(BOTH) as binary:
         with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-            patched.setattr("gpubin.inventory.walk.opener.locate", interrupt)
+            patched.setattr("gpubin.inventory.walk.walk.locate", interrupt)
             list(binary.objects())
         with pytest.raises(gpubin.UsageError, match="interrupted"):
             list(binary.objects())

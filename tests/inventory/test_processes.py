@@ -9,7 +9,7 @@ import pytest
 
 import gpubin
 from gpubin.io import source
-from gpubin.parallel import workers
+from gpubin.parallel import pool
 from tests.support import tools
 from tests.support.builders import amd, cuda, heavy, hosts
 from tests.support.builders.raw import noise
@@ -20,7 +20,7 @@ from tests.support.processes import children_of, is_running, wait_until
 @pytest.fixture
 def replies(monkeypatch):
     """Sends even the least work to processes, and lists whether each request was answered."""
-    answered, call = [], workers.Workers.call
+    answered, call = [], pool.Workers.call
 
     def calling(self, work):
         is_answered = False
@@ -30,9 +30,9 @@ def replies(monkeypatch):
         finally:
             answered.append(is_answered)
 
-    monkeypatch.setattr(workers, "_BYTES_FOR_A_PROCESS", 1)
-    monkeypatch.setattr(workers, "_BATCH_BYTES", 100_000)
-    monkeypatch.setattr(workers.Workers, "call", calling)
+    monkeypatch.setattr(pool, "_BYTES_FOR_A_PROCESS", 1)
+    monkeypatch.setattr(pool, "_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(pool.Workers, "call", calling)
     return answered
 
 

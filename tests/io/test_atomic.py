@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gpubin.io.atomic import PendingFiles, locked
+from gpubin.io.output import PendingFiles, locked
 
 
 def test_files_take_their_names_only_at_the_commit(tmp_path):

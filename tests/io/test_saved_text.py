@@ -1,7 +1,7 @@
 import pytest
 
 from gpubin.errors import InputError
-from gpubin.inventory.paths import from_list
+from gpubin.inventory.inputs import from_list
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gpubin.parallel import cores
+from gpubin.parallel import threads
 from tests.support.cli import save
 
 V1 = "4:memory:/a\n3:cpu,cpuacct:/docker/abc\n0::/\n"
@@ -30,9 +30,9 @@ V1 = "4:memory:/a\n3:cpu,cpuacct:/docker/abc\n0::/\n"
 )
 def test_quota(groups, files, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(cores, "_OWN_GROUPS", str(save(tmp_path, groups.encode(), "own")))
-    monkeypatch.setattr(cores, "_GROUPS", str(tmp_path))
+    monkeypatch.setattr(threads, "_OWN_GROUPS", str(save(tmp_path, groups.encode(), "own")))
+    monkeypatch.setattr(threads, "_GROUPS", str(tmp_path))
     for name, text in files.items():
         save(tmp_path, text.encode(), name)
-    assert cores.job_count(None) == expected
-    assert cores.job_count(100) == 100
+    assert threads.job_count(None) == expected
+    assert threads.job_count(100) == 100

@@ -14,8 +14,8 @@ from functools import partial
 import pytest
 
 from gpubin.errors import WorkerError
-from gpubin.parallel import threads, workers
-from gpubin.parallel.workers import Workers
+from gpubin.parallel import threads
+from gpubin.parallel.pool import Workers
 from tests.support.cli import save
 from tests.support.processes import is_running, wait_until
 
@@ -47,7 +47,7 @@ def test_little_work_or_one_job_starts_none(pool):
 
 
 def test_processes_do_not_outlive_a_pool_that_is_left_open_or_dropped(pool, monkeypatch):
-    monkeypatch.setattr(workers, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr("gpubin.parallel.pool._IDLE_SECONDS", 0.05)
     used = pids(pool)
     wait_until(lambda: not any(map(is_running, used)))
     assert os.getpid() not in pids(pool)
@@ -58,8 +58,8 @@ def test_processes_do_not_outlive_a_pool_that_is_left_open_or_dropped(pool, monk
 def test_many_jobs_do_not_mean_many_processes(monkeypatch):
     with closing(Workers(500)) as pool:
         assert len(pids(pool, 100)) <= max(len(os.sched_getaffinity(0)), 2)
-    monkeypatch.setattr(workers, "job_count", lambda _: 500)
-    monkeypatch.setattr(workers, "_MOST_PROCESSES", 3)
+    monkeypatch.setattr("gpubin.parallel.pool.job_count", lambda _: 500)
+    monkeypatch.setattr("gpubin.parallel.pool._MOST_PROCESSES", 3)
     with closing(Workers(500)) as pool:
         assert len(pids(pool, 100)) == 3
 

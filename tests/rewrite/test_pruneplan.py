@@ -7,8 +7,8 @@ import os
 import pytest
 
 import gpubin
+from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
-from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.select import target_matcher
 from gpubin.io import source
 from gpubin.io.limits import Limits

@@ -10,8 +10,7 @@ from gpubin.analysis.check.judgement import Judgement
 from gpubin.analysis.check.result import GpuVerdict, by_gpu
 from gpubin.analysis.check.wording import explained
 from gpubin.inventory.binary import Binary, Inputs, opened
-from gpubin.inventory.objects import CodeObject
-from gpubin.inventory.parts import Part, unpacked_size
+from gpubin.inventory.objects import CodeObject, Part, unpacked_size
 from gpubin.inventory.select import targets_of
 from gpubin.loading.gpus import common_gpus
 from gpubin.loading.reader import Reader, vendors_in

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from gpubin.cli import common, terminal
 from gpubin.errors import InputError, UsageError
-from gpubin.inventory import paths
 from gpubin.inventory.binary import opened
+from gpubin.inventory.inputs import check_input
 
 if TYPE_CHECKING:
     from gpubin.launch import Origin
@@ -87,7 +87,7 @@ def runnable(word: str, args: argparse.Namespace, *, second: bool = False, paire
 def _function(path: str, name: str) -> "Runnable":
     import runpy
 
-    paths.check_input(path)
+    check_input(path)
     function = _blaming(path, runpy.run_path, path).get(name)
     if not callable(function):
         raise UsageError(f"{path} defines no function {name}")

@@ -6,8 +6,7 @@ import os
 
 from gpubin.cli import common, launching, terminal
 from gpubin.errors import UsageError
-from gpubin.io.atomic import atomic_file
-from gpubin.io.output import refuse_inputs, refuse_replacing, start_of
+from gpubin.io.output import atomic_file, refuse_inputs, refuse_replacing, start_of
 
 __doc__ = f"{__doc__}\n{launching.NOTES}"
 EXAMPLES = [

@@ -6,8 +6,7 @@ import sys
 from gpubin.cli import common, formats, terminal
 from gpubin.errors import UsageError
 from gpubin.fleet.scan import scan
-from gpubin.inventory import paths
-from gpubin.inventory.inputs import STANDARD_INPUT
+from gpubin.inventory.inputs import STANDARD_INPUT, cannot_open, check_input, from_list
 from gpubin.io.units import counted, format_size
 
 EXAMPLES = [
@@ -32,18 +31,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _listed(name: str) -> list[str]:
     try:
         if name == "-":
-            return paths.from_list(sys.stdin.buffer.read(), "standard input")
+            return from_list(sys.stdin.buffer.read(), "standard input")
         with open(name, "rb") as file:
-            return paths.from_list(file.read(), name)
+            return from_list(file.read(), name)
     except OSError as error:
-        raise paths.cannot_open(name, error) from None
+        raise cannot_open(name, error) from None
 
 
 def run(args: argparse.Namespace) -> int:
     # A mistyped argument should stop the run. One stale line among thousands in a list should not.
     named, is_piped = [path for path in args.paths if path != STANDARD_INPUT], STANDARD_INPUT in args.paths
     for path in named:
-        paths.check_input(path)
+        check_input(path)
     if is_piped and STANDARD_INPUT in args.list:
         raise UsageError("standard input can be an input or a --list, not both")
     given = [*named, *(path for name in args.list for path in _listed(name))]

@@ -18,7 +18,7 @@ from gpubin.io.span import escaped
 from gpubin.io.units import format_size
 from gpubin.loading.gpus import resolve, with_software
 from gpubin.model import Problem
-from gpubin.parallel.cores import job_count
+from gpubin.parallel.threads import job_count
 
 if TYPE_CHECKING:
     from gpubin.fleet.tasks import ScanTask

@@ -17,8 +17,7 @@ import msgspec
 from gpubin.errors import OutputError
 from gpubin.fleet import schema
 from gpubin.fleet.schema import pa, pq
-from gpubin.io.atomic import PendingFiles, locked, write_file
-from gpubin.io.output import writing
+from gpubin.io.output import PendingFiles, locked, write_file, writing
 
 LABEL_NAME = "gpubin-scan.json"
 # Outside the tables' folders, where no reader's glob meets a half-written file.

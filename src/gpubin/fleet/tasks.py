@@ -18,13 +18,12 @@ from gpubin.analysis.check.wording import explained
 from gpubin.errors import ClusterError, InputError
 from gpubin.fields import RECORD_LIST_FIELDS, SCAN_DETAIL
 from gpubin.fleet.shards import Done, Shards, scratch_path
-from gpubin.inventory import inputs, paths
-from gpubin.inventory.inputs import Found, Options
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import object_row, origin_row, problem_row
-from gpubin.inventory.parts import unpacked_size
+from gpubin.inventory import inputs
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inputs import DiskFile, Found, Options
+from gpubin.inventory.objects import object_row, origin_row, problem_row, unpacked_size
 from gpubin.inventory.select import targets_of
-from gpubin.inventory.walk.opener import folder_markers
+from gpubin.inventory.walk.walk import folder_markers
 from gpubin.io.output import same_file, writing
 from gpubin.io.span import escaped
 from gpubin.loading.reader import Reader, vendors_in
@@ -82,7 +81,7 @@ def _key(path: str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
 
 
-def _task(file: paths.DiskFile, path: str, inner_path: str | None) -> ScanTask:
+def _task(file: DiskFile, path: str, inner_path: str | None) -> ScanTask:
     name = escaped(file.name or file.path)
     return ScanTask(_key(path), path, name, file.size, f"{file.size} {file.times}", inner_path)
 
@@ -90,11 +89,11 @@ def _task(file: paths.DiskFile, path: str, inner_path: str | None) -> ScanTask:
 def _on_disk(root: str, seen: set[tuple[int, int]]) -> Iterator[ScanTask]:
     # A named thing that is no file still becomes an input, whose worker says what is wrong with it.
     for found in (
-        paths.files(root, seen, markers=folder_markers())
+        inputs.files(root, seen, markers=folder_markers())
         if os.path.isdir(root) or os.path.isfile(root)
-        else [paths.DiskFile(root)]
+        else [DiskFile(root)]
     ):
-        file = found if isinstance(found, paths.DiskFile) else paths.DiskFile(found.location.file)
+        file = found if isinstance(found, DiskFile) else DiskFile(found.location.file)
         if not file.is_leftover:
             yield _task(file, os.path.realpath(file.path), file.path[len(root) :] or None)
 

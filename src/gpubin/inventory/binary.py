@@ -1,24 +1,268 @@
-"""`gpubin.open` and what it returns."""
+"""`gpubin.open` and what it returns: a set of inputs that is walked once, on demand, and decoded on all cores."""
 
 import contextlib
 import io
+import itertools
 import os
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, BinaryIO, Self, TypeAlias, cast
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias, TypeVar, cast
 
-from gpubin.errors import UsageError
-from gpubin.inventory.inputs import Given, Options, Piped, Process
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, with_launch
+from gpubin.errors import UsageError, as_error
+from gpubin.inventory import decoding
+from gpubin.inventory.decoding import DecodeTask, Payload
+from gpubin.inventory.inputs import Admits, Found, Given, Options, Piped, Process, check_input, mappings, title
+from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, has_readable_kernels, with_launch
 from gpubin.inventory.select import Patterns, selector
+from gpubin.inventory.walk.walk import Walk
+from gpubin.io.codecs import Stream
 from gpubin.io.limits import Limits
-from gpubin.model import Detail, Kernel, Problem
+from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
+from gpubin.io.source import KeptSources
+from gpubin.io.span import escaped
+from gpubin.io.units import apportion, listed
+from gpubin.model import Contents, Detail, Kernel, Problem
+from gpubin.parallel.pool import Workers
+from gpubin.parallel.threads import job_count, ordered_map
+from gpubin.vendors.entry import Entry
 
 if TYPE_CHECKING:
+    from gpubin.inventory.moved import MovedCode
     from gpubin.inventory.where import Condition
 
 Input: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 Inputs: TypeAlias = Input | Iterable[Input]
+R = TypeVar("R")
+
+
+class Inventory:
+    def __init__(
+        self, inputs: Sequence[Given], options: Options, jobs: int | None, admits: Admits | None = None
+    ) -> None:
+        for given in inputs:
+            if isinstance(given, str):
+                check_input(given)
+            elif isinstance(given, Found):
+                check_input(given.path)
+            elif isinstance(given, Process):
+                mappings(given.pid)
+        self.inputs = inputs
+        self.limits = options.limits
+        self.platform = options.platform
+        self.jobs = job_count(jobs)
+        self.on_progress: Callable[[str], object] = lambda _: None
+        self._kept_sources = KeptSources()
+        self._workers = Workers(self.jobs)
+        self._walk = Walk(options, self._workers, self._kept_sources, self._show_part).parts(inputs, admits)
+        self._walk_lock = threading.RLock()
+        self._parts: list[Part] = []
+        self._moved: MovedCode | None = None
+        self._numbers = itertools.count(1)
+        self._later_problems: dict[Problem, None] = {}
+        self._decoding: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._closed = self._interrupted = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._workers.close()
+        for results in list(self._decoding):
+            # One that another thread is running cannot be closed, and ends at its next object.
+            with contextlib.suppress(ValueError):
+                results.close()
+        with self._walk_lock:
+            self._walk.close()
+        self._kept_sources.close()
+        decoding.free_buffers()
+
+    def _show_part(self, part: Part) -> None:
+        self.on_progress(f"reading {part.location.path}")
+
+    def titles(self) -> list[str]:
+        return [escaped(given) if isinstance(given, str) else title(given) for given in self.inputs]
+
+    def notes(self) -> list[str]:
+        """What users should know about the parts read so far, although it is no fault."""
+        found = [f"{part.location.path}: {note}" for part in self._parts for note in part.notes]
+        if odd := [part.location.path for part in self._parts if part.is_odd_test_data]:
+            found.append(f"not read in full, and taken for test data: {listed(odd, 1)}")
+        if leftovers := [part.location.path for part in self._parts if part.is_leftover]:
+            step = "delete that" if all(path.endswith(".tmp") for path in leftovers) else "run it again to finish"
+            advice = f"if it is not still running, {step}"
+            found.append(f"a run of gpubin was cut short, and left {listed(leftovers, 1)}; {advice}")
+        return found
+
+    def folders(self) -> list[str]:
+        """The inputs that are folders, spelled as locations spell them."""
+        return [escaped(given) for given in self.inputs if isinstance(given, str) and os.path.isdir(given)]
+
+    def check_output(self, output: StrPath, kind: str, is_earlier: Callable[[str], bool], *, force: bool) -> None:
+        """As `refuse_replacing`. Not even `force` replaces an input, or a file with GPU code in an input folder."""
+        refuse_inputs(output, self._named_files())
+        refuse_replacing(output, kind, is_earlier, force=force)
+        # Last, because this takes the whole walk.
+        refuse_inputs(output, (part.location.file for part in self.parts() if part.containers))
+
+    def _named_files(self) -> Iterator[str | int]:
+        for given in self.inputs:
+            if isinstance(given, str):
+                yield given
+            elif isinstance(given, Piped):
+                with contextlib.suppress(OSError, AttributeError):
+                    yield given.file.fileno()
+
+    def parts(self) -> Iterator[Part]:
+        for index in itertools.count():
+            with self._walk_lock:
+                self._check_open()
+                if index == len(self._parts) and not self._advance():
+                    return
+            yield self._parts[index]
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("the input has been closed")
+
+    def _advance(self) -> bool:
+        # A generator that an exception went through looks finished, which would pass for the end of the input.
+        if self._interrupted:
+            raise UsageError("reading this input was interrupted; open it again")
+        self._interrupted = True
+        part = next(self._walk, None)
+        if part is not None:
+            self._adopt(part)
+        self._interrupted = False
+        return part is not None
+
+    def _adopt(self, part: Part) -> None:
+        for container in part.containers:
+            stored = _stored_sizes(container.entries)
+            for entry in container.entries:
+                container.objects.append(
+                    CodeObject(self, entry, next(self._numbers), container.found_by, stored[entry])
+                )
+            part.problems += dict.fromkeys(entry.problem for entry in container.entries if entry.problem)
+        self._parts.append(part)
+
+    def objects(self) -> Iterator[CodeObject]:
+        for part in self.parts():
+            yield from part.objects
+
+    def moved_containers(self, part: Part) -> list[Container]:
+        """What the archives among the inputs hold for a library whose code was moved, where its loader looks."""
+        return self._moved_code().containers(part) if part.moved_to else []
+
+    def _moved_code(self) -> "MovedCode":
+        from gpubin.inventory.moved import MovedCode
+
+        if self._moved is None:
+            self._moved = MovedCode(self._parts if self._closed else list(self.parts()))
+        return self._moved
+
+    def problems(self) -> list[Problem]:
+        """Everything met so far, in an order that does not depend on the threads. Finishes the walk."""
+        parts = self._parts if self._closed else list(self.parts())
+        found = [problem for part in parts for problem in part.problems]
+        found += filter(None, (self._moved_code().problem(part) for part in parts if part.moved_to))
+        later = sorted(self._later_problems, key=_place)
+        return list(dict.fromkeys([*found, *later]))
+
+    def raise_first_problem(self) -> None:
+        for problem in self.problems():
+            raise as_error(problem)
+
+    def report(self, problem: Problem) -> None:
+        self._later_problems[problem] = None
+
+    def with_payload(self, found: CodeObject, work: Callable[[Payload], R]) -> R:
+        """Do `work` on one object's decoded bytes, and raise if that fails."""
+        self._check_open()
+        [decoded] = decoding.decode(DecodeTask([(entry_of(found), work)], self.limits))
+        self._later_problems.update(dict.fromkeys(decoded.problems))
+        if decoded.failure is not None:
+            raise as_error(decoded.failure)
+        return cast(R, decoded.result)
+
+    def tasks(
+        self, steps: Iterable[tuple[CodeObject, Callable[[Payload], R]]]
+    ) -> Iterator[tuple[list[CodeObject], DecodeTask[R]]]:
+        """Objects that share a stream stay together, so that it is decoded once."""
+        for _, group in itertools.groupby(steps, lambda step: entry_of(step[0]).stream):
+            sharing = list(group)
+            task = DecodeTask([(entry_of(found), work) for found, work in sharing], self.limits)
+            yield [found for found, _ in sharing], task
+
+    def run(
+        self, steps: Iterable[tuple[CodeObject, Callable[[Payload], R]]], *, parses: bool = False
+    ) -> Generator[tuple[CodeObject, R | None], None, None]:
+        """Do each object's own work on its decoded bytes, on all cores. One that fails gives None and a problem.
+
+        Work that `parses` is mostly Python and changes nothing, so it may go to other processes.
+        """
+        waiting = deque[list[CodeObject]]()
+
+        def tasks() -> Iterator[DecodeTask[R]]:
+            for sharing, task in self.tasks(steps):
+                waiting.append(sharing)
+                yield task
+
+        if parses:
+            if not self._parts:
+                # The other cores would be idle while the first large file is opened.
+                files = [given for given in self.inputs if isinstance(given, str) and os.path.isfile(given)]
+                self._workers.prepare(sum(map(os.path.getsize, files)))
+            results = self._workers.map(decoding.decode_and_forget, tasks(), decoding.weight)
+        else:
+            results = ordered_map(decoding.decode, tasks(), self.jobs, decoding.weight)
+        self._decoding.add(results)
+        try:
+            for outcomes in results:
+                self._check_open()
+                sharing = waiting.popleft()
+                self.on_progress(f"decoding object {sharing[0].id:,} in {sharing[0].location.path}")
+                for found, decoded in zip(sharing, outcomes, strict=True):
+                    # Workers run ahead. Their problems count only once the caller gets that far, or `jobs` would show.
+                    self._later_problems.update(dict.fromkeys(decoded.problems))
+                    yield found, decoded.result
+            self._check_open()
+        finally:
+            results.close()
+
+    def map(self, wanted: Iterable[CodeObject], work: Callable[[Payload], R]) -> Iterator[tuple[CodeObject, R | None]]:
+        return self.run((found, work) for found in wanted)
+
+    def contents(self, wanted: Iterable[CodeObject], detail: Detail) -> Iterator[tuple[CodeObject, Contents]]:
+        """The kernels of each object that has readable ones."""
+        return self.parsed(wanted, partial(decoding.contents, detail))
+
+    def parsed(self, wanted: Iterable[CodeObject], work: Callable[[Payload], R]) -> Iterator[tuple[CodeObject, R]]:
+        """What `work` makes of each object that has readable kernels, unless it fails."""
+        for found, result in self.run(((each, work) for each in wanted if has_readable_kernels(each)), parses=True):
+            if result is not None:
+                yield found, result
+
+
+def _place(problem: Problem) -> tuple[object, ...]:
+    location = problem.location
+    return location.path, location.offset or 0, location.decoded_offset or 0, problem.message
+
+
+def _stored_sizes(entries: list[Entry]) -> dict[Entry, int]:
+    """A compressed stream that several entries share is split in proportion to their decoded sizes."""
+    sizes: dict[Entry, int] = {}
+    sharing: dict[Stream, list[Entry]] = {}
+    for entry in entries:
+        if entry.start is None:
+            sizes[entry] = entry.stream.span.size
+        elif entry.stream.codec == "none":
+            sizes[entry] = 0 if entry.problem else entry.size
+        else:
+            sharing.setdefault(entry.stream, []).append(entry)
+    for stream, members in sharing.items():
+        sizes.update(zip(members, apportion(stream.span.size, [each.size for each in members]), strict=True))
+    return sizes
 
 
 class Binary:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin.errors import ReadError
-from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.objects import Container, Part
 from gpubin.io.output import start_of
 from gpubin.model import Problem
 from gpubin.vendors.interface import Outsourcing, Reference

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpubin.errors import InputError, RefusedError, UsageError
+from gpubin.inventory.binary import Inventory
 from gpubin.inventory.decoding import file_bytes
-from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import demangle, name_matcher, template_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.units import listed

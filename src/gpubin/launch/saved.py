@@ -16,9 +16,8 @@ import msgspec
 import numpy as np
 
 from gpubin.errors import InputError, UsageError
-from gpubin.inventory.paths import cannot_open
-from gpubin.io.atomic import atomic_file
-from gpubin.io.output import StrPath, read_or_empty
+from gpubin.inventory.inputs import cannot_open
+from gpubin.io.output import StrPath, atomic_file, read_or_empty
 from gpubin.launch.arguments import Argument, Array, fingerprint, leaves, memories
 from gpubin.launch.guards import Observed, Results
 from gpubin.launch.interface import Origin

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gpubin.errors import UsageError
-from gpubin.inventory.paths import cannot_open
+from gpubin.inventory.inputs import cannot_open
 from gpubin.launch import spirv
 from gpubin.launch.arguments import Array, Memory, memories, normalise
 from gpubin.launch.cuda import CudaKernel

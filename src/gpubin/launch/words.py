@@ -9,7 +9,7 @@ import numpy as np
 from gpubin.array import HostArray, Layout
 from gpubin.array.layout import reach_back
 from gpubin.errors import InputError, UsageError
-from gpubin.inventory.paths import cannot_open
+from gpubin.inventory.inputs import cannot_open
 from gpubin.launch.arguments import Array, InOut, Out
 from gpubin.launch.saved import NPY_ERRORS
 

@@ -9,9 +9,8 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from gpubin import registry
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, kind_of
-from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.objects import CodeObject, Container, Part, kind_of
 from gpubin.loading.records import ContainerRecord
 from gpubin.model import Location
 from gpubin.vendors.history import History

@@ -10,8 +10,7 @@ from msgspec import Struct
 
 from gpubin import registry
 from gpubin.inventory.names import stable_name
-from gpubin.inventory.objects import CodeObject, has_readable_kernels
-from gpubin.inventory.parts import Container
+from gpubin.inventory.objects import CodeObject, Container, has_readable_kernels
 from gpubin.loading.reader import Reader
 from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Records
 from gpubin.loading.select import as_built

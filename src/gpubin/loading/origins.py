@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.binary import Inventory
 from gpubin.io.span import escaped
 from gpubin.loading.groups import above_target_folders
 from gpubin.loading.owners import Owners, Root, below, roots

@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.parts import Part
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.objects import Part
 from gpubin.io.span import escaped
 from gpubin.model import Location
 from gpubin.packages.dpkg import DPKG

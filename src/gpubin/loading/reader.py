@@ -9,10 +9,9 @@ from msgspec import structs
 
 from gpubin import registry
 from gpubin.hosts.elf import read as elf
-from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.binary import Inventory
 from gpubin.inventory.names import is_boilerplate
-from gpubin.inventory.objects import CodeObject, entry_of, kind_of
-from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of
 from gpubin.inventory.select import targets_of
 from gpubin.loading import groups, runtimes
 from gpubin.loading.groups import Group, LibraryGroup

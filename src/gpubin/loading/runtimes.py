@@ -7,8 +7,8 @@ from itertools import product
 from gpubin import registry
 from gpubin.errors import ReadError
 from gpubin.hosts.interface import Dependencies
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.parts import Part
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.objects import Part
 from gpubin.loading.origins import Origins
 from gpubin.loading.records import InstalledRuntime, Soname
 from gpubin.model import Location, Version

@@ -1,20 +1,86 @@
-"""Python packages, installed or in a wheel.
+"""Python packages, installed or in a wheel. Their names and versions come from the input, and so may be anything.
 
 Specification: https://packaging.python.org/en/latest/specifications/recording-installed-packages/
 """
 
+import contextlib
 import csv
 import io
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from gpubin.packages import marker, names
+from gpubin.errors import UsageError
+from gpubin.packages import marker
 from gpubin.packages.package import FileChange, FileContents, Listed, Manager, Package, base64_of, normal
 from gpubin.packages.tree import Readable, Tree, read_text, write_text
 
+if TYPE_CHECKING:
+    from packaging.tags import Tag
+    from packaging.version import Version
+
 _ALGORITHMS = ("sha256", "sha384", "sha512", "sha224", "sha1", "md5")
 _VERSION = re.compile(r"(?im)^(Version:[ \t]*)(\S+)")
+_LONGEST_FILE_NAME = 255
+_METADATA_FOLDER = re.compile(r"(.+?)(?:-(\d[^-]*)(?:-.*)?)?\.(dist|egg)-info")
+_PLAIN = re.compile(r"\w[\w.+-]* \w[\w.+!~:-]*", re.ASCII)
+
+
+def of_metadata_folder(folder: str) -> tuple[str, str] | None:
+    found = _METADATA_FOLDER.fullmatch(folder)
+    return (found[1].replace("_", "-"), found[2] or "") if found else None
+
+
+def wheel_fields(file_name: str) -> "tuple[str, Version, frozenset[Tag]] | None":
+    """The project, version and tags, in their normal forms. None for a name that no installer would take."""
+    from packaging.utils import parse_wheel_filename
+
+    # Its sets of tags are multiplied out, and a name in an archive can be far longer than any file's.
+    if len(file_name) <= _LONGEST_FILE_NAME:
+        with contextlib.suppress(ValueError):
+            project, version, _, tags = parse_wheel_filename(file_name)
+            return project, version, tags
+    return None
+
+
+def is_misnamed(file_name: str, project: str, version: str) -> bool:
+    """Whether it is the name of a wheel of some other project or version."""
+    from packaging.utils import canonicalize_name, canonicalize_version
+
+    found, own = wheel_fields(file_name), (canonicalize_name(project), canonicalize_version(version))
+    return found is not None and (found[0], canonicalize_version(found[1])) != own
+
+
+def is_plain(name: str, version: str) -> bool:
+    """Whether an installer takes them for a package, and not for an option, a path or an address."""
+    return _PLAIN.fullmatch(f"{name} {version}") is not None
+
+
+def parse_label(written: str | None) -> str | None:
+    """A local version label, as packaging tools normalise it."""
+    if written is None:
+        return None
+    from packaging.version import Version
+
+    try:
+        return Version(f"0+{written}").local
+    except ValueError:
+        raise UsageError(f"{written!r} is not a local version label; use letters, digits and dots") from None
+
+
+def labelled(version: str, label: str) -> str:
+    """A version has one local part, so a label joins any that it has, as in `2.1+cu130.h100`."""
+    if "+" not in version:
+        return f"{version}+{label}"
+    return version if version.endswith((f"+{label}", f".{label}")) else f"{version}.{label}"
+
+
+def labelled_wheel(file_name: str, label: str | None) -> str | None:
+    if label is None or not wheel_fields(file_name):
+        return None
+    project, version, rest = file_name.split("-", 2)
+    return f"{project}-{labelled(version, label)}-{rest}"
 
 
 def _rows(tree: Readable, record: str) -> list[list[str]]:
@@ -43,7 +109,7 @@ def _installed(tree: Readable, folder: str) -> Iterator[Package]:
 
 def _in_site(tree: Readable, site: str, inside: list[str]) -> Iterator[Package]:
     for info in inside:
-        if not info.endswith("-info") or not (found := names.of_metadata_folder(info)):
+        if not info.endswith("-info") or not (found := of_metadata_folder(info)):
             continue
         folder, receipt, modules = posixpath.join(site, info), None, []
         paths: list[str] | None
@@ -113,11 +179,11 @@ def relabel(tree: Tree, wheel: Package, label: str) -> Callable[[str], str]:
     folders = re.compile(rf"^{re.escape(stem)}(?=\.(?:dist-info|data)/)", re.IGNORECASE)
 
     def renamed(name: str) -> str:
-        return folders.sub(lambda _: f"{project}-{names.labelled(version, label)}", name)
+        return folders.sub(lambda _: f"{project}-{labelled(version, label)}", name)
 
     metadata = f"{stem}.dist-info/METADATA"
     if old := read_text(tree, metadata):
-        write_text(tree, metadata, _VERSION.sub(lambda found: found[1] + names.labelled(found[2], label), old, 1))
+        write_text(tree, metadata, _VERSION.sub(lambda found: found[1] + labelled(found[2], label), old, 1))
         _update(tree, wheel, {metadata: FileChange(None, FileContents.of_bytes(tree.read(metadata) or b""))})
     _write(tree, wheel.record, ([renamed(path), *rest] for path, *rest in _rows(tree, wheel.record)))
     return renamed

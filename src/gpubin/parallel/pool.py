@@ -1,17 +1,28 @@
 """Child processes that start when they are needed, and are reused. One that dies costs only the call that it had."""
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from gpubin.errors import WorkerError
+from gpubin.parallel.threads import batches, job_count, map_batches
 
 if TYPE_CHECKING:
     from gpubin.parallel.child import Child
 
+T = TypeVar("T")
 R = TypeVar("R")
+
+# Work is weighed in bytes to decode. A process takes as long to start as this many do.
+_BYTES_FOR_A_PROCESS = 64 << 20
+_BATCH_BYTES = 16 << 20
+# Each takes 30 MB and a buffer, and the one process that collects their results could not keep up with more.
+_MOST_PROCESSES = 16
+_IDLE_SECONDS = 2.0
 
 
 class StartError(OSError):
@@ -98,3 +109,89 @@ def _stop_all(children: "list[Child]", owner: int) -> None:
     # A fork of the caller must leave its parent's children alone.
     while children and os.getpid() == owner:
         children.pop().stop()
+
+
+class Workers(Pool):
+    """Python's work on all cores: on threads while there is little of it, and in processes once it repays their start.
+
+    Each batch has a thread, which hands it to a process or else does it itself. So whatever keeps a process from
+    starting, or from reading a file, costs time and never changes an answer.
+    """
+
+    def __init__(self, jobs: int) -> None:
+        super().__init__(min(jobs, _MOST_PROCESSES, max(job_count(None), 2)), lean=True)
+        self.jobs = jobs
+        self._weight = self._maps = 0
+        self._retiring: threading.Timer | None = None
+
+    def map(
+        self, work: Callable[[T], R], items: Iterable[T], weigh: Callable[[T], int], ahead: int = 0
+    ) -> Generator[R, None, None]:
+        """`map`, in order. `work` may run twice or in another process, so it must not change anything."""
+        if self.jobs == 1 or os.getpid() != self._owner:
+            yield from map(work, items)
+            return
+        self._count_maps(1)
+        try:
+            weighed = self._counted(batches(items, weigh, _BATCH_BYTES))
+            yield from map_batches(partial(self._run, work), weighed, self._size, ahead)
+        finally:
+            self._count_maps(-1)
+
+    def prepare(self, weight: int) -> None:
+        """Start the processes for work that is about to be mapped, so that they are ready when it comes."""
+        with self._changed, contextlib.suppress(StartError):
+            self._weight = max(self._weight, weight)
+            while os.getpid() == self._owner and len(self._children) < self._wanted():
+                self._idle.append(self._start())
+
+    def stop(self) -> None:
+        if self._retiring:
+            self._retiring.cancel()
+        self._weight = 0
+        super().stop()
+
+    def _counted(self, weighed: Iterable[tuple[list[T], int]]) -> Iterator[tuple[list[T], int]]:
+        for batch, weight in weighed:
+            self._weight += weight
+            yield batch, weight
+
+    def _wanted(self) -> int:
+        """How many processes the work so far repays. One alone would gain nothing over threads."""
+        count = min(self._weight // _BYTES_FOR_A_PROCESS, self._size)
+        return count if count > 1 and self._can_start else 0
+
+    def _run(self, work: Callable[[T], R], batch: list[T]) -> list[R]:
+        here = partial(_each, work, batch)
+        if self._wanted():
+            try:
+                return self.call(here)
+            except StartError:
+                self._can_start = False
+            except WorkerError:
+                if self._can_start:
+                    raise
+            except Exception:  # noqa: BLE001
+                # A file may have been replaced since it was opened. Any other error comes again here.
+                pass
+        return here()
+
+    def _count_maps(self, change: int) -> None:
+        """Processes outlast one map, since another usually follows, but not an input that is left open."""
+        with self._changed:
+            self._maps += change
+            if self._retiring:
+                self._retiring.cancel()
+            if self._children and not self._maps:
+                self._retiring = threading.Timer(_IDLE_SECONDS, self._retire)
+                self._retiring.daemon = True
+                self._retiring.start()
+
+    def _retire(self) -> None:
+        with self._changed:
+            if not self._maps:
+                self.stop()
+
+
+def _each(work: Callable[[T], R], batch: list[T]) -> list[R]:
+    return [work(item) for item in batch]

@@ -1,5 +1,7 @@
-"""Work on all cores, with results in the order of the input."""
+"""Work on all the cores that this process may use, with results in the order of the input."""
 
+import math
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +9,9 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, TypeVar
 
 from gpubin.deferred import Deferred
+from gpubin.errors import UsageError
 from gpubin.io import streams
+from gpubin.io.output import read_or_empty
 from gpubin.io.source import CHUNK
 from gpubin.io.streams import ByteReader, StreamReader
 from gpubin.model import Location
@@ -26,6 +30,39 @@ _BATCH_ITEMS = 256
 # The weight in hand at once, however many cores there are. Two batches are always allowed.
 _MOST_BYTES = 2 << 30
 _CHUNKS_AHEAD = 16
+_OWN_GROUPS, _GROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
+
+
+def job_count(jobs: int | None) -> int:
+    if jobs is None:
+        # A container sees all of the host's cores, whatever its quota.
+        visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min([visible, *_quotas()])
+    if jobs < 1:
+        raise UsageError(f"jobs must be 1 or more, not {jobs}")
+    return jobs
+
+
+def _quotas() -> Iterator[int]:
+    """That of the process's control group, and of each group above it. A container sees its own as the root.
+
+    Specification: https://docs.kernel.org/admin-guide/cgroup-v2.html#cpu-interface-files
+    """
+    for line in os.fsdecode(read_or_empty(_OWN_GROUPS)).splitlines():
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers:
+            root, files = _GROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = f"{_GROUPS}/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        names = group.rstrip("/").split("/")
+        for depth in range(len(names)):
+            folder = root + "/".join(names[: depth + 1])
+            words = [word for file in files for word in read_or_empty(f"{folder}/{file}").split()]
+            # No quota is written as `max` or -1.
+            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                yield math.ceil(int(words[0]) / int(words[1]))
 
 
 def batches(items: Iterable[T], weigh: Callable[[T], int], size: int) -> Iterator[tuple[list[T], int]]:

@@ -9,13 +9,11 @@ from functools import partial
 from msgspec import Struct
 
 from gpubin.errors import OutputError, UsageError
-from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.decoding import Payload, file_bytes
-from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.select import Patterns
-from gpubin.io.atomic import write_file
-from gpubin.io.output import StrPath, refuse_inputs, safe_name, writing
+from gpubin.io.output import StrPath, refuse_inputs, safe_name, write_file, writing
 from gpubin.io.span import escaped
 from gpubin.model import Kind, Location
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from gpubin.inventory.objects import CodeObject
-from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.objects import CodeObject, Container, Part
 from gpubin.io.pieces import Piece
 from gpubin.io.source import KeptSources, Source
 from gpubin.io.span import Span

@@ -8,10 +8,9 @@ from msgspec import Struct, structs
 
 from gpubin.analysis.check.passes import judge
 from gpubin.errors import ReadError, UnreadableInputError, UsageError, refusal
-from gpubin.inventory import paths
-from gpubin.inventory.inputs import Options
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.parts import Part
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inputs import Options, check_input
+from gpubin.inventory.objects import Part
 from gpubin.io.output import StrPath
 from gpubin.loading.reader import Reader
 from gpubin.model import Gpu
@@ -74,7 +73,7 @@ class Request(Struct, kw_only=True):
     def __post_init__(self) -> None:
         if self.in_place and self.output is not None:
             raise UsageError("choose between an output and rewriting in place")
-        paths.check_input(self.source)
+        check_input(self.source)
         self.options = structs.replace(self.options, report_packed=False)
 
 

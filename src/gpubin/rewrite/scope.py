@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from gpubin.errors import UsageError, refusal
-from gpubin.inventory.parts import Part
-from gpubin.io.atomic import LEFTOVER
-from gpubin.io.output import is_within, writing
+from gpubin.inventory.objects import Part
+from gpubin.io.output import LEFTOVER, is_within, writing
 from gpubin.io.span import escaped
 from gpubin.io.units import listed
 from gpubin.packages.environment import Installed

@@ -15,9 +15,8 @@ from gpubin.analysis.check.judgement import Judgement
 from gpubin.analysis.check.passes import judge
 from gpubin.errors import refusal
 from gpubin.inventory import decoding
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, entry_of
-from gpubin.inventory.parts import Part, unpacked_size
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.objects import CodeObject, Part, entry_of, unpacked_size
 from gpubin.io.output import is_within, writing
 from gpubin.io.units import counted, listed
 from gpubin.loading.gpus import oldest_level

@@ -13,11 +13,10 @@ from msgspec import Struct
 
 from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cause
 from gpubin.inventory.select import Patterns
-from gpubin.io.atomic import PendingFiles
-from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, writing
+from gpubin.io.output import PendingFiles, StrPath, path_list, refuse_inputs, refuse_replacing, writing
 from gpubin.io.span import escaped
-from gpubin.parallel.cores import job_count
 from gpubin.parallel.program import run_program
+from gpubin.parallel.threads import job_count
 from gpubin.toolchain import compilers, images, plan
 from gpubin.toolchain.cache.facts import Observer, Recorder, digest
 from gpubin.toolchain.cache.headers import UncacheableError

@@ -15,14 +15,12 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpubin.errors import DamageError, InputError, ReadError, RefusedError, UsageError, cause
-from gpubin.inventory import binary, paths
-from gpubin.inventory.inputs import Options
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.paths import cannot_open
-from gpubin.io.atomic import write_file
+from gpubin.inventory import binary
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inputs import Options, cannot_open, check_input
 from gpubin.io.codecs import Decoder
 from gpubin.io.limits import Budget, Limits
-from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file, start_of
+from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file, start_of, write_file
 from gpubin.io.source import CHUNK
 from gpubin.io.span import Span, escaped, saved_text
 from gpubin.model import Detail, Location, Param
@@ -145,7 +143,7 @@ def _refusal(reasons: Sequence[str], check: bool) -> RefusedError:
 
 
 def _sha256(path: str) -> str:
-    paths.check_input(path)
+    check_input(path)
     try:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpubin.errors import InputError, OutputError, UsageError
-from gpubin.inventory.paths import cannot_open
+from gpubin.inventory.inputs import cannot_open
 from gpubin.inventory.select import Patterns, split_list
 from gpubin.io.output import same_file
 from gpubin.vendors.amd import targets

@@ -9,7 +9,7 @@ from itertools import product, zip_longest
 from gpubin.analysis.snapshot.baseline import Record, StoredLibrary
 from gpubin.fields import WATCHED_FIELDS
 from gpubin.inventory.names import stable_name
-from gpubin.packages.names import wheel_fields
+from gpubin.packages.pip import wheel_fields
 
 _OTHER_VERSION = re.compile(r"[-_]v?\d+(?:\.\d+)+\w*(?:-\d+(?=_))?|h[0-9a-f]{7}_\d+")
 _COMMIT_OR_DATE = re.compile(r"(?<=[+.])(?:(?:g|git)?[0-9a-f]{6,}|git|dirty)(?:\.|$)")

@@ -10,8 +10,7 @@ from typing import BinaryIO, NamedTuple
 from gpubin import registry
 from gpubin.analysis.gate.config import Config
 from gpubin.errors import InputError, ReadError, UsageError
-from gpubin.inventory.inputs import STANDARD_INPUT
-from gpubin.inventory.paths import check_input
+from gpubin.inventory.inputs import STANDARD_INPUT, check_input
 from gpubin.io.output import StrPath
 from gpubin.io.source import Source
 from gpubin.io.span import Span, escaped

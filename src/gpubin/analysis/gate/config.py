@@ -15,7 +15,7 @@ from gpubin.analysis.check import expect
 from gpubin.analysis.check.check import REQUIREMENTS
 from gpubin.analysis.diff.diff import parse_rule
 from gpubin.errors import UsageError
-from gpubin.inventory.paths import cannot_open
+from gpubin.inventory.inputs import cannot_open
 from gpubin.inventory.select import split_list
 from gpubin.io.output import StrPath
 from gpubin.io.span import escaped, saved_text

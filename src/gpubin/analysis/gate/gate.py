@@ -18,9 +18,8 @@ from gpubin.analysis.snapshot.snapshot import capture
 from gpubin.errors import InputError, UsageError
 from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of
-from gpubin.io.atomic import write_file
 from gpubin.io.limits import Limits
-from gpubin.io.output import StrPath, refuse_replacing
+from gpubin.io.output import StrPath, refuse_replacing, write_file
 from gpubin.io.span import escaped
 from gpubin.io.units import counted, listed
 from gpubin.model import Problem

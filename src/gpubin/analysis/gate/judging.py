@@ -16,7 +16,7 @@ from gpubin.analysis.gate.baselines import Snapshot
 from gpubin.analysis.gate.config import Settings
 from gpubin.analysis.size.size import Size, over_budget, size
 from gpubin.inventory.binary import Binary, inventory_of
-from gpubin.inventory.parts import package_size
+from gpubin.inventory.objects import package_size
 from gpubin.inventory.select import split_list
 from gpubin.io.units import counted, format_size, listed, parse_size
 from gpubin.loading.gpus import resolve

@@ -10,7 +10,7 @@ from gpubin.analysis.diff.pairing import pair_names
 from gpubin.analysis.kernel.disassembly import disassemble
 from gpubin.analysis.snapshot import file
 from gpubin.errors import UsageError
-from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.binary import Inventory
 from gpubin.inventory.names import name_matcher, stable_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.select import Patterns, target_order

@@ -9,8 +9,7 @@ from gpubin import registry
 from gpubin.analysis.kernel.disassembly import disassemble
 from gpubin.errors import UsageError
 from gpubin.inventory import decoding
-from gpubin.inventory.binary import Binary, Inputs, opened
-from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import demangle, name_matcher
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.select import Patterns, selector, target_order

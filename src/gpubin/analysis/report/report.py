@@ -14,12 +14,10 @@ from gpubin.analysis.report.matrix import Namer, matrix
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.size import NOT_CODE, NOT_READABLE, kernel_costs, target_label
 from gpubin.analysis.summary import summarize
-from gpubin.inventory.binary import Binary, Inputs, opened
-from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import template_name
 from gpubin.inventory.objects import CodeObject
-from gpubin.io.atomic import write_file
-from gpubin.io.output import StrPath, start_of
+from gpubin.io.output import StrPath, start_of, write_file
 from gpubin.io.span import escaped
 from gpubin.loading import groups
 from gpubin.loading.holdings import relative_name

@@ -8,9 +8,8 @@ from msgspec import Struct
 from gpubin.analysis.size.download import Range, deflated_size, lost_matches
 from gpubin.analysis.size.stripping import strippable
 from gpubin.errors import ReadError
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, entry_of
-from gpubin.inventory.parts import Part
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.objects import CodeObject, Part, entry_of
 from gpubin.inventory.walk.containers import header_bytes
 from gpubin.io.codecs import Stream
 from gpubin.io.span import Span

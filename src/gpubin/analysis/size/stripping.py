@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from gpubin.analysis.size.download import Range
-from gpubin.inventory.parts import Part
+from gpubin.inventory.objects import Part
 
 
 def strippable(part: Part) -> tuple[list[Range], list[Range]]:

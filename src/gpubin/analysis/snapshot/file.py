@@ -25,8 +25,8 @@ from gpubin.analysis.snapshot.baseline import (
 )
 from gpubin.errors import InputError
 from gpubin.fields import KERNEL_FIELDS
+from gpubin.inventory.inputs import cannot_open
 from gpubin.inventory.names import stable_name
-from gpubin.inventory.paths import cannot_open
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, start_of
 from gpubin.io.span import escaped, saved_text

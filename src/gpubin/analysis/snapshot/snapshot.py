@@ -24,14 +24,11 @@ from gpubin.analysis.snapshot.baseline import (
 )
 from gpubin.errors import UsageError
 from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS
-from gpubin.inventory.binary import Binary, Inputs, opened
-from gpubin.inventory.inventory import Inventory
+from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import stable_name
-from gpubin.inventory.objects import CodeObject, kind_of
-from gpubin.inventory.parts import Part, package_size, unpacked_size
+from gpubin.inventory.objects import CodeObject, Part, kind_of, package_size, unpacked_size
 from gpubin.inventory.select import target_order, targets_of
-from gpubin.io.atomic import write_file
-from gpubin.io.output import StrPath
+from gpubin.io.output import StrPath, write_file
 from gpubin.loading.gpus import distinct_gpus
 from gpubin.loading.holdings import UNNAMED, Holding, holdings, relative_name
 from gpubin.loading.reader import Reader, vendors_in

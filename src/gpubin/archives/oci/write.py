@@ -1,26 +1,210 @@
-"""Repacking a tarball or folder, and the container image that it may hold."""
+"""Repacking a tarball or folder. If it holds a container image, its configuration, manifests and indexes follow."""
 
 import hashlib
+import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from gpubin.archives.interface import FolderChanges, Repacking
-from gpubin.archives.oci.documents import Blob, Documents, blob_for
-from gpubin.archives.oci.manifest import digest_in
+from gpubin.archives.oci.manifest import ChosenImage, blob_path, digest_in
 from gpubin.archives.oci.read import PossibleImage, TarballLayout, open_files
 from gpubin.archives.recompress import kept, packed_like
 from gpubin.archives.tar import write as tar_write
+from gpubin.archives.tar.read import installed_name
 from gpubin.archives.tar.write import EntryEdit, RecordTexts, TreeEdits, edited_tar
 from gpubin.errors import RefusedError, as_error
-from gpubin.io.pieces import Piece, chunks
+from gpubin.io.pieces import Piece, chunks, length
 from gpubin.io.source import CHUNK, Source
 from gpubin.io.span import Span
 from gpubin.io.streams import SpanReader
 from gpubin.model import Location
 
 _BARE_DIGEST = re.compile(r"(?:^|[/\\!:])[0-9a-f]{64}$")
+_HASH_IN_NAME = re.compile(r"[0-9a-f]{64,128}(?=(?:\.[.\w]+)?$)")
+# These describe the old bytes: tables of contents for lazy pulling, and the digest of the plain tar.
+_STALE = (
+    "containerd.io/snapshot/stargz",
+    "io.containers.estargz",
+    "io.containers.zstd-chunked",
+    "io.github.containers.zstd-chunked",
+    "containerd.io/uncompressed",
+)
+_NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
+_ATTESTED = "vnd.docker.reference.digest"
+
+
+class Blob(NamedTuple):
+    path: str
+    contents: Sequence[Piece]
+    digest: str
+    plain_digest: str | None = None
+
+
+def blob_for(old_path: str, contents: Sequence[Piece], *, rename: bool = False) -> Blob:
+    """A name that was a digest becomes the new digest. Any other stays, unless `rename` is set."""
+    digest = hashlib.new((digest_in(old_path) or "sha256").partition(":")[0])
+    for chunk in chunks(contents):
+        digest.update(chunk)
+    path = _HASH_IN_NAME.sub(digest.hexdigest(), old_path)
+    if rename and not _HASH_IN_NAME.search(old_path):
+        path = f"{old_path[: old_path.rfind('/') + 1]}{digest.hexdigest()}.tar"
+    return Blob(path, contents, f"{digest.name}:{digest.hexdigest()}")
+
+
+def _described(descriptor: dict[str, Any], blob: Blob | None) -> dict[str, Any]:
+    if blob is None:
+        return descriptor
+    new = {key: value for key, value in descriptor.items() if key not in ("data", "urls")}
+    if new.get("annotations"):
+        new["annotations"] = {key: value for key, value in new["annotations"].items() if not key.startswith(_STALE)}
+    return new | {"digest": blob.digest, "size": length(blob.contents)}
+
+
+class Documents:
+    def __init__(self, documents: Mapping[str, bytes], image: ChosenImage, retag: Callable[[str], str]) -> None:
+        self._documents, self._folder, self._configs = documents, image.folder, image.configs
+        self._retag = retag
+        self._platform = image.platform
+        self._layers = [layer.path for layer in image.layers]
+        self.new: dict[str, Blob] = {}
+        """By old path. Each comes after those that it refers to."""
+        self._seen: set[str] = set()
+        self._saved = self._loaded(f"{self._folder}manifest.json")
+        self._saved = self._saved if isinstance(self._saved, list) else []
+
+    def _loaded(self, path: str) -> Any:
+        written = [blob.contents for blob in self.new.values() if blob.path == path]
+        try:
+            return json.loads(b"".join(chunks(written[0])) if written else self._documents.get(path, b"null"))
+        except ValueError:
+            return None
+
+    def _path(self, descriptor: dict[str, Any]) -> str:
+        return blob_path(self._folder, descriptor["digest"])
+
+    def _saved_layers(self, saved: dict[str, Any]) -> list[str]:
+        return [installed_name(self._folder + path) for path in saved.get("Layers") or ()]
+
+    def layers_of_other_images(self) -> set[str]:
+        return {path for saved in self._saved if not self._is_chosen(saved) for path in self._saved_layers(saved)}
+
+    def _is_chosen(self, saved: dict[str, Any]) -> bool:
+        is_own = installed_name(self._folder + saved["Config"]) in self._configs
+        return is_own and self._saved_layers(saved) == self._layers
+
+    def in_use(self) -> set[str]:
+        """Every file that the index or `manifest.json` leads to, as they now are."""
+        found, pending = set(), [f"{self._folder}index.json"]
+        while pending:
+            path = pending.pop()
+            if path not in found and isinstance(document := self._loaded(path), dict):
+                pending += map(self._path, document.get("manifests") or ())
+                found |= {
+                    self._path(each) for each in [document.get("config"), *(document.get("layers") or ())] if each
+                }
+            found.add(path)
+        for saved in self._loaded(f"{self._folder}manifest.json") if self._saved else ():
+            found |= {installed_name(self._folder + saved["Config"]), *self._saved_layers(saved)}
+        return found
+
+    def update(self, layers: Mapping[str, Blob]) -> None:
+        self.new |= layers
+        if not self.new.keys() & self._layers:
+            return
+        self._update_manifest(f"{self._folder}index.json")
+        if self._saved:
+            self._put(f"{self._folder}manifest.json", list(map(self._updated_saved, self._saved)))
+            self._update_repositories()
+        if index := self.new.pop(f"{self._folder}index.json", None):
+            self.new[index.path] = index
+
+    def _put(self, path: str, document: Any) -> None:
+        if document != json.loads(self._documents[path]):
+            self.new[path] = blob_for(path, [json.dumps(document, separators=(",", ":")).encode()])
+
+    def _update_config(self, path: str) -> None:
+        config = None if path in self.new else self._loaded(path)
+        if isinstance(config, dict) and (ids := config.get("rootfs", {}).get("diff_ids")):
+            for place, layer in enumerate(self._layers[: len(ids)]):
+                if layer in self.new:
+                    ids[place] = self.new[layer].plain_digest or self.new[layer].digest
+            self._put(path, config)
+
+    def _update_manifest(self, path: str) -> None:
+        if path in self._seen or not isinstance(document := self._loaded(path), dict):
+            return
+        self._seen.add(path)
+        is_own = document.get("config") and self._path(document["config"]) in self._configs
+        if is_own and [self._path(each) for each in document.get("layers") or ()] == self._layers:
+            self._update_config(self._path(document["config"]))
+            document["config"] = self._current(document["config"])
+            document["layers"] = list(map(self._current, document["layers"]))
+        if children := document.get("manifests"):
+            for child in filter(self._may_be_chosen, children):
+                self._update_manifest(self._path(child))
+            document["manifests"] = [self._listed(child) for child in children if not self._attests_old(child)]
+        self._put(path, document)
+
+    def _may_be_chosen(self, descriptor: dict[str, Any]) -> bool:
+        """An index can list one manifest for two platforms."""
+        stated = descriptor.get("platform") or {}
+        name = "/".join(filter(None, map(stated.get, ("os", "architecture", "variant"))))
+        return not name or name == self._platform
+
+    def _listed(self, descriptor: dict[str, Any]) -> dict[str, Any]:
+        if self._path(descriptor) not in self.new or not self._may_be_chosen(descriptor):
+            return descriptor
+        new = self._current(descriptor)
+        names = {key: name for key, name in (new.get("annotations") or {}).items() if key in _NAMES}
+        for key, name in names.items():
+            # The OCI annotation usually holds a tag alone.
+            is_tag = not re.search(r"[:/]", name)
+            new["annotations"][key] = self._retag(f":{name}").rpartition(":")[2] if is_tag else self._retag(name)
+        return new
+
+    def _update_repositories(self) -> None:
+        """The oldest list of tags, which goes by the top layer."""
+        path = f"{self._folder}repositories"
+        if not isinstance(old := self._loaded(path), dict) or not all(isinstance(tags, dict) for tags in old.values()):
+            return
+        own = {tag for saved in self._saved if self._is_chosen(saved) for tag in saved.get("RepoTags") or ()}
+        moved = {posixpath.basename(name): posixpath.basename(blob.path) for name, blob in self.new.items()}
+        new: dict[str, dict[str, Any]] = {}
+        for reference, layer in ((f"{name}:{tag}", layer) for name in old for tag, layer in old[name].items()):
+            name, _, tag = (self._retag(reference) if reference in own else reference).rpartition(":")
+            new.setdefault(name, {})[tag] = moved.get(str(layer), layer) if reference in own else layer
+        self._put(path, new)
+
+    def _attests_old(self, descriptor: dict[str, Any]) -> bool:
+        subject = (descriptor.get("annotations") or {}).get(_ATTESTED)
+        return bool(subject) and self._path({"digest": subject}) in self.new
+
+    def _current(self, descriptor: dict[str, Any]) -> dict[str, Any]:
+        return _described(descriptor, self.new.get(self._path(descriptor)))
+
+    def _updated_saved(self, saved: dict[str, Any]) -> dict[str, Any]:
+        if not self._is_chosen(saved):
+            return saved
+
+        def current(name: str) -> str:
+            blob = self.new.get(installed_name(self._folder + name))
+            return blob.path.removeprefix(self._folder) if blob else name
+
+        self._update_config(installed_name(self._folder + saved["Config"]))
+        new: dict[str, Any] = saved | {
+            "Config": current(saved["Config"]),
+            "Layers": list(map(current, saved["Layers"])),
+        }
+        if tags := list(dict.fromkeys(filter(None, map(self._retag, saved.get("RepoTags") or [""])))):
+            new["RepoTags"] = tags
+        if saved.get("LayerSources"):
+            new["LayerSources"] = {}
+            for key, source in saved["LayerSources"].items():
+                blob = self.new.get(self._path(source))
+                new["LayerSources"][(blob and blob.plain_digest) or key] = _described(source, blob)
+        return new
 
 
 class _Outcome(NamedTuple):

@@ -9,16 +9,15 @@ from msgspec import Struct
 from gpubin.archives.filetree import MemberTree
 from gpubin.archives.interface import FolderChanges, Repacking
 from gpubin.errors import refusal
-from gpubin.inventory import paths
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.parts import Part
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inputs import DiskFile, plain_files
+from gpubin.inventory.objects import Part
 from gpubin.io.pieces import Piece, chunks, length
 from gpubin.io.source import KeptSources
 from gpubin.packages import pip
-from gpubin.packages.environment import RECORDS
+from gpubin.packages.environment import RECORDS, refuse_damage, update
 from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange, FileContents
-from gpubin.packages.update import refuse_damage, update
 
 
 class Repacker(Struct, kw_only=True):
@@ -50,8 +49,8 @@ class Repacker(Struct, kw_only=True):
                 self.contents[part] = _repacked(part, repacking)
         for part in filter(_is_folder, members):
             if part.archive and part.archive.repack_folder and (repacking := self._repacking(part, members[part])):
-                files = paths.plain_files(part.location.file)
-                found = [file.path for file in files if isinstance(file, paths.DiskFile) and not file.is_leftover]
+                files = plain_files(part.location.file)
+                found = [file.path for file in files if isinstance(file, DiskFile) and not file.is_leftover]
                 self.folders[part] = part.archive.repack_folder(found, part.location.file, repacking)
 
     def _repacking(self, part: Part, members: list[Part]) -> Repacking | None:

@@ -8,18 +8,17 @@ from msgspec import Struct, structs
 
 from gpubin.archives.interface import FolderChanges
 from gpubin.errors import ReadError, refusal
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, kind_of
-from gpubin.inventory.parts import Part
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.objects import CodeObject, Part, kind_of
 from gpubin.inventory.select import targets_of
 from gpubin.io.output import writing
 from gpubin.io.pieces import Piece, length
 from gpubin.io.source import KeptSources
-from gpubin.packages import names
+from gpubin.packages import pip
+from gpubin.packages.environment import refuse_damage
 from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange, FileContents
 from gpubin.packages.tree import Folder, tree_path
-from gpubin.packages.update import refuse_damage
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.build.archive import Repacker
 from gpubin.rewrite.build.file import Rebuilt, rebuild_file
@@ -153,7 +152,7 @@ def _lost_targets(inventory: Inventory, gone: set[CodeObject]) -> dict[Part, dic
 
 def _file(original: Original, part: Part, paths: list[str], packed: Repacker) -> DiskChange:
     scope, label = original.scope, packed.run.local_version if part in packed.relabelled else None
-    new = [os.path.join(home, names.labelled_wheel(name, label) or name) for home, name in map(os.path.split, paths)]
+    new = [os.path.join(home, pip.labelled_wheel(name, label) or name) for home, name in map(os.path.split, paths)]
     if taken := [path for path in new if scope.is_folder and path not in paths and os.path.lexists(path)]:
         raise refusal(f"{part.location.path} would be renamed to {taken[0]}, another file of the input; move that away")
     if new != paths and scope.is_linked_to(part) and (scope.is_folder or original.request.in_place):

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, entry_of, kind_of
-from gpubin.inventory.parts import Container
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.objects import CodeObject, Container, entry_of, kind_of
 from gpubin.io.codecs import Decoder
 from gpubin.io.limits import Limits
 from gpubin.io.pieces import Piece, length

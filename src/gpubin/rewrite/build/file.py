@@ -13,8 +13,7 @@ from gpubin.hosts.elf.edit.references import Pointers
 from gpubin.hosts.elf.edit.resize import resize
 from gpubin.hosts.elf.edit.strip import is_linked_host, strip
 from gpubin.hosts.slots import Slot, in_place, packed
-from gpubin.inventory.objects import CodeObject, kind_of
-from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.objects import CodeObject, Container, Part, kind_of
 from gpubin.io.limits import Limits
 from gpubin.io.pieces import Piece, edited, length
 from gpubin.io.span import Span

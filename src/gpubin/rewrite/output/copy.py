@@ -9,14 +9,13 @@ import stat
 from collections.abc import Collection, Iterable, Iterator
 
 from gpubin.errors import OutputError, UsageError, refusal
-from gpubin.inventory.parts import Part
-from gpubin.io.atomic import LEFTOVER, temporary_name
-from gpubin.io.output import is_within, same_file, writing
-from gpubin.packages import names
+from gpubin.inventory.objects import Part
+from gpubin.io.output import LEFTOVER, is_within, same_file, temporary_name, writing
+from gpubin.packages import pip
+from gpubin.packages.environment import Updated, update
 from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange, FileContents
 from gpubin.packages.tree import Folder, tree_path
-from gpubin.packages.update import Updated, update
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.output import files
 from gpubin.rewrite.output.interface import Output, refuse_replacing_other
@@ -98,7 +97,7 @@ def _output_path(request: Request, label: str | None) -> str:
         raise UsageError("the result cannot go to standard output; give -o a path, or ./- for a file of that name")
     if os.path.isdir(path) or path.endswith(("/", os.sep)):
         name = os.path.basename(os.path.abspath(source))
-        path = os.path.join(path, names.labelled_wheel(os.path.basename(source), label) or name)
+        path = os.path.join(path, pip.labelled_wheel(os.path.basename(source), label) or name)
     if same_file(source, path):
         raise UsageError(f"{path} is the input, and inputs are never changed without --in-place; choose another -o")
     if is_within(os.path.realpath(path), os.path.realpath(source)):
@@ -111,13 +110,13 @@ def _output_path(request: Request, label: str | None) -> str:
 def _refuse_misnamed_wheel(path: str, source: str, members: Iterable[Part], label: str | None) -> None:
     """Installers go by a wheel's name, and reject one whose METADATA says otherwise."""
     folders = {(part.location.member or "").partition("/")[0] for part in members}
-    inside = [names.of_metadata_folder(folder) for folder in folders if folder.endswith(".dist-info")]
+    inside = [pip.of_metadata_folder(folder) for folder in folders if folder.endswith(".dist-info")]
     if len(inside) != 1 or not inside[0]:
         return
     project, version = inside[0]
-    version = names.labelled(version, label) if label else version
-    own = names.labelled_wheel(os.path.basename(source), label) or os.path.basename(source)
-    if os.path.basename(path) != own and names.is_misnamed(os.path.basename(path), project, version):
+    version = pip.labelled(version, label) if label else version
+    own = pip.labelled_wheel(os.path.basename(source), label) or os.path.basename(source)
+    if os.path.basename(path) != own and pip.is_misnamed(os.path.basename(path), project, version):
         raise UsageError(
             f"{path} is no name for a wheel of {project} {version}; "
             "give -o a folder, and set the version with --local-version"

@@ -5,13 +5,11 @@ import os
 from collections.abc import Iterator
 
 from gpubin.errors import RefusedError
-from gpubin.io.atomic import LEFTOVER, locked
-from gpubin.io.output import writing
-from gpubin.packages import names
-from gpubin.packages.environment import Installed
+from gpubin.io.output import LEFTOVER, locked, writing
+from gpubin.packages import pip
+from gpubin.packages.environment import Installed, Updated
 from gpubin.packages.marker import Run
 from gpubin.packages.tree import Folder, folders_above, names_in, tree_path
-from gpubin.packages.update import Updated
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.output import journal
 from gpubin.rewrite.output.interface import Output, refuse_replacing_other
@@ -32,7 +30,7 @@ class InPlace(Output):
     def stage(self, original: Original, changes: Changes) -> dict[str, str]:
         source, root = self._request.source, self.scope.root
         self.path = source
-        if renamed := names.labelled_wheel(os.path.basename(root), changes.label):
+        if renamed := pip.labelled_wheel(os.path.basename(root), changes.label):
             refuse_replacing_other(original, os.path.join(os.path.dirname(root), renamed), root)
             self.path = os.path.join(os.path.dirname(root if os.path.islink(source) else source), renamed)
         staged = self._write(original, changes, self._replacement.add)

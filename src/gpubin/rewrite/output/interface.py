@@ -8,15 +8,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 
+from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.parts import Part
+from gpubin.inventory.objects import Part
 from gpubin.io.output import refuse_replacing, writing
 from gpubin.io.pieces import chunks
 from gpubin.packages import marker
+from gpubin.packages.environment import Updated
 from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange
-from gpubin.packages.update import Updated
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.output import files
 from gpubin.rewrite.request import Original, Request

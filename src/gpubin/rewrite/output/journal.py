@@ -16,13 +16,13 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin.errors import OutputError, refusal
+from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
-from gpubin.inventory.inventory import Inventory
 from gpubin.io.output import is_within, writing
+from gpubin.packages.environment import Updated, update
 from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange, FileContents
 from gpubin.packages.tree import Folder, read_file, tree_path
-from gpubin.packages.update import Updated, update
 from gpubin.rewrite.output import files
 
 _VERSION = 2

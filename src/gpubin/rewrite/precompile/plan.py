@@ -12,9 +12,8 @@ from msgspec import Struct
 from gpubin.analysis.check.check import read_and_judge
 from gpubin.analysis.check.offer import Recipe, recipe_for
 from gpubin.analysis.check.wording import explained
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, entry_of, kind_of
-from gpubin.inventory.parts import Container
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.objects import CodeObject, Container, entry_of, kind_of
 from gpubin.io.span import Span
 from gpubin.io.units import counted, format_size
 from gpubin.loading.gpus import vendor_of

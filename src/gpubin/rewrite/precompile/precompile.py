@@ -7,8 +7,7 @@ from msgspec import Struct, structs
 
 from gpubin.errors import UsageError, refusal
 from gpubin.inventory.inputs import Options
-from gpubin.inventory.objects import entry_of
-from gpubin.inventory.parts import unpacked_size
+from gpubin.inventory.objects import entry_of, unpacked_size
 from gpubin.inventory.select import Patterns
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
@@ -16,7 +15,7 @@ from gpubin.io.units import listed
 from gpubin.loading.gpus import parse_driver, resolve, vendor_of, with_software
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
-from gpubin.packages.names import parse_label
+from gpubin.packages.pip import parse_label
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan, Spool
 from gpubin.rewrite.precompile.plan import Left, Made, Task, compile_all, left_module, plan_adding, survey

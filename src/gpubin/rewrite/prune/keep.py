@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin import registry
-from gpubin.inventory.objects import CodeObject, kind_of
-from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.objects import CodeObject, Container, Part, kind_of
 from gpubin.loading.gpus import oldest_level, vendor_of
 from gpubin.loading.reader import Reader
 from gpubin.loading.records import ImageRecord

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from msgspec import structs
 
 from gpubin import registry
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject, entry_of, kind_of
-from gpubin.inventory.parts import Container, Part
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of
 from gpubin.io.limits import Limits
 from gpubin.io.units import counted
 from gpubin.loading.gpus import oldest_level, vendor_of

@@ -8,10 +8,9 @@ from msgspec import Struct, structs
 from gpubin.analysis.check.policy.alternatives import never_chosen
 from gpubin.analysis.size.download import deflated_size
 from gpubin.errors import UsageError, refusal
+from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
-from gpubin.inventory.inventory import Inventory
-from gpubin.inventory.objects import CodeObject
-from gpubin.inventory.parts import Part, package_size, unpacked_size
+from gpubin.inventory.objects import CodeObject, Part, package_size, unpacked_size
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
@@ -20,7 +19,7 @@ from gpubin.loading.holdings import holdings
 from gpubin.loading.lost import Blur, moves
 from gpubin.loading.reader import vendors_in
 from gpubin.packages.marker import Run
-from gpubin.packages.names import parse_label
+from gpubin.packages.pip import parse_label
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan

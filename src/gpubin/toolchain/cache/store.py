@@ -20,8 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from gpubin.errors import InputError, UsageError
-from gpubin.io.atomic import LEFTOVER, write_file
-from gpubin.io.output import StrPath, start_of, writing
+from gpubin.io.output import LEFTOVER, StrPath, start_of, write_file, writing
 from gpubin.io.units import parse_size
 from gpubin.toolchain.cache.facts import Observations, Observer, digest
 
