@@ -10,8 +10,9 @@ from gpubin.analysis.check.judgement import Judgement
 from gpubin.analysis.check.result import GpuVerdict, by_gpu
 from gpubin.analysis.check.wording import explained
 from gpubin.inventory.binary import Binary, Inputs, opened
-from gpubin.inventory.objects import CodeObject, Part, unpacked_size
+from gpubin.inventory.objects import CodeObject, unpacked_size
 from gpubin.inventory.select import targets_of
+from gpubin.iterables import grouped
 from gpubin.loading.gpus import common_gpus
 from gpubin.loading.reader import Reader, vendors_in
 from gpubin.model import Contents, Debug, Detail, Kind, Problem
@@ -58,9 +59,8 @@ class Summary(Struct, frozen=True, kw_only=True):
 
 def summary(source: Inputs | Binary) -> Summary:
     with opened(source) as inventory:
-        return summarize(
-            Reader(inventory), inventory.contents(inventory.objects(), Detail(resources=False, build=True))
-        )[0]
+        decoded = inventory.contents(inventory.objects(), Detail(resources=False, build=True))
+        return summarize(Reader(inventory), decoded)[0]
 
 
 def summarize(reader: Reader, decoded: Iterable[tuple[CodeObject, Contents]]) -> tuple[Summary, list[Judgement]]:
@@ -76,26 +76,24 @@ def summarize(reader: Reader, decoded: Iterable[tuple[CodeObject, Contents]]) ->
         names.update([hash(kernel.name) for kernel in contents.kernels])
 
     def unreadable(objects: list[CodeObject]) -> int:
-        return sum(each not in kernels for each in objects)
+        return sum(code not in kernels for code in objects)
 
     def built_with(level: Debug, objects: list[CodeObject]) -> int:
-        return sum(levels.get(each) == level for each in objects)
+        return sum(levels.get(code) == level for code in objects)
 
     def count(number: int, objects: list[CodeObject]) -> int | None:
         return None if not number and unreadable(objects) else number
 
-    by_library: dict[Part, list[CodeObject]] = {}
-    for part in inventory.parts():
-        if part.objects:
-            by_library.setdefault(part.library, []).extend(part.objects)
+    holders = grouped((part for part in inventory.parts() if part.objects), lambda part: part.library)
+    by_library = {library: [found for part in parts for found in part.objects] for library, parts in holders.items()}
     libraries = [
         LibrarySummary(
             file=library.location.file,
             member=library.location.member,
             bytes=library.size,
-            gpu_bytes=min(sum(each.stored_bytes for each in found), library.size),
+            gpu_bytes=min(sum(code.stored_bytes for code in found), library.size),
             objects=len(found),
-            kernels=count(sum(kernels[each] for each in found), found),
+            kernels=count(sum(kernels[code] for code in found), found),
             unreadable_objects=unreadable(found),
             debug_objects=built_with("full", found),
             lineinfo_objects=built_with("lineinfo", found),
@@ -110,9 +108,9 @@ def summarize(reader: Reader, decoded: Iterable[tuple[CodeObject, Contents]]) ->
         vendors=tuple(vendor.name for vendor in vendors),
         targets=targets_of(everything),
         runs_on=by_gpu([explained(judgement).row for judgement in judgements], gpus),
-        kinds=dict(Counter(each.kind for each in everything).most_common()),
+        kinds=dict(Counter(code.kind for code in everything).most_common()),
         objects=len(everything),
-        searched_objects=sum(each.found_by == "search" for each in everything),
+        searched_objects=sum(code.found_by == "search" for code in everything),
         kernels=count(kernels.total(), everything),
         unreadable_objects=unreadable(everything),
         debug_objects=built_with("full", everything),

@@ -1,18 +1,26 @@
 """One snapshot for several packages: putting it together, taking it apart, and finding each package's part."""
 
+import os
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import structs
 
 from gpubin.analysis.diff.pairing import PACKAGE_KEYS, pair_by, pair_libraries
-from gpubin.analysis.gate.candidates import LOOSE
+from gpubin.analysis.gate.candidates import LOOSE, GateInput
+from gpubin.analysis.gate.config import Config
+from gpubin.analysis.snapshot import file
 from gpubin.analysis.snapshot.baseline import Baseline, Record, StoredPackage
+from gpubin.errors import InputError
+from gpubin.io.limits import Limits
+from gpubin.io.span import escaped
+from gpubin.io.units import listed
 from gpubin.model import Problem
 
 Snapshot = Baseline[Record]
 UNKNOWN_SIZE = -1
 """The `stored_bytes` of a part of a snapshot that holds only totals."""
+_UPDATE = "`gpubin gate --update`"
 
 
 def _renamed(snapshot: Snapshot, rename: Callable[[str], str | None]) -> Snapshot:
@@ -22,9 +30,18 @@ def _renamed(snapshot: Snapshot, rename: Callable[[str], str | None]) -> Snapsho
     return structs.replace(snapshot, libraries=tuple(libraries), loading=tuple(loading))
 
 
-def without(snapshot: Snapshot, is_ignored: Callable[[str], bool]) -> Snapshot:
-    problems = tuple(each for each in snapshot.problems if not is_ignored(each.location.member or each.location.file))
-    return structs.replace(_renamed(snapshot, lambda name: None if is_ignored(name) else name), problems=problems)
+def _name_of(problem: Problem) -> str:
+    return problem.location.member or problem.location.file
+
+
+def names_in(snapshot: Snapshot) -> set[str]:
+    libraries = {library.name for library in snapshot.libraries} | {library.name for library in snapshot.loading}
+    return libraries.union(map(_name_of, snapshot.problems))
+
+
+def without(snapshot: Snapshot, names: frozenset[str]) -> Snapshot:
+    problems = tuple(problem for problem in snapshot.problems if _name_of(problem) not in names)
+    return structs.replace(_renamed(snapshot, lambda name: None if name in names else name), problems=problems)
 
 
 def joined(parts: Mapping[str, Snapshot]) -> Snapshot:
@@ -57,7 +74,7 @@ def _inside(package: str, part: Snapshot) -> Snapshot:
     return structs.replace(renamed, problems=tuple(map(moved, part.problems)))
 
 
-def split(whole: Snapshot) -> dict[str, Snapshot]:
+def _split(whole: Snapshot) -> dict[str, Snapshot]:
     """By package. A snapshot of one input does not name it, and is returned as `LOOSE`."""
     packages = {each.name: each for each in whole.packages or ()}
     if not packages and all(".whl!" in each.name for each in whole.libraries):
@@ -83,12 +100,46 @@ def split(whole: Snapshot) -> dict[str, Snapshot]:
     return parts | ({LOOSE: rest} if rest.libraries else {})
 
 
-def counterparts(stored: Sequence[str], built: Sequence[str]) -> dict[str, str]:
-    """For each of `built` that has one, the name of its part. Never a guess between several."""
-    pairs = [(stored[0], built[0])] if len(stored) == len(built) == 1 else pair_by(PACKAGE_KEYS, stored, built)
-    return {new: old for old, new in pairs if old is not None and new is not None}
-
-
-def share_a_library(one: Snapshot, other: Snapshot) -> bool:
-    old, new = ([each.name for each in side.libraries] for side in (one, other))
+def _share_a_library(one: Snapshot, other: Snapshot) -> bool:
+    old, new = ([library.name for library in side.libraries] for side in (one, other))
     return any(None not in pair for pair in pair_libraries(old, new))
+
+
+class BaselineFile:
+    """The baseline's file, and which part of it each candidate is compared with."""
+
+    def __init__(self, config: Config, found: Sequence[GateInput], limits: Limits) -> None:
+        self.path = config.beside(config.settings.baseline or "")
+        self._name = escaped(self.path)
+        self._fault = f"{self._name} does not exist; write it with {_UPDATE}, and commit it"
+        self.parts: dict[str, Snapshot] = {}
+        try:
+            if whole := file.load(self.path, limits, made_with=_UPDATE):
+                self.parts = _split(whole)
+            elif os.path.lexists(self.path):
+                self._fault = f"{self._name} is not a snapshot, or is damaged; write it again with {_UPDATE}"
+        except InputError as error:
+            self._fault = str(error)
+        stored, built = list(self.parts), [candidate.name for candidate in found]
+        # Never a guess between several.
+        pairs = [(stored[0], built[0])] if len(stored) == len(built) == 1 else pair_by(PACKAGE_KEYS, stored, built)
+        self._pairs = {new: old for old, new in pairs if old is not None and new is not None}
+
+    def part_for(self, candidate: GateInput, new: Snapshot) -> Snapshot | None:
+        # A snapshot of one wheel serves that wheel's builds for every Python.
+        if list(self.parts) == [LOOSE] and _share_a_library(self.parts[LOOSE], new):
+            self._pairs[candidate.name] = LOOSE
+        return self.parts[self._pairs[candidate.name]] if candidate.name in self._pairs else None
+
+    def title_for(self, candidate: GateInput) -> str:
+        return self._pairs[candidate.name] or self._name
+
+    def why_lacking(self) -> str:
+        held = f", only for {listed(names, 2)}" if (names := list(filter(None, self.parts))) else ""
+        return f"{self._name} has no record for it{held}; add it with {_UPDATE}" if self.parts else self._fault
+
+    def unused(self, *, dropped: bool) -> list[str]:
+        left = [name or "files outside any package" for name in self.parts if name not in self._pairs.values()]
+        if not left or list(self.parts) == [LOOSE]:
+            return []
+        return [f"{self._name} {'no longer records' if dropped else 'also records, with no input'}: {listed(left, 3)}"]

@@ -21,7 +21,7 @@ LOOSE = ""
 """The name of the candidate that is made of the files and folders outside any package."""
 
 
-class Candidate(NamedTuple):
+class GateInput(NamedTuple):
     name: str
     """What a baseline calls it."""
     inputs: Sequence[str | BinaryIO]
@@ -35,7 +35,7 @@ class Candidate(NamedTuple):
         return listed(self.paths, 2)
 
 
-def candidates(given: Sequence[StrPath | BinaryIO], config: Config) -> list[Candidate]:
+def candidates(given: Sequence[StrPath | BinaryIO], config: Config) -> list[GateInput]:
     streams = [each for each in given if not isinstance(each, str | os.PathLike)]
     named = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
     matched = [path for each in named for path in _named(each)] if given else list(_configured(config))
@@ -52,7 +52,7 @@ def candidates(given: Sequence[StrPath | BinaryIO], config: Config) -> list[Cand
         return escaped(os.path.relpath(path, config.beside(os.curdir))).replace(os.sep, "/")
 
     loose: list[str | BinaryIO] = [*(path for path in found.values() if path not in packages), *streams]
-    return [*(Candidate(name_of(path), [path]) for path in packages), *([Candidate(LOOSE, loose)] if loose else [])]
+    return [*(GateInput(name_of(path), [path]) for path in packages), *([GateInput(LOOSE, loose)] if loose else [])]
 
 
 def _matches(pattern: str, folder: str = "") -> list[str]:

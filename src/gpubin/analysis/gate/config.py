@@ -25,7 +25,7 @@ from gpubin.loading.gpus import parse_driver, parse_release, resolve
 _OWN_FILE, _PROJECT_FILE = "gpubin.toml", "pyproject.toml"
 
 
-class Settings(Struct, frozen=True, rename="kebab"):
+class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     paths: tuple[str, ...] = ()
     gpus: tuple[str, ...] | None = None
     driver: str | None = None
@@ -41,12 +41,12 @@ class Settings(Struct, frozen=True, rename="kebab"):
     fail_on: tuple[str, ...] = ("lost-gpu",)
 
 
-class Config(Struct, frozen=True):
+class Config(Struct, frozen=True, kw_only=True):
     path: str
     settings: Settings
     lines: dict[str, int]
     """Where each key is, if it starts a line."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...]
 
     def place(self, key: str) -> str:
         return escaped(self.path) + (f":{self.lines[key]}" if key in self.lines else "")
@@ -102,7 +102,7 @@ def load(path: StrPath | None) -> Config:
     name, warnings = _find() if path is None else (os.fspath(path), ())
     text, document = _read(name)
     table = _table(name, document)
-    config = Config(name, Settings(), _lines(text, table), warnings)
+    config = Config(path=name, settings=Settings(), lines=_lines(text, table), warnings=warnings)
     if faults := list(_faults(config, table)):
         error = UsageError(faults[0])
         for fault in faults[1:]:

@@ -1,44 +1,65 @@
 """The load check, the size budget and the baseline comparison, as one verdict."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import BinaryIO
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, BinaryIO, Literal, TypeAlias
 
 from msgspec import Struct, structs
 
-from gpubin.analysis.diff.diff import Diff
+from gpubin.analysis.check.check import check
+from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.result import Check, Unmet, Verdict
+from gpubin.analysis.diff.diff import Diff, compare, parse_rule
 from gpubin.analysis.gate import baselines
 from gpubin.analysis.gate.baselines import Snapshot
-from gpubin.analysis.gate.candidates import LOOSE, Candidate, candidates
-from gpubin.analysis.gate.config import Config, load
-from gpubin.analysis.gate.judging import GateRow as GateRow
-from gpubin.analysis.gate.judging import Outcome, Trial, ignorer
+from gpubin.analysis.gate.candidates import candidates
+from gpubin.analysis.gate.config import Settings, load
+from gpubin.analysis.size.size import Size, over_budget, size
 from gpubin.analysis.snapshot import file
 from gpubin.analysis.snapshot.snapshot import capture
-from gpubin.errors import InputError, UsageError
+from gpubin.errors import UsageError
 from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of
+from gpubin.inventory.objects import package_size
+from gpubin.inventory.select import split_list
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, refuse_replacing, write_file
 from gpubin.io.span import escaped
-from gpubin.io.units import counted, listed
-from gpubin.model import Problem
+from gpubin.io.units import counted, format_size, listed, parse_size
+from gpubin.iterables import grouped
+from gpubin.loading.gpus import resolve
+from gpubin.model import Location, Problem
 
-_UPDATE = "`gpubin gate --update`"
+GateVerdict: TypeAlias = Literal["pass", "fail", "unknown"]
+_Test: TypeAlias = Literal["read", "load", "expect", "size", "baseline"]
+_Detail: TypeAlias = Check | Size | Diff | None
+_Ignore: TypeAlias = tuple[str, ...]
 
 
-class Gate(Struct, frozen=True):
+class GateRow(Struct, frozen=True, kw_only=True):
+    """One test of one package, or of the files outside any."""
+
+    file: str
+    test: _Test
+    verdict: GateVerdict
+    reason: str
+    detail: _Detail
+    """What the function behind the test returned."""
+
+
+class Gate(Struct, frozen=True, kw_only=True):
     rows: tuple[GateRow, ...]
     warnings: tuple[str, ...]
     """What deserves a look, and does not change the verdict."""
     problems: tuple[Problem, ...]
     config: str
     """The file that the settings came from."""
-    updated: str | None = None
+    updated: str | None
     """The baseline, if it was written."""
 
     @property
-    def verdict(self) -> Outcome:
+    def verdict(self) -> GateVerdict:
         found = {row.verdict for row in self.rows}
         return "fail" if "fail" in found else "pass" if found == {"pass"} else "unknown"
 
@@ -68,13 +89,12 @@ def gate(
     found = candidates([paths] if isinstance(paths, str | os.PathLike) else list(paths or ()), loaded)
     if update:
         refuse_replacing(loaded.beside(settings.baseline or ""), "snapshot", file.is_earlier, force=force)
-    stored = _Stored(loaded, found, limits or Limits()) if settings.baseline else None
+    stored = baselines.BaselineFile(loaded, found, limits or Limits()) if settings.baseline else None
     rows, problems, warnings, idle = list[GateRow](), list[Problem](), list(loaded.warnings), list(settings.ignore)
     captured: dict[str, Snapshot] = {}
+    options: dict[str, Any] = {"platform": platform, "search": search, "deep_search": deep_search, "jobs": jobs}
     for candidate in found:
-        with binaries.open(
-            candidate.inputs, platform=platform, search=search, deep_search=deep_search, limits=limits, jobs=jobs
-        ) as binary:
+        with binaries.open(candidate.inputs, limits=limits, **options) as binary:
             inventory = inventory_of(binary)
             inventory.on_progress = progress or inventory.on_progress
             # A pattern in `paths` may match the baseline itself, which is then no input to protect.
@@ -82,14 +102,15 @@ def gate(
                 inventory.check_output(stored.path, "snapshot", file.is_earlier, force=True)
             new = capture(inventory) if stored and (update or stored.parts) else None
             old = stored.part_for(candidate, new) if stored and new else None
-            trial = Trial(candidate.title, binary, settings, (old, new) if old and new else None)
-            own = [*trial.load_rows(), *trial.size_rows()]
-            if stored:
-                own.append(trial.baseline_row(stored.title_for(candidate)) if old else stored.lacking(candidate))
+            trial = _Trial(candidate.title, binary, settings, (old, new) if old and new else None)
+            tested = [*trial.load_rows(), *trial.size_rows()]
+            if stored and old:
+                tested.append(trial.baseline_row(stored.title_for(candidate)))
+            elif stored:
+                tested.append(trial.row("baseline", "unknown", stored.why_lacking()))
             idle = [pattern for pattern in idle if not trial.waives_something(pattern)]
-            is_ignored = ignorer(settings.ignore)
-            unread = [each for each in binary.problems if not is_ignored(each.location.path)]
-            rows += [*_read_rows(candidate, binary, unread), *own]
+            unread = trial.problems(settings.ignore)
+            rows += [*trial.read_rows(unread), *tested]
             problems += unread
             warnings += binary.notes
             if update and new:
@@ -103,60 +124,166 @@ def gate(
         rows = [_after_update(row, updated) if row.test == "baseline" else row for row in rows]
     if stored and (updated or not update):
         warnings += stored.unused(dropped=update)
-    return Gate(tuple(rows), tuple(warnings), tuple(problems), escaped(loaded.path), updated)
-
-
-def _read_rows(candidate: Candidate, binary: Binary, unread: Sequence[Problem]) -> Iterator[GateRow]:
-    if unread:
-        more = f" (and {counted(len(unread) - 1, 'more problem')})" if len(unread) > 1 else ""
-        yield GateRow(candidate.title, "read", "unknown", f"{unread[0]}{more}")
-    elif next(binary.objects(), None) is None:
-        reason = "there is no GPU code in it; if there should be none, leave it out of paths"
-        yield GateRow(candidate.title, "read", "unknown", reason)
+    return Gate(
+        rows=tuple(rows),
+        warnings=tuple(warnings),
+        problems=tuple(problems),
+        config=escaped(loaded.path),
+        updated=updated,
+    )
 
 
 def _after_update(row: GateRow, updated: str | None) -> GateRow:
     if updated is None:
         reason = "not written, since every input must be read in full and hold GPU code"
-        return GateRow(row.file, row.test, "unknown", reason)
+        return structs.replace(row, verdict="unknown", reason=reason, detail=None)
     failed = row.detail.failed if isinstance(row.detail, Diff) else ()
     accepted = f", which accepts {', '.join(failed)}" if failed else ""
     return structs.replace(row, verdict="pass", reason=f"wrote {updated}{accepted}")
 
 
-class _Stored:
-    """The baseline's file, and which part of it each candidate is compared with."""
+class _Trial:
+    """Results are kept by the patterns that were ignored, since finding an idle pattern asks for several."""
 
-    def __init__(self, config: Config, found: Sequence[Candidate], limits: Limits) -> None:
-        self.path = config.beside(config.settings.baseline or "")
-        self._name = escaped(self.path)
-        self._fault = f"{self._name} does not exist; write it with {_UPDATE}, and commit it"
-        self.parts: dict[str, Snapshot] = {}
-        try:
-            if whole := file.load(self.path, limits):
-                self.parts = baselines.split(whole)
-            elif os.path.lexists(self.path):
-                self._fault = f"{self._name} is not a snapshot, or is damaged; write it again with {_UPDATE}"
-        except InputError as error:
-            self._fault = str(error).replace("`gpubin snapshot`", _UPDATE)
-        self._pairs = baselines.counterparts(list(self.parts), [each.name for each in found])
+    def __init__(self, title: str, binary: Binary, settings: Settings, sides: tuple[Snapshot, Snapshot] | None) -> None:
+        self._title, self._binary, self._settings, self._sides = title, binary, settings, sides
+        self._checked = cache(self._check)
+        self._compared = cache(self._compare)
+        # Comparing has decoded every image by now.
+        self._needs_decoding = settings.verify and sides is None
 
-    def part_for(self, candidate: Candidate, new: Snapshot) -> Snapshot | None:
-        # A snapshot of one wheel serves that wheel's builds for every Python.
-        if list(self.parts) == [LOOSE] and baselines.share_a_library(self.parts[LOOSE], new):
-            self._pairs[candidate.name] = LOOSE
-        return self.parts[self._pairs[candidate.name]] if candidate.name in self._pairs else None
+    def row(self, test: _Test, verdict: GateVerdict, reason: str, detail: _Detail = None) -> GateRow:
+        return GateRow(file=self._title, test=test, verdict=verdict, reason=reason, detail=detail)
 
-    def title_for(self, candidate: Candidate) -> str:
-        return self._pairs[candidate.name] or self._name
+    def problems(self, ignore: _Ignore) -> list[Problem]:
+        waivers = Waivers(ignore)
+        return [problem for problem in self._binary.problems if not waivers.covers_place(problem.location)]
 
-    def lacking(self, candidate: Candidate) -> GateRow:
-        held = f", only for {listed(names, 2)}" if (names := list(filter(None, self.parts))) else ""
-        reason = f"{self._name} has no record for it{held}; add it with {_UPDATE}" if self.parts else self._fault
-        return GateRow(candidate.title, "baseline", "unknown", reason)
+    def _check(self, ignore: _Ignore) -> Check:
+        options = {name: getattr(self._settings, name) for name in ("driver", "cuda", "rocm", "require", "strict")}
+        verify, self._needs_decoding = self._needs_decoding, False
+        settings = self._settings
+        return check(self._binary, settings.gpus, expect=settings.expect, ignore=ignore, verify=verify, **options)
 
-    def unused(self, *, dropped: bool) -> list[str]:
-        left = [name or "files outside any package" for name in self.parts if name not in self._pairs.values()]
-        if not left or list(self.parts) == [LOOSE]:
-            return []
-        return [f"{self._name} {'no longer records' if dropped else 'also records, with no input'}: {listed(left, 3)}"]
+    def _compare(self, waived: frozenset[str]) -> Diff:
+        assert self._sides
+        old, new = (baselines.without(side, waived) for side in self._sides)
+        rules, unjudged = split_list(self._settings.fail_on), list[str]()
+        if old.stored_bytes == baselines.UNKNOWN_SIZE:
+            unjudged = [rule for rule in rules if parse_rule(rule)[1] == "size"]
+            old = structs.replace(old, stored_bytes=new.stored_bytes)
+        result = compare(old, new, fail_on=rules)
+        return structs.replace(result, undecided=(*result.undecided, *unjudged))
+
+    def _waived(self, ignore: _Ignore) -> frozenset[str]:
+        waivers = Waivers(ignore)
+        names = (name for side in self._sides or () for name in baselines.names_in(side))
+        return frozenset(name for name in names if waivers.covers_place(Location(name)))
+
+    def _trouble(self, ignore: _Ignore) -> Hashable:
+        found: list[Hashable] = []
+        if self._settings.gpus or self._settings.expect:
+            result = self._checked(ignore)
+            found += [*result.unmet, *result.failures, *_doubts(result)]
+        if self._sides:
+            changes = self._compared(self._waived(ignore))
+            rules = {*changes.failed, *changes.undecided}
+            culprits = (row for row in changes.rows if rules & {*row.regressions, *row.undecided})
+            found += [*rules, *((row.change, row.library, row.target, row.name, len(row.losses)) for row in culprits)]
+        return frozenset([*found, *self.problems(ignore)])
+
+    def waives_something(self, pattern: str) -> bool:
+        """On its own, or with the others: the kernels of one container may take several patterns."""
+        ignore = self._settings.ignore
+        if not (unwaived := self._trouble(())):
+            return False
+        others = tuple(other for other in ignore if other != pattern)
+        return self._trouble((pattern,)) != unwaived or self._trouble(others) != self._trouble(ignore)
+
+    def read_rows(self, unread: Sequence[Problem]) -> Iterator[GateRow]:
+        if unread:
+            more = f" (and {counted(len(unread) - 1, 'more problem')})" if len(unread) > 1 else ""
+            yield self.row("read", "unknown", f"{unread[0]}{more}")
+        elif next(self._binary.objects(), None) is None:
+            reason = "there is no GPU code in it; if there should be none, leave it out of paths"
+            yield self.row("read", "unknown", reason)
+
+    def load_rows(self) -> Iterator[GateRow]:
+        settings = self._settings
+        if not (settings.gpus or settings.expect):
+            return
+        result = self._checked(settings.ignore)
+        if settings.gpus:
+            yield self.row("load", *_load_verdict(result, settings), result)
+        if settings.expect:
+            wanted, row = " ".join(settings.expect), partial(self.row, "expect")
+            if lacking := [f"{_base_name(unmet)}: {unmet.reason}" for unmet in result.unmet]:
+                yield row("fail", f"{wanted} is not met: {listed(lacking, 1)}", result)
+            elif result.problems:
+                yield row("unknown", f"{wanted} is met by what could be read", result)
+            else:
+                yield row("pass", f"every container with kernels has {wanted}", result)
+
+    def size_rows(self) -> Iterator[GateRow]:
+        if self._settings.max_download is None:
+            return
+        budget, row = parse_size(self._settings.max_download), partial(self.row, "size")
+        download, about, result = package_size(inventory_of(self._binary).parts()), "", None
+        # Sharing out the bytes takes seconds, and a package that fits has no need of it.
+        if download is None or download > budget:
+            result = size(self._binary)
+            download, about = result.total.download_bytes, "about " * result.total.download_estimated
+        if result and (excess := over_budget(result.total, budget)):
+            yield row("fail", excess, result)
+        else:
+            yield row("pass", f"the download is {about}{format_size(download)} of {format_size(budget)}", result)
+
+    def baseline_row(self, against: str) -> GateRow:
+        assert self._sides
+        waived, built = self._waived(self._settings.ignore), {library.name for library in self._sides[1].libraries}
+        result, row = self._compared(waived), partial(self.row, "baseline")
+        doubts = [f"cannot judge {', '.join(result.undecided)}"] * bool(result.undecided)
+        doubts += [f"a side could not be read in full ({problem})" for problem in result.problems[:1]]
+        doubts += ["ignore leaves nothing to compare"] * bool(built and built <= waived)
+        if result.failed:
+            return row("fail", "; ".join([f"breaks {', '.join(result.failed)} against {against}", *doubts]), result)
+        if doubts:
+            return row("unknown", f"against {against}: {'; '.join(doubts)}", result)
+        counts = ", ".join(f"{count:,} {word}" for word, count in result.kernels.items() if count)
+        rules = ", ".join(split_list(self._settings.fail_on)) or "none"
+        kernels = f"; kernels: {counts}" if counts else ""
+        return row("pass", f"breaks no rule ({rules}) against {against}{kernels}", result)
+
+
+def _base_name(row: Verdict | Unmet) -> str:
+    return os.path.basename(row.member or row.file)
+
+
+def _doubts(result: Check) -> list[Verdict]:
+    return [row for row in result.rows if row.decides and row.verdict == "unknown"]
+
+
+def _load_verdict(result: Check, settings: Settings) -> tuple[GateVerdict, str]:
+    def culprits(rows: Sequence[Verdict]) -> str:
+        by_verdict = grouped(rows, lambda row: row.verdict).items()
+        verdicts = "; ".join(f"{verdict} on {listed((row.gpu for row in own), 6)}" for verdict, own in by_verdict)
+        return f"{listed(map(_base_name, rows), 2)}: {verdicts}"
+
+    if result.failures:
+        only_slow = all(row.verdict == "jit" for row in result.failures)
+        return "fail", culprits(result.failures) + (", and native is required" if only_slow else "")
+    if doubts := _doubts(result):
+        return "unknown", culprits(doubts)
+    judged = {whole.gpu for whole in result.gpus}
+    if unjudged := [gpu.name for gpu in resolve(settings.gpus) if gpu.name not in judged]:
+        return "unknown", f"ignore leaves nothing to judge on {listed(unjudged, 6)}"
+    clauses = [", ".join(f"{whole.verdict} on {whole.gpu}" for whole in result.gpus)]
+    if floors := [whole.min_driver for whole in result.gpus if whole.min_driver]:
+        clauses.append(f"needs driver {max(floors)} or newer")
+    skipped = list(result.not_judged)
+    deciding = {(row.file, row.member) for row in result.rows if row.decides}
+    if others := {(row.file, row.member) for row in result.rows} - deciding:
+        skipped.append(counted(len(others), "alternative build or extra", "alternative builds or extras"))
+    if any(row.variants for row in result.rows if row.decides):
+        skipped.append("containers that are variants for other GPUs")
+    return "pass", "; ".join([*clauses, *([f"not counted: {', '.join(skipped)}"] if skipped else [])])

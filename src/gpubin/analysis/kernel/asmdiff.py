@@ -3,11 +3,10 @@
 import difflib
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from gpubin.analysis.diff.pairing import pair_names
-from gpubin.analysis.kernel.disassembly import disassemble
+from gpubin.analysis.kernel.show import disassemble
 from gpubin.analysis.snapshot import file
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Inventory
@@ -45,7 +44,9 @@ def asm_diffs(old: Inventory, new: Inventory, name: Patterns) -> Iterator[AsmDif
         olds, news = before[old_name], after[new_name]
         for key in sorted(olds.keys() & news.keys(), key=lambda key: (key[1], target_order(key[0]))):
             for one, other in _changed(olds[key], news[key]):
-                yield AsmDiff(new_name, other[1].name, key[0], _hunks(_text(old, *one), _text(new, *other)))
+                was, now = _text(old, *one), _text(new, *other)
+                hunks = None if was is None or now is None else list(difflib.unified_diff(was, now, lineterm=""))[2:]
+                yield AsmDiff(new_name, other[1].name, key[0], hunks)
 
 
 def _libraries(inventory: Inventory, name: Patterns) -> _Libraries:
@@ -77,9 +78,3 @@ def _changed(olds: _Builds, news: _Builds) -> Iterator[tuple[tuple[CodeObject, K
 def _text(inventory: Inventory, found: CodeObject, kernel: Kernel) -> list[str] | None:
     [(_, listing)] = inventory.map([found], partial(disassemble, kernel))
     return None if listing is None else listing.comparable
-
-
-def _hunks(old: list[str] | None, new: list[str] | None) -> list[str] | None:
-    if old is None or new is None:
-        return None
-    return list(islice(difflib.unified_diff(old, new, lineterm=""), 2, None))

@@ -1,19 +1,21 @@
 """Everything about one kernel, on each target that has it."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 
 from msgspec import Struct, structs
 
 from gpubin import registry
-from gpubin.analysis.kernel.disassembly import disassemble
-from gpubin.errors import UsageError
+from gpubin.errors import UnsupportedError, UsageError
 from gpubin.inventory import decoding
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import demangle, name_matcher
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.select import Patterns, selector, target_order
+from gpubin.iterables import grouped
 from gpubin.model import BuildInfo, Detail, Instruction, Kernel, Kind, Occupancy, Problem
+from gpubin.toolchain import tools
+from gpubin.vendors.listing import Listing
 
 _EVERYTHING = Detail(params=True, code_hash=True, mix=True)
 
@@ -36,7 +38,7 @@ class ShownKernel(Struct, frozen=True, kw_only=True):
     """What the spill marks mean."""
 
 
-class Shown(Struct, frozen=True):
+class Shown(Struct, frozen=True, kw_only=True):
     matches: tuple[str, ...]
     """The signature of each kernel that the name matches. Any of them, given as the name, selects that one."""
     rows: tuple[ShownKernel, ...]
@@ -60,17 +62,14 @@ def show(
         raise UsageError("dynamic shared memory cannot be negative")
     with opened(source) as inventory:
         holders = _holders(inventory, name, target)
-        rows: list[tuple[CodeObject, ShownKernel]] = []
-        if len(holders) == 1:
-            [held] = holders.values()
-            rows = _folded(_described(inventory, held, block, dynamic_shared))
-        shown = [row for _, row in rows]
-        steps = [(found, partial(disassemble, row.kernel)) for found, row in rows] if asm else []
+        [held] = holders.values() if len(holders) == 1 else [{}]
+        rows, objects = _folded(_described(inventory, held, block, dynamic_shared)), {found.id: found for found in held}
+        steps = [(objects[row.object], partial(disassemble, row.kernel)) for row in rows] if asm else []
         for index, (_, listing) in enumerate(inventory.run(steps)):
             if listing is not None:
-                shown[index] = structs.replace(shown[index], asm=tuple(listing.instructions), asm_note=listing.note)
-        shown.sort(key=lambda row: (row.file, row.member or "", target_order(row.target)))
-        return Shown(tuple(sorted(holders)), tuple(shown), tuple(inventory.problems()))
+                rows[index] = structs.replace(rows[index], asm=tuple(listing.instructions), asm_note=listing.note)
+        rows.sort(key=lambda row: (row.file, row.member or "", target_order(row.target)))
+        return Shown(matches=tuple(sorted(holders)), rows=tuple(rows), problems=tuple(inventory.problems()))
 
 
 def _holders(inventory: Inventory, name: str, target: Patterns) -> dict[str, dict[CodeObject, set[str]]]:
@@ -90,12 +89,12 @@ def _holders(inventory: Inventory, name: str, target: Patterns) -> dict[str, dic
 
 def _read(names: set[str], payload: decoding.Payload) -> tuple[list[Kernel], BuildInfo]:
     kernels = decoding.contents(_EVERYTHING, payload).kernels
-    return [each for each in kernels if each.name in names], decoding.build(payload)
+    return [kernel for kernel in kernels if kernel.name in names], decoding.build(payload)
 
 
 def _described(
     inventory: Inventory, held: dict[CodeObject, set[str]], block: int | None, dynamic_shared: int
-) -> Iterator[tuple[CodeObject, ShownKernel]]:
+) -> Iterator[ShownKernel]:
     for found, result in inventory.run((found, partial(_read, names)) for found, names in held.items()):
         if result is None:
             continue
@@ -104,7 +103,7 @@ def _described(
             occupancy = None
             if vendor and found.target and kind_of(found).role == "machine":
                 occupancy = vendor.occupancy(kernel, found.target, block, dynamic_shared)
-            row = ShownKernel(
+            yield ShownKernel(
                 file=found.file,
                 member=found.member,
                 object=found.id,
@@ -115,13 +114,21 @@ def _described(
                 occupancy=occupancy,
                 build=result[1],
             )
-            yield found, row
 
 
-def _folded(rows: Iterator[tuple[CodeObject, ShownKernel]]) -> list[tuple[CodeObject, ShownKernel]]:
+def _folded(rows: Iterator[ShownKernel]) -> list[ShownKernel]:
     """A template from a header is compiled into every source file that uses it."""
-    same: dict[object, list[tuple[CodeObject, ShownKernel]]] = {}
-    for found, row in rows:
+
+    def identity(row: ShownKernel) -> Hashable:
         built = structs.replace(row.build, sources=(), debug_bytes=None)
-        same.setdefault((row.file, row.member, row.kind, row.target, row.kernel, built), []).append((found, row))
-    return [(group[0][0], structs.replace(group[0][1], copies=len(group))) for group in same.values()]
+        return row.file, row.member, row.kind, row.target, row.kernel, built
+
+    return [structs.replace(same[0], copies=len(same)) for same in grouped(rows, identity).values()]
+
+
+def disassemble(kernel: Kernel, payload: decoding.Payload) -> Listing:
+    entry = payload.entry
+    listing, location = registry.index().kinds[entry.kind].listing, decoding.location_of(entry)
+    if listing is None:
+        raise UnsupportedError(location, f"{entry.kind} code cannot be disassembled")
+    return listing(payload.span.loaded(), kernel, entry.target, partial(tools.run_on, location))

@@ -11,7 +11,7 @@ from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.select import target_order
 from gpubin.model import Kernel
 
-Listed = list[tuple[str, str, CodeObject, list[Kernel]]]
+KernelsByObject = list[tuple[str, str, CodeObject, list[Kernel]]]
 """For each code object: its file, its target's label, itself and its kernels."""
 
 _LONGEST_NAME = 2000
@@ -30,7 +30,7 @@ def capped(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else name[:_LONGEST_NAME] + "…"
 
 
-def columns(listed: Listed, template_of: Callable[[str], str], sets: dict[str, str]) -> dict[str, object]:
+def columns(listed: KernelsByObject, template_of: Callable[[str], str], sets: dict[str, str]) -> dict[str, object]:
     """One list for each field. Text is stored once, in sorted tables, so that the page sorts by index alone."""
     kernels = [kernel for *_, own in listed for kernel in own]
     readable = {name: capped(readable_name(name)) for name in {each.name for each in kernels}}
@@ -63,7 +63,7 @@ def columns(listed: Listed, template_of: Callable[[str], str], sets: dict[str, s
     }
 
 
-def _curve_places(listed: Listed, curves: list[object]) -> Iterator[int | None]:
+def _curve_places(listed: KernelsByObject, curves: list[object]) -> Iterator[int | None]:
     """Adds each distinct curve to `curves`, and yields every kernel's place there."""
     places: dict[tuple[str | None, Kernel], int] = {}
     for _, _, found, own in listed:

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import accumulate
 
 import msgspec
 from msgspec import Struct, structs
 
 from gpubin.analysis.report import page
-from gpubin.analysis.report.columns import Listed, capped, columns
+from gpubin.analysis.report.columns import KernelsByObject, capped, columns
 from gpubin.analysis.report.matrix import Namer, matrix
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.size import NOT_CODE, NOT_READABLE, kernel_costs, target_label
@@ -75,7 +74,7 @@ def _gather(inventory: Inventory) -> dict[str, object]:
     ]
     name_of = _namer(inventory, titles)
     found, tree, template_of = accounts(inventory), _Node("root"), cache(template_name)
-    listed: Listed = []
+    listed: KernelsByObject = []
     reader = Reader(inventory)
     # Loose code objects that `check` judges as one set share one tile, or thousands of them would be too small to see.
     sets = {
@@ -99,7 +98,7 @@ def _gather(inventory: Inventory) -> dict[str, object]:
         "summary": msgspec.to_builtins(structs.replace(summary, runs_on=(), libraries=(), problems=())),
         "library_count": len(summary.libraries),
         "download_is_exact": all(account.download_is_exact for account in found),
-        "problems": [[_place(each.location, name_of), each.kind, each.message] for each in problems.values()],
+        "problems": [[_place(plain.location, name_of), plain.kind, plain.message] for plain in problems.values()],
         "matrix": matrix(summary.runs_on, judgements, unlinked, name_of),
         "tree": tree.packed("All"),
         "kernels": columns(listed, template_of, sets),
@@ -130,13 +129,17 @@ def _place(location: Location, name_of: Namer) -> str:
     return str(structs.replace(location, file=name_of(location), member=None))
 
 
+def _paths_around(location: Location | None) -> list[str]:
+    return [location.path, *_paths_around(location.root)] if location else []
+
+
 def _plant(
     tree: _Node, found: list[Account], name_of: Namer, sets: dict[str, str], problems: list[Problem]
 ) -> _Pending:
     """Fills in the tree down to the targets. Returns each object's file, its target's node and its cost."""
     pending: _Pending = {}
     # A damaged member of a static library counts against the library too.
-    damaged = {place for each in problems for place in accumulate(each.location.path.split("!"), "{}!{}".format)}
+    damaged = {path for problem in problems for path in _paths_around(problem.location)}
     for account in found:
         name = name_of(account.library.location)
         for label, cost in account.overhead.items():
@@ -153,7 +156,7 @@ def _plant(
 
 
 def _decode(
-    inventory: Inventory, pending: _Pending, template_of: Callable[[str], str], listed: Listed
+    inventory: Inventory, pending: _Pending, template_of: Callable[[str], str], listed: KernelsByObject
 ) -> Iterator[tuple[CodeObject, Contents]]:
     """Passes on each object's kernels, and on the way adds them to the tree and to `listed`."""
     for each, contents in inventory.contents(sorted(pending, key=lambda each: each.id), _DETAIL):

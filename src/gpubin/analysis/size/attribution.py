@@ -1,12 +1,11 @@
 """Giving every byte of the inputs to exactly one code object, or to the host, headers or padding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from gpubin.analysis.size.download import Range, deflated_size, lost_matches
-from gpubin.analysis.size.stripping import strippable
 from gpubin.errors import ReadError
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.objects import CodeObject, Part, entry_of
@@ -14,12 +13,13 @@ from gpubin.inventory.walk.containers import header_bytes
 from gpubin.io.codecs import Stream
 from gpubin.io.span import Span
 from gpubin.io.units import apportion
+from gpubin.iterables import grouped
 from gpubin.parallel.threads import ordered_map
 
-HOST, HEADERS, PADDING, UNREAD = "(host)", "(headers)", "(padding)", "(padding or unread)"
-HOST_DEBUG, HOST_SYMBOLS = "(host debug data)", "(host symbol tables)"
-SHARED = "(shared by targets)"
-HIDDEN, HIDDEN_HOST = "(GPU code hidden in lower layers)", "(the rest of those hidden files)"
+_HOST, _HEADERS, _PADDING, _UNREAD = "(host)", "(headers)", "(padding)", "(padding or unread)"
+_HOST_DEBUG, _HOST_SYMBOLS = "(host debug data)", "(host symbol tables)"
+_SHARED = "(shared by targets)"
+_HIDDEN, _HIDDEN_HOST = "(GPU code hidden in lower layers)", "(the rest of those hidden files)"
 # How many blocks are deflated for each kind of range. Entropy-coded data hardly varies, but LZ4 is not that.
 _SAMPLES = {"host": 512, "plain": 192, "compressed": 16, "gaps": 128, "other file": 16, "seams": 48}
 
@@ -41,13 +41,11 @@ class Account(Struct, eq=False):
 
     @property
     def is_split(self) -> bool:
-        return bool(self.objects) or HOST_DEBUG in self.overhead or HOST_SYMBOLS in self.overhead
+        return bool(self.objects) or _HOST_DEBUG in self.overhead or _HOST_SYMBOLS in self.overhead
 
 
 def accounts(inventory: Inventory) -> list[Account]:
-    members: dict[Part | None, list[Part]] = {}
-    for part in inventory.parts():
-        members.setdefault(part.parent, []).append(part)
+    members = grouped(inventory.parts(), lambda part: part.parent)
 
     def visit(part: Part, download: int | None) -> Iterator[Account]:
         if part.unpacks:
@@ -56,7 +54,8 @@ def accounts(inventory: Inventory) -> list[Account]:
             total = part.size if download is None else download
             *shares, rest = apportion(total, [*packed, max(part.size - sum(packed), 0 if any(packed) else 1)])
             overhead = {f"({part.format} headers)": Cost(0, 0, rest)} | _hidden(part, shares[len(inside) :])
-            yield Account(part, overhead=overhead, download_is_exact=not _is_solid(inside))
+            is_solid = any(member.packed_share is not None for member in inside)
+            yield Account(part, overhead=overhead, download_is_exact=not is_solid)
             for member, share in zip(inside, shares, strict=False):
                 for account in visit(member, share):
                     account.download_is_exact &= member.packed_share is None
@@ -67,7 +66,7 @@ def accounts(inventory: Inventory) -> list[Account]:
             contents += members.get(each, []) if each.is_library_archive else []
         packages = [each for each in contents if each.unpacks]
         account = _account(inventory, part, [each for each in contents if each.containers], packages, download)
-        account.overhead |= _host_rows(inventory, part, contents, account.overhead[HOST])
+        account.overhead |= _host_rows(inventory, part, contents, account.overhead[_HOST])
         yield account
         for each in packages:
             yield from visit(each, 0)
@@ -79,10 +78,6 @@ def _packed_size(member: Part) -> int:
     return next(size for size in (member.packed_size, member.packed_share, member.size) if size is not None)
 
 
-def _is_solid(members: list[Part]) -> bool:
-    return any(member.packed_share is not None for member in members)
-
-
 def _hidden(archive: Part, downloads: list[int]) -> dict[str, Cost]:
     """Files with GPU code that nothing can use, and that are downloaded and unpacked all the same."""
     code = code_download = decoded = 0
@@ -92,7 +87,7 @@ def _hidden(archive: Part, downloads: list[int]) -> dict[str, Cost]:
         code, code_download = code + own, code_download + download * own // tree[0].size
         decoded += sum(entry.decoded_size for container in containers for entry in container.entries)
     host = sum(tree[0].size for tree in archive.hidden) - code
-    return {HIDDEN: Cost(code, decoded, code_download), HIDDEN_HOST: Cost(host, host, sum(downloads) - code_download)}
+    return {_HIDDEN: Cost(code, decoded, code_download), _HIDDEN_HOST: Cost(host, host, sum(downloads) - code_download)}
 
 
 def _merged(spans: list[Span], base: int) -> list[Range]:
@@ -105,16 +100,18 @@ def _merged(spans: list[Span], base: int) -> list[Range]:
     return merged
 
 
-def _without(ranges: Sequence[Range], holes: Sequence[Range]) -> list[Range]:
-    """Both lists are sorted, and each hole lies inside one range."""
-    left, index = [], 0
-    for start, size in ranges:
-        end = start + size
-        while index < len(holes) and holes[index][0] < end:
-            left.append((start, holes[index][0] - start))
-            start, index = sum(holes[index]), index + 1
-        left.append((start, end - start))
-    return [each for each in left if each[1] > 0]
+def _without(ranges: Iterable[Range], holes: Iterable[Range]) -> list[Range]:
+    """The bytes of `ranges`, each once and in order, that lie in none of `holes`."""
+    edges = [(start + size * end, 1 - 2 * end, 0) for start, size in ranges for end in (0, 1)]
+    if not edges:
+        return []
+    edges += [(start + size * end, 0, 1 - 2 * end) for start, size in holes for end in (0, 1)]
+    found, previous, inside, covered = [], 0, 0, 0
+    for at, opens, covers in sorted(edges):
+        if inside > 0 and not covered and at > previous:
+            found.append((previous, at - previous))
+        previous, inside, covered = at, inside + opens, covered + covers
+    return found
 
 
 def _account(
@@ -124,12 +121,10 @@ def _account(
     if span is None or not (parts or packages):
         if download is None:
             download = _estimates(inventory, span, [([(0, library.size)], "other file")])[0] if span else 0
-        account.overhead[HOST] = Cost(library.size, library.size, download)
+        account.overhead[_HOST] = Cost(library.size, library.size, download)
         return account
 
-    sharing: dict[Stream, list[CodeObject]] = {}
-    for found in (each for part in parts for each in part.objects):
-        sharing.setdefault(entry_of(found).stream, []).append(found)
+    sharing = grouped((found for part in parts for found in part.objects), lambda found: entry_of(found).stream)
     # Streams of one target and codec compress alike, so each such class is sampled as a whole.
     classes: dict[tuple[str | None, bool], dict[Stream, Range]] = {}
     end = 0
@@ -143,7 +138,7 @@ def _account(
     containers = {each.span: each for part in parts for each in part.containers}
     owned = [*containers, *(stream.span for stream in sharing), *(each for part in parts for each in part.gpu_sections)]
     gpu = _merged(owned, span.start)
-    gaps = _without(gpu, sorted(each for ranges in classes.values() for each in ranges.values() if each[1]))
+    gaps = _without(gpu, (own for ranges in classes.values() for own in ranges.values() if own[1]))
     host = _without([(0, span.size)], gpu)
     wanted = [(list(ranges.values()), "plain" if plain else "compressed") for (_, plain), ranges in classes.items()]
     wanted += [(gaps, "gaps"), (host, "host")]
@@ -169,17 +164,17 @@ def _account(
     # Zeros deflate to almost nothing.
     header_cost, padding_cost = apportion(costs[-2], [headers * (1 if damaged else 100), padding])
     account.overhead = {
-        HOST: Cost(host_size, host_size, costs[-1]),
-        SHARED: Cost(0, 0, shared),
-        HEADERS: Cost(headers, headers, header_cost),
-        UNREAD if damaged else PADDING: Cost(padding, padding, padding_cost),
+        _HOST: Cost(host_size, host_size, costs[-1]),
+        _SHARED: Cost(0, 0, shared),
+        _HEADERS: Cost(headers, headers, header_cost),
+        _UNREAD if damaged else _PADDING: Cost(padding, padding, padding_cost),
     }
     return account
 
 
 def _host_rows(inventory: Inventory, library: Part, parts: list[Part], host: Cost) -> dict[str, Cost]:
     """The host's cost, split into debug data, symbol tables and the rest."""
-    found = [strippable(part) for part in parts]
+    found = [_strippable(part) for part in parts]
     debug, symbols = (sum(size for ranges in found for _, size in ranges[index]) for index in (0, 1))
     if not 0 < debug + symbols <= host.stored:
         return {}
@@ -189,8 +184,20 @@ def _host_rows(inventory: Inventory, library: Part, parts: list[Part], host: Cos
     if library.span is not None and len(parts) == 1:
         weights = _estimates(inventory, library.span, [(ranges, "other file") for ranges in found[0]])
         weights.append(max(host.download - sum(weights), 0))
-    rows = zip((HOST_DEBUG, HOST_SYMBOLS, HOST), sizes, apportion(host.download, weights), strict=True)
-    return {name: Cost(size, size, download) for name, size, download in rows if size or name == HOST}
+    rows = zip((_HOST_DEBUG, _HOST_SYMBOLS, _HOST), sizes, apportion(host.download, weights), strict=True)
+    return {name: Cost(size, size, download) for name, size, download in rows if size or name == _HOST}
+
+
+def _strippable(part: Part) -> tuple[list[Range], list[Range]]:
+    """The ranges of debug data and of symbol tables. They overlap neither one another nor any GPU code."""
+    # A damaged table may claim bytes past the end.
+    taken = [(part.size, 1 << 65)]
+    if part.span is not None:
+        owned = [*part.gpu_sections, *(container.span for container in part.containers)]
+        owned += [entry.stream.span for container in part.containers for entry in container.entries]
+        taken += [(span.start - part.span.start, span.size) for span in owned]
+    debug = _without(part.strippable.debug, taken)
+    return debug, _without(part.strippable.symbols, taken + debug)
 
 
 def _savings(inventory: Inventory, span: Span, wanted: list[tuple[list[Range], str]], costs: list[int]) -> list[int]:

@@ -15,17 +15,14 @@ from gpubin.io.units import apportion, format_size
 from gpubin.model import Contents, Detail, Kernel, Problem
 
 GROUPINGS = ("target", "file", "kernel", "template", "duplicate", "debug")
-DEVICE_DEBUG, DEVICE_REST = "(device debug data)", "(the rest of the GPU code)"
-NOT_CODE, NOT_READABLE, NOT_DUPLICATED = (
-    "(device data and metadata)",
-    "(objects with no readable kernels)",
-    "(not duplicated)",
-)
+_DEVICE_DEBUG, _DEVICE_REST = "(device debug data)", "(the rest of the GPU code)"
+NOT_CODE, NOT_READABLE = "(device data and metadata)", "(objects with no readable kernels)"
+_NOT_DUPLICATED = "(not duplicated)"
 # x86-64 code reaches its data with signed 32-bit offsets, so a library past 2 GiB stops linking.
 _NEAR_LINK_LIMIT = (2 << 30) * 8 // 10
 
 
-class SizeRow(Struct):
+class SizeRow(Struct, kw_only=True):
     name: str
     stored_bytes: int = 0
     decoded_bytes: int = 0
@@ -50,7 +47,7 @@ class SizeRow(Struct):
             self.count = (self.count or 0) + count
 
 
-class Size(Struct, frozen=True):
+class Size(Struct, frozen=True, kw_only=True):
     rows: tuple[SizeRow, ...]
     """Largest first. They add up to `total`."""
     total: SizeRow
@@ -60,11 +57,11 @@ class Size(Struct, frozen=True):
 
 class _Rows(dict[tuple[str, str | None], SizeRow]):
     def __missing__(self, key: tuple[str, str | None]) -> SizeRow:
-        return self.setdefault(key, SizeRow(key[0], target=key[1]))
+        return self.setdefault(key, SizeRow(name=key[0], target=key[1]))
 
 
 def summed(name: str, rows: Sequence[SizeRow]) -> SizeRow:
-    total = SizeRow(name)
+    total = SizeRow(name=name)
     for row in rows:
         cost = Cost(row.stored_bytes, row.decoded_bytes, row.download_bytes)
         total.add(cost, estimated=row.estimated, exact_download=not row.download_estimated)
@@ -95,7 +92,8 @@ def size(source: Inputs | Binary, by: str = "target") -> Size:
             kept.sort(key=lambda row: row.count is None)
         total = summed("total", kept)
         total.estimated, total.download_estimated = False, package_size(inventory.parts()) is None
-        return Size(tuple(kept), total, tuple(_warnings(found)), tuple(inventory.problems()))
+        warnings = tuple(_warnings(found))
+        return Size(rows=tuple(kept), total=total, warnings=warnings, problems=tuple(inventory.problems()))
 
 
 def over_budget(total: SizeRow, budget: int) -> str | None:
@@ -114,8 +112,8 @@ def target_label(found: CodeObject) -> str:
 
 def _by_target(rows: _Rows, found: list[Account]) -> None:
     for account in found:
-        for each, cost in account.objects.items():
-            rows[target_label(each), None].add(cost, estimated=each.stored_estimated, count=1)
+        for code, cost in account.objects.items():
+            rows[target_label(code), None].add(cost, estimated=code.stored_estimated, count=1)
 
 
 def _by_file(rows: _Rows, found: list[Account], inventory: Inventory) -> None:
@@ -145,46 +143,44 @@ def _split(cost: Cost, decoded: int) -> tuple[Cost, Cost]:
 
 
 def _by_debug(rows: _Rows, found: list[Account], inventory: Inventory) -> None:
-    costs = {each: cost for account in found for each, cost in account.objects.items()}
-    for each, size in inventory.map(sorted(filter(has_readable_kernels, costs), key=lambda each: each.id), debug_bytes):
+    costs = {code: cost for account in found for code, cost in account.objects.items()}
+    for code, size in inventory.map(sorted(filter(has_readable_kernels, costs), key=lambda code: code.id), debug_bytes):
         if size is not None:
-            share, rest = _split(costs.pop(each), size)
-            estimated = each.stored_estimated or (size > 0 and each.compression != "none")
-            rows[DEVICE_REST, None].add(rest, estimated=estimated)
+            share, rest = _split(costs.pop(code), size)
+            estimated = code.stored_estimated or (size > 0 and code.compression != "none")
+            rows[_DEVICE_REST, None].add(rest, estimated=estimated)
             if size:
-                rows[DEVICE_DEBUG, None].add(share, estimated=estimated, count=1)
-    for each, cost in costs.items():
-        rows[NOT_READABLE, None].add(cost, estimated=each.stored_estimated)
+                rows[_DEVICE_DEBUG, None].add(share, estimated=estimated, count=1)
+    for code, cost in costs.items():
+        rows[NOT_READABLE, None].add(cost, estimated=code.stored_estimated)
 
 
 def _by_kernel(rows: _Rows, found: list[Account], inventory: Inventory, by: str) -> None:
-    pending: dict[CodeObject, tuple[Account, Cost]] = {
-        each: (account, cost) for account in found for each, cost in account.objects.items()
-    }
+    pending = {code: (account, cost) for account in found for code, cost in account.objects.items()}
     label: Callable[[str], str] = cache(template_name) if by == "template" else str
     first_copies: dict[tuple[Account, str | None, str, str | None], tuple[CodeObject, str]] = {}
     detail = Detail(resources=False, functions=True, code_hash=by == "duplicate", build=by != "duplicate")
-    for each, contents in inventory.contents(sorted(pending, key=lambda each: each.id), detail):
-        account, cost = pending.pop(each)
+    for code, contents in inventory.contents(sorted(pending, key=lambda code: code.id), detail):
+        account, cost = pending.pop(code)
         shares, rest = kernel_costs(contents, cost)
-        estimated = each.compression != "none"
+        estimated = code.compression != "none"
         # PTX has line directives among its instructions. Those stay with their kernel.
         if contents.debug_bytes and not contents.text_bytes:
             debug, rest = _split(rest, contents.debug_bytes)
-            rows[DEVICE_DEBUG, None].add(debug, estimated=estimated)
-        rows[NOT_DUPLICATED if by == "duplicate" else NOT_CODE, None].add(rest, estimated=estimated)
+            rows[_DEVICE_DEBUG, None].add(debug, estimated=estimated)
+        rows[_NOT_DUPLICATED if by == "duplicate" else NOT_CODE, None].add(rest, estimated=estimated)
         for kernel, share in shares:
             if by != "duplicate":
                 rows[label(kernel.name), None].add(share, estimated=estimated, count=1)
                 continue
-            key = (account, each.target, stable_name(kernel.name), kernel.code_hash)
-            first, name = first_copies.setdefault(key, (each, kernel.name))
-            if first is each or kernel.code_hash is None:
-                rows[NOT_DUPLICATED, None].add(share, estimated=estimated)
+            key = (account, code.target, stable_name(kernel.name), kernel.code_hash)
+            first, name = first_copies.setdefault(key, (code, kernel.name))
+            if first is code or kernel.code_hash is None:
+                rows[_NOT_DUPLICATED, None].add(share, estimated=estimated)
             else:
-                rows[name, each.target].add(share, estimated=estimated, count=1)
-    for each, (_, cost) in pending.items():
-        rows[NOT_READABLE, None].add(cost, estimated=each.stored_estimated)
+                rows[name, code.target].add(share, estimated=estimated, count=1)
+    for code, (_, cost) in pending.items():
+        rows[NOT_READABLE, None].add(cost, estimated=code.stored_estimated)
 
 
 def _warnings(found: list[Account]) -> Iterator[str]:

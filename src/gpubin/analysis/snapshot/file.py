@@ -92,7 +92,7 @@ def is_earlier(path: str) -> bool:
     return _LABELLED.match(saved_text(head)) is not None or load(path, Limits()) is not None
 
 
-def load(path: StrPath, limits: Limits) -> Baseline[Record] | None:
+def load(path: StrPath, limits: Limits, *, made_with: str = "`gpubin snapshot`") -> Baseline[Record] | None:
     """None if the file is not a snapshot at all."""
     name = escaped(os.fspath(path))
     if not os.path.isfile(path):
@@ -118,7 +118,7 @@ def load(path: StrPath, limits: Limits) -> Baseline[Record] | None:
             )
         return _checked(msgspec.json.decode(data, type=_typed(label.fields)))
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{name}: the snapshot is damaged ({error}); make it again with `gpubin snapshot`") from None
+        raise InputError(f"{name}: the snapshot is damaged ({error}); make it again with {made_with}") from None
     except OSError as error:
         raise cannot_open(name, error) from None
 
