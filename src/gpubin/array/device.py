@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
-from gpubin.array.dtypes import Bytes
 from gpubin.array.host import Destination, HostArray, copy_elements, may_overwrite_gaps
 from gpubin.array.layout import HasLayout, Layout, broadcast, indexed, reach_back, require_same_elements, transposed
-from gpubin.array.validation import ArrayTypeError, instance, integer, not_a_device
+from gpubin.array.values import ArrayTypeError, Bytes, instance, integer, not_a_device
 from gpubin.array.webgpu import (
     COPY_DST,
     COPY_SRC,

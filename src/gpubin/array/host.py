@@ -10,9 +10,17 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from gpubin.array.dtypes import Bytes, convert, dtype_of
 from gpubin.array.layout import HasLayout, Layout, may_overlap, reach_back
-from gpubin.array.validation import AllocationError, ArrayIndexError, ArrayTypeError, instance, not_a_device
+from gpubin.array.values import (
+    AllocationError,
+    ArrayIndexError,
+    ArrayTypeError,
+    Bytes,
+    convert,
+    dtype_of,
+    instance,
+    not_a_device,
+)
 from gpubin.errors import UsageError
 
 Uploaded = TypeVar("Uploaded")

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpubin.array.dtypes import DType, dtype_of
-from gpubin.array.validation import ArrayIndexError, ArrayTypeError, integer, integers
+from gpubin.array.values import ArrayIndexError, ArrayTypeError, DType, dtype_of, integer, integers
 from gpubin.errors import UsageError
 
 

@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gpubin.array.dtypes import Bytes
-from gpubin.array.validation import AllocationError, ArrayTypeError, instance, integer
+from gpubin.array.values import AllocationError, ArrayTypeError, Bytes, instance, integer
 from gpubin.errors import GpubinError, MissingExtraError, UsageError
 
 # The values that the WebGPU specification gives to GPUBufferUsage.

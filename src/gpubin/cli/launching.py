@@ -14,7 +14,7 @@ from gpubin.inventory.inputs import check_input
 
 if TYPE_CHECKING:
     from gpubin.launch import Origin
-    from gpubin.launch.sides import Runnable
+    from gpubin.launch.runner import Runnable
 
 NOTES = """
 Each ARG is one parameter, in order. For a shader that is the order of group and binding.
@@ -60,8 +60,8 @@ def file_of(word: str) -> str:
 
 
 def runnable(word: str, args: argparse.Namespace, *, second: bool = False, paired: bool = False) -> "Runnable":
-    from gpubin.launch import Launch, cudaimage
-    from gpubin.launch.sides import shader_code
+    from gpubin.launch import Launch, cuda
+    from gpubin.launch.runner import shader_code
 
     if function := _FUNCTION.fullmatch(word):
         return _function(function[1], function[2])
@@ -79,7 +79,7 @@ def runnable(word: str, args: argparse.Namespace, *, second: bool = False, paire
         if not is_shader:
             # Do not ask for a grid where no grid would help, as for AMD code.
             with opened(word) as inventory:
-                cudaimage.launchable(inventory, word)
+                cuda.launchable(inventory, word)
         raise UsageError(f"{word}: say how many {'workgroups' if is_shader else 'blocks'} to launch, with --grid")
     return Launch(word, **{name: value for name, value in options.items() if value is not None})
 

@@ -3,21 +3,147 @@
 An input's file in `inputs/` is removed first and written last, so it proves that the input's other files are whole
 and belong together. Whatever a kill leaves without one is replaced by the next run.
 
-The folder's layout is gpubin's own, and has no specification but this module. pyarrow writes the Parquet.
+The tables are a stored format: columns are only ever added, at the end, with a new version. The folder's layout is
+gpubin's own, and has no specification but this module. pyarrow writes the Parquet.
 """
 
 import contextlib
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import msgspec
+from msgspec import Struct, structs
 
-from gpubin.errors import OutputError
-from gpubin.fleet import schema
-from gpubin.fleet.schema import pa, pq
+from gpubin.errors import MissingExtraError, OutputError
+from gpubin.fields import KERNEL_FIELDS, SCAN_DETAIL, row_fields
 from gpubin.io.output import PendingFiles, locked, write_file, writing
+
+try:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+except ImportError as error:
+    raise MissingExtraError("pyarrow", "fleet", error) from error
+
+VERSION = 2
+
+
+def _table(**columns: Any) -> Any:
+    return pa.schema({"input": pa.string(), "file": pa.string(), **columns}, {"gpubin.schema_version": str(VERSION)})
+
+
+_TEXT, _COUNT, _FLAG = pa.string(), pa.int64(), pa.bool_()
+_TEXTS = pa.list_(_TEXT)
+
+
+def _arrow_type(declared: Any) -> Any:
+    if get_origin(declared) is tuple:
+        return pa.list_(_arrow_type(get_args(declared)[0]))
+    if issubclass(declared, Struct):
+        return pa.struct({field.name: _arrow_type(field.type) for field in structs.fields(declared)})
+    return {str: _TEXT, int: _COUNT, bool: _FLAG, float: pa.float64()}[declared]
+
+
+TABLES = {
+    "inputs": _table(
+        path=_TEXT,
+        format=_TEXT,
+        bytes=_COUNT,
+        unpacked_bytes=_COUNT,
+        gpu_bytes=_COUNT,
+        objects=_COUNT,
+        kernels=_COUNT,
+        problems=_COUNT,
+        vendors=_TEXTS,
+        targets=_TEXTS,
+    ),
+    "objects": _table(
+        member=_TEXT,
+        id=_COUNT,
+        section=_TEXT,
+        offset=_COUNT,
+        decoded_offset=_COUNT,
+        kind=_TEXT,
+        target=_TEXT,
+        version=_TEXT,
+        flags=pa.uint64(),
+        compression=_TEXT,
+        stored_bytes=_COUNT,
+        stored_estimated=_FLAG,
+        decoded_bytes=_COUNT,
+        found_by=_TEXT,
+    ),
+    "kernels": _table(
+        member=_TEXT,
+        object=_COUNT,
+        kind=_TEXT,
+        target=_TEXT,
+        found_by=_TEXT,
+        **{name: _arrow_type(KERNEL_FIELDS[name].type) for name in row_fields(SCAN_DETAIL)},
+    ),
+    "problems": _table(
+        member=_TEXT,
+        section=_TEXT,
+        offset=_COUNT,
+        section_offset=_COUNT,
+        decoded_offset=_COUNT,
+        kind=_TEXT,
+        message=_TEXT,
+    ),
+    "verdicts": _table(
+        member=_TEXT,
+        gpu=_TEXT,
+        gpu_target=_TEXT,
+        verdict=_TEXT,
+        reason=_TEXT,
+        uses=_TEXTS,
+        min_driver=_COUNT,
+        has=_TEXTS,
+        searched=_TEXTS,
+        kernels=_TEXTS,
+        fix=_TEXT,
+        error=_TEXT,
+        variants=_COUNT,
+        decides=_FLAG,
+        jit_bytes=_COUNT,
+        package=_TEXT,
+        workaround=_TEXT,
+        gpu_bytes=_COUNT,
+        min_runtime=_TEXT,
+    ),
+}
+
+
+def batch(table: str, columns: Mapping[str, Sequence[Any]]) -> Any:
+    schema = TABLES[table]
+    return pa.record_batch([_column(columns[field.name], field.type) for field in schema], schema=schema)
+
+
+# What a column was before it existed, where that is known.
+_BEFORE = {"decides": True, "variants": 0}
+
+
+def widened(table: str, old: Any) -> Any:
+    """A batch of an earlier version, with the columns that were added since."""
+    schema, names = TABLES[table], old.schema.names
+    columns = [
+        old.column(each.name) if each.name in names else pa.array([_BEFORE.get(each.name)] * len(old), each.type)
+        for each in schema
+    ]
+    return pa.record_batch(columns, schema=schema)
+
+
+def _column(values: Sequence[Any], data_type: Any) -> Any:
+    try:
+        return pa.array(values, data_type)
+    except (OverflowError, pa.ArrowInvalid):
+        # Only a damaged header gives a size past 63 bits. It is then unknown.
+        return pa.array(
+            [None] * len(values) if len(values) == 1 else [_column([each], data_type)[0].as_py() for each in values],
+            data_type,
+        )
+
 
 LABEL_NAME = "gpubin-scan.json"
 # Outside the tables' folders, where no reader's glob meets a half-written file.
@@ -56,12 +182,12 @@ def claimed(folder: str, *, with_verdicts: bool) -> Iterator[None]:
             pending = stack.enter_context(_pending_files(folder))
             shutil.rmtree(os.path.join(folder, _UNFINISHED), ignore_errors=True)
             os.makedirs(os.path.join(folder, _UNFINISHED), exist_ok=True)
-            if version < schema.VERSION:
+            if version < VERSION:
                 _upgrade(folder)
-            for table in schema.TABLES:
+            for table in TABLES:
                 if (with_verdicts or table != "verdicts") and not os.path.exists(_shard(folder, table, _EMPTY)):
                     os.makedirs(os.path.join(folder, table), exist_ok=True)
-                    pq.write_table(schema.TABLES[table].empty_table(), pending.temporary(_shard(folder, table, _EMPTY)))
+                    pq.write_table(TABLES[table].empty_table(), pending.temporary(_shard(folder, table, _EMPTY)))
             pending.commit()
         try:
             yield
@@ -72,7 +198,7 @@ def claimed(folder: str, *, with_verdicts: bool) -> Iterator[None]:
 def _checked_version(folder: str) -> int:
     path = os.path.join(folder, LABEL_NAME)
     if not os.path.exists(path):
-        for name in (*schema.TABLES, _UNFINISHED):
+        for name in (*TABLES, _UNFINISHED):
             if os.path.lexists(os.path.join(folder, name)):
                 raise OutputError(f"{folder} already has a {name!r} that no scan made; choose another folder")
         write_file(path, _label_text())
@@ -81,9 +207,9 @@ def _checked_version(folder: str) -> int:
             version = msgspec.json.decode(file.read(), type=_FolderLabel).version
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise OutputError(f"{path} is damaged ({error}); scan into a new folder") from None
-    if version > schema.VERSION:
+    if version > VERSION:
         raise OutputError(
-            f"{folder}: scan version {version} is newer than this gpubin writes ({schema.VERSION}); upgrade gpubin"
+            f"{folder}: scan version {version} is newer than this gpubin writes ({VERSION}); upgrade gpubin"
         )
     return version
 
@@ -94,7 +220,7 @@ def _upgrade(folder: str) -> None:
     The label changes last, so that after a kill the next run finishes the job.
     """
     for key in sorted(keys(folder) | {_EMPTY}):
-        sizes = {table: _widen(folder, table, key, {}) for table in schema.TABLES if table != "inputs"}
+        sizes = {table: _widen(folder, table, key, {}) for table in TABLES if table != "inputs"}
         _widen(folder, "inputs", key, sizes)
     # In place, since the lock is on this file. Only the digit changes.
     with open(os.path.join(folder, LABEL_NAME), "rb+") as label:
@@ -104,7 +230,7 @@ def _upgrade(folder: str) -> None:
 
 def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -> int | None:
     """The shard's new size. One that cannot be read stays as it is, and its input counts as unfinished."""
-    path, wanted = _shard(folder, table, key), schema.TABLES[table]
+    path, wanted = _shard(folder, table, key), TABLES[table]
     try:
         old = pq.ParquetFile(path)
     except (OSError, pa.ArrowException):
@@ -119,7 +245,7 @@ def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -
                 break
             except (OSError, pa.ArrowException):
                 return None
-            writer.write_batch(schema.widened(table, batch))
+            writer.write_batch(widened(table, batch))
         proof = old.metadata.metadata or {}
         if b"gpubin.shards" in proof:
             # No file has a size of -1, so `done` refuses an input that has an unreadable shard.
@@ -132,7 +258,7 @@ def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -
 
 
 def _label_text() -> bytes:
-    return msgspec.json.encode(_FolderLabel("gpubin-scan", schema.VERSION)) + b"\n"
+    return msgspec.json.encode(_FolderLabel("gpubin-scan", VERSION)) + b"\n"
 
 
 def scratch_path(folder: str, name: str) -> str:
@@ -159,7 +285,7 @@ def done(folder: str, key: str) -> Done | None:
 
 def keys(folder: str) -> set[str]:
     """Every input that has any shard."""
-    tables = [os.path.join(folder, table) for table in schema.TABLES]
+    tables = [os.path.join(folder, table) for table in TABLES]
     names = {
         name for table in tables if os.path.isdir(table) for name in os.listdir(table) if name.endswith(".parquet")
     }
@@ -174,7 +300,7 @@ def path_of(folder: str, key: str) -> str | None:
         return None
 
 
-def remove(folder: str, key: str, tables: Sequence[str] = tuple(schema.TABLES)) -> None:
+def remove(folder: str, key: str, tables: Sequence[str] = tuple(TABLES)) -> None:
     for table in tables:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(_shard(folder, table, key))
@@ -190,7 +316,7 @@ class Shards:
         self._writers: dict[str, Any] = {}
 
     def add_columns(self, table: str, columns: Mapping[str, Sequence[Any]], count: int) -> None:
-        pending = self._pending.setdefault(table, {name: [] for name in schema.TABLES[table].names})
+        pending = self._pending.setdefault(table, {name: [] for name in TABLES[table].names})
         columns = {**columns, "input": [self._key] * count, "file": [self._file] * count}
         for name, values in pending.items():
             values += columns[name]
@@ -206,10 +332,8 @@ class Shards:
     def _flush(self, table: str) -> None:
         with writing(self._folder):
             if table not in self._writers:
-                self._writers[table] = pq.ParquetWriter(
-                    self._temporary(table), schema.TABLES[table], compression="zstd"
-                )
-            self._writers[table].write_batch(schema.batch(table, self._pending.pop(table)))
+                self._writers[table] = pq.ParquetWriter(self._temporary(table), TABLES[table], compression="zstd")
+            self._writers[table].write_batch(batch(table, self._pending.pop(table)))
 
     def commit(self, row: Mapping[str, Any], finished: Done) -> None:
         """`row` is the input's own."""
@@ -225,7 +349,7 @@ class Shards:
             proof = {"gpubin.done": msgspec.json.encode(finished), "gpubin.shards": msgspec.json.encode(sizes)}
             self._writers["inputs"].add_key_value_metadata(proof)
             self._writers["inputs"].close()
-            remove(self._folder, self._key, ["inputs", *(schema.TABLES.keys() - self._writers.keys())])
+            remove(self._folder, self._key, ["inputs", *(TABLES.keys() - self._writers.keys())])
             self._files.commit()
 
     def close(self) -> None:

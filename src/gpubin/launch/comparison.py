@@ -15,7 +15,7 @@ from gpubin.io.output import StrPath
 from gpubin.launch import guards, saved
 from gpubin.launch.arguments import Array, Memory, as_list, leaves, memories, normalise
 from gpubin.launch.interface import Origin
-from gpubin.launch.sides import Runnable, prepare
+from gpubin.launch.runner import Runnable, prepare
 
 Side: TypeAlias = Runnable | StrPath
 

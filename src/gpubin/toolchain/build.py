@@ -19,7 +19,7 @@ from gpubin.parallel.program import run_program
 from gpubin.parallel.threads import job_count
 from gpubin.toolchain import compilers, images, plan
 from gpubin.toolchain.cache.facts import Observer, Recorder, digest
-from gpubin.toolchain.cache.headers import UncacheableError
+from gpubin.toolchain.cache.inputs import UncacheableError
 from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store
 from gpubin.toolchain.compilers import CompileRecipe
 from gpubin.toolchain.plan import CompileJob, vendor_of

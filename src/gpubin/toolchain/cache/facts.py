@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from gpubin.toolchain import compilers
-from gpubin.toolchain.cache import arguments, headers
-from gpubin.toolchain.cache.headers import UncacheableError
+from gpubin.toolchain.cache import inputs
+from gpubin.toolchain.cache.inputs import UncacheableError
 from gpubin.toolchain.compilers import Transcript, script_text
 from gpubin.toolchain.plan import is_ptx
 
@@ -132,7 +132,7 @@ class Recorder:
         self._start = time.time_ns()
         time.sleep(_TICK_NS / 1e9)
         self._observe = Observer().observe
-        self._directives = functools.cache(lambda path: headers.directives_in(os.fsdecode(headers.read_input(path))))
+        self._directives = functools.cache(lambda path: inputs.directives_in(os.fsdecode(inputs.read_input(path))))
 
     def facts(
         self, command: Sequence[str], source: str, read: Sequence[str], told: Transcript, scratch: str
@@ -145,16 +145,16 @@ class Recorder:
         if "--build-id=uuid" in words:
             raise UncacheableError("a uuid build id is new every time")
         programs, commands, variables = _toolchain(command[0], told)
-        found = arguments.named_files(command, told, list(_hidden_arguments(programs, variables, told)))
+        found = inputs.named_files(command, told, list(_hidden_arguments(programs, variables, told)))
         named = [path for path in found.files if not path.startswith(scratch) and path not in programs]
         for path in sorted(set(named) - {source, *read}):
-            arguments.check_self_contained(path)
+            inputs.check_self_contained(path)
         files = list(dict.fromkeys([*read, *named, *_device_libraries(told)]))
         directives = {path: self._directives(path) for path in read}
-        directives[""] = headers.directives_in(_as_directives(words))
-        places = {*headers.places(read, directives, told), *found.places} - set(files)
+        directives[""] = inputs.directives_in(_as_directives(words))
+        places = {*inputs.places(read, directives, told), *found.places} - set(files)
         if not told.settings:
-            headers.check_assembler_reads_nothing(told.steps, scratch)
+            inputs.check_assembler_reads_nothing(told.steps, scratch)
 
         debug = any(word.startswith(_DEBUG_INFO) or word in ("-g", "-G") for word in words)
         relative = not all(
@@ -208,7 +208,7 @@ def _hidden_arguments(programs: Sequence[str], variables: Sequence[str], told: T
     for name in (*own, *variables):
         yield compilers.shell_words(os.environ.get(name, ""))
     for path in programs:
-        yield arguments.script_arguments(script_text(path))
+        yield inputs.script_arguments(script_text(path))
 
 
 def _device_libraries(told: Transcript) -> list[str]:
