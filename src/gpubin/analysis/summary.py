@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
 
@@ -75,14 +76,17 @@ def summarize(reader: Reader, decoded: Iterable[tuple[CodeObject, Contents]]) ->
         levels[found] = contents.debug
         names.update([hash(kernel.name) for kernel in contents.kernels])
 
-    def unreadable(objects: list[CodeObject]) -> int:
-        return sum(code not in kernels for code in objects)
-
-    def built_with(level: Debug, objects: list[CodeObject]) -> int:
-        return sum(levels.get(code) == level for code in objects)
-
-    def count(number: int, objects: list[CodeObject]) -> int | None:
-        return None if not number and unreadable(objects) else number
+    def tally(objects: list[CodeObject]) -> dict[str, Any]:
+        """The fields that a library has in common with the whole."""
+        count, unreadable = sum(kernels[code] for code in objects), sum(code not in kernels for code in objects)
+        return {
+            "objects": len(objects),
+            "targets": targets_of(objects),
+            "kernels": None if unreadable and not count else count,
+            "unreadable_objects": unreadable,
+            "debug_objects": sum(levels.get(code) == "full" for code in objects),
+            "lineinfo_objects": sum(levels.get(code) == "lineinfo" for code in objects),
+        }
 
     holders = grouped((part for part in inventory.parts() if part.objects), lambda part: part.library)
     by_library = {library: [found for part in parts for found in part.objects] for library, parts in holders.items()}
@@ -92,33 +96,23 @@ def summarize(reader: Reader, decoded: Iterable[tuple[CodeObject, Contents]]) ->
             member=library.location.member,
             bytes=library.size,
             gpu_bytes=min(sum(code.stored_bytes for code in found), library.size),
-            objects=len(found),
-            kernels=count(sum(kernels[code] for code in found), found),
-            unreadable_objects=unreadable(found),
-            debug_objects=built_with("full", found),
-            lineinfo_objects=built_with("lineinfo", found),
-            targets=targets_of(found),
+            **tally(found),
         )
         for library, found in by_library.items()
     ]
     everything, vendors = list(inventory.objects()), vendors_in(inventory)
-    gpus = common_gpus(vendors)
+    totals, gpus = tally(everything), common_gpus(vendors)
     judgements = read_and_judge(reader, gpus)[1]
     whole = Summary(
         vendors=tuple(vendor.name for vendor in vendors),
-        targets=targets_of(everything),
         runs_on=by_gpu([explained(judgement).row for judgement in judgements], gpus),
         kinds=dict(Counter(code.kind for code in everything).most_common()),
-        objects=len(everything),
         searched_objects=sum(code.found_by == "search" for code in everything),
-        kernels=count(kernels.total(), everything),
-        unreadable_objects=unreadable(everything),
-        debug_objects=built_with("full", everything),
-        lineinfo_objects=built_with("lineinfo", everything),
-        kernel_names=count(len(names), everything),
+        kernel_names=None if totals["kernels"] is None else len(names),
         bytes=unpacked_size(inventory.parts()),
         gpu_bytes=sum(library.gpu_bytes for library in libraries),
         libraries=tuple(sorted(libraries, key=lambda library: -library.gpu_bytes)),
         problems=tuple(inventory.problems()),
+        **totals,
     )
     return whole, judgements

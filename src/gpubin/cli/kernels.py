@@ -77,9 +77,8 @@ def _write(binary: Binary, args: argparse.Namespace, detail: Detail, asked: Sequ
         first = list(islice(batches, 1))
         kerneltable.write(chain(first, batches), detail, asked)
         return bool(first)
-    encode = partial(_encode, args.format, detail)
     if args.name or args.where or args.sort or args.top:
-        chunks: Iterator[Encoded] = map(encode, _selected(binary, args, detail))
+        chunks = (_encode(args.format, detail, batch) for batch in _selected(binary, args, detail))
     else:
         # With every kernel wanted, the worker that reads one also encodes its row.
         readable = filter(has_readable_kernels, binary.objects(target=args.target, kind=args.kind))
@@ -118,9 +117,8 @@ def _read_and_encode(form: str, detail: Detail, origin: Mapping[str, Any], paylo
 def _with_nulls(batch: Batch, detail: Detail) -> Batch:
     """A `Kernel` leaves out what was not read. A field that was asked for is in every row, known or not."""
     names = row_fields(detail)
-    rows = [{name: getattr(kernel, name) for name in names} for kernel in batch.records]
-    for row in rows:
-        for name in _VENDOR_COUNTS:
-            if row.get(name) is None:
-                row.pop(name, None)
+    rows = [
+        {name: value for name in names if (value := getattr(kernel, name)) is not None or name not in _VENDOR_COUNTS}
+        for kernel in batch.records
+    ]
     return Batch(rows, batch.shared)

@@ -25,8 +25,8 @@ _UPDATE = "`gpubin gate --update`"
 
 def _renamed(snapshot: Snapshot, rename: Callable[[str], str | None]) -> Snapshot:
     """What is given no name is left out."""
-    libraries = [structs.replace(each, name=name) for each in snapshot.libraries if (name := rename(each.name))]
-    loading = [structs.replace(each, name=name) for each in snapshot.loading if (name := rename(each.name))]
+    libraries = [structs.replace(held, name=name) for held in snapshot.libraries if (name := rename(held.name))]
+    loading = [structs.replace(held, name=name) for held in snapshot.loading if (name := rename(held.name))]
     return structs.replace(snapshot, libraries=tuple(libraries), loading=tuple(loading))
 
 
@@ -59,9 +59,9 @@ def joined(parts: Mapping[str, Snapshot]) -> Snapshot:
             StoredPackage(name, parts[name].stored_bytes, parts[name].download_bytes)
             for name in sorted(parts.keys() - {LOOSE})
         ),
-        problems=tuple(each for part in named for each in part.problems),
-        loading=tuple(sorted((each for part in named for each in part.loading), key=lambda each: each.name)),
-        libraries=tuple(sorted((each for part in named for each in part.libraries), key=lambda each: each.name)),
+        problems=tuple(problem for part in named for problem in part.problems),
+        loading=tuple(sorted((held for part in named for held in part.loading), key=lambda held: held.name)),
+        libraries=tuple(sorted((held for part in named for held in part.libraries), key=lambda held: held.name)),
     )
 
 
@@ -76,10 +76,10 @@ def _inside(package: str, part: Snapshot) -> Snapshot:
 
 def _split(whole: Snapshot) -> dict[str, Snapshot]:
     """By package. A snapshot of one input does not name it, and is returned as `LOOSE`."""
-    packages = {each.name: each for each in whole.packages or ()}
-    if not packages and all(".whl!" in each.name for each in whole.libraries):
+    packages = {package.name: package for package in whole.packages or ()}
+    if not packages and all(".whl!" in library.name for library in whole.libraries):
         # An older snapshot of several wheels, or one of their folder.
-        names = (each.name.partition("!")[0] for each in whole.libraries)
+        names = (library.name.partition("!")[0] for library in whole.libraries)
         packages = {name: StoredPackage(name, UNKNOWN_SIZE, None) for name in names if name.endswith(".whl")}
     if not packages:
         return {LOOSE: whole}
@@ -91,12 +91,12 @@ def _split(whole: Snapshot) -> dict[str, Snapshot]:
                 return name if package == LOOSE else None
             return (member or posixpath.basename(holder)) if holder == package else None
 
-        problems = tuple(each for each in whole.problems if own_name(each.location.file))
+        problems = tuple(problem for problem in whole.problems if own_name(problem.location.file))
         sizes = {"stored_bytes": stored, "download_bytes": download}
         return structs.replace(_renamed(whole, own_name), problems=problems, **sizes)
 
-    parts = {name: part(name, each.stored_bytes, each.download_bytes) for name, each in packages.items()}
-    rest = part(LOOSE, whole.stored_bytes - sum(each.stored_bytes for each in packages.values()), None)
+    parts = {name: part(name, held.stored_bytes, held.download_bytes) for name, held in packages.items()}
+    rest = part(LOOSE, whole.stored_bytes - sum(held.stored_bytes for held in packages.values()), None)
     return parts | ({LOOSE: rest} if rest.libraries else {})
 
 

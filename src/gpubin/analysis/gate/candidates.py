@@ -27,20 +27,16 @@ class GateInput(NamedTuple):
     inputs: Sequence[str | BinaryIO]
 
     @property
-    def paths(self) -> list[str]:
-        return [escaped(each) if isinstance(each, str) else STANDARD_INPUT for each in self.inputs]
-
-    @property
     def title(self) -> str:
-        return listed(self.paths, 2)
+        return listed((escaped(given) if isinstance(given, str) else STANDARD_INPUT for given in self.inputs), 2)
 
 
 def candidates(given: Sequence[StrPath | BinaryIO], config: Config) -> list[GateInput]:
-    streams = [each for each in given if not isinstance(each, str | os.PathLike)]
-    named = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
-    matched = [path for each in named for path in _named(each)] if given else list(_configured(config))
+    streams = [source for source in given if not isinstance(source, str | os.PathLike)]
+    named = [os.fspath(source) for source in given if isinstance(source, str | os.PathLike)]
+    matched = [path for pattern in named for path in _named(pattern)] if given else list(_configured(config))
     found: dict[str, str] = {}
-    for path in (path for each in matched for path in _wheelhouse(each)):
+    for path in (path for match in matched for path in _wheelhouse(match)):
         check_input(path)
         found.setdefault(os.path.realpath(path), path)
     packages = [path for path in found.values() if _is_package(path)]
@@ -83,7 +79,7 @@ def _configured(config: Config) -> Iterator[str]:
 def _wheelhouse(path: str) -> list[str]:
     """A folder of wheels is not one build, and stands for what is in it."""
     inside = sorted(glob.glob(os.path.join(glob.escape(path), "*")))
-    return inside if any(each.endswith((".whl", ".conda")) for each in inside) else [path]
+    return inside if any(name.endswith((".whl", ".conda")) for name in inside) else [path]
 
 
 def _is_package(path: str) -> bool:

@@ -153,8 +153,8 @@ def _table(name: str, document: dict[str, Any]) -> dict[str, Any]:
         return document
     if nested is None:
         tools = document.get("tool")
-        tables = [*document, *(f"tool.{each}" for each in (tools if isinstance(tools, dict) else ()))]
-        close = [each for each in tables if difflib.get_close_matches(each.lower(), ["tool.gpubin", "gpubin"], 1, 0.85)]
+        tables = [*document, *(f"tool.{tool}" for tool in (tools if isinstance(tools, dict) else ()))]
+        close = [key for key in tables if difflib.get_close_matches(key.lower(), ["tool.gpubin", "gpubin"], 1, 0.85)]
         hint = f"; did you mean that by [{close[0]}]?" if close else ""
         raise UsageError(f"{escaped(name)}: nothing is configured, since there is no [tool.gpubin]{hint}")
     if not isinstance(nested, dict):

@@ -53,9 +53,9 @@ def _libraries(inventory: Inventory, name: Patterns) -> _Libraries:
     matches = name_matcher([name] if isinstance(name, str) else name or ["*"])
     folders, alone = inventory.folders(), len(inventory.inputs) == 1
     # Libraries without the kernel count too, or two unrelated ones would pair as the only ones on each side.
-    libraries: _Libraries = {relative_name(each.location, folders, alone=alone): {} for each in inventory.objects()}
+    libraries: _Libraries = {relative_name(code.location, folders, alone=alone): {} for code in inventory.objects()}
     named = inventory.contents(inventory.objects(), Detail(resources=False))
-    holders = [found for found, contents in named if any(matches(each.name) for each in contents.kernels)]
+    holders = [found for found, contents in named if any(matches(kernel.name) for kernel in contents.kernels)]
     for found, contents in inventory.contents(holders, Detail(code_hash=True)):
         library = libraries[relative_name(found.location, folders, alone=alone)]
         for kernel in contents.kernels:

@@ -33,10 +33,10 @@ def capped(name: str) -> str:
 def columns(listed: KernelsByObject, template_of: Callable[[str], str], sets: dict[str, str]) -> dict[str, object]:
     """One list for each field. Text is stored once, in sorted tables, so that the page sorts by index alone."""
     kernels = [kernel for *_, own in listed for kernel in own]
-    readable = {name: capped(readable_name(name)) for name in {each.name for each in kernels}}
+    readable = {name: capped(readable_name(name)) for name in {kernel.name for kernel in kernels}}
     symbols = sorted(readable, key=lambda name: (readable[name].casefold(), name))
     files = sorted({library for library, *_, own in listed if own})
-    targets = sorted({target for _, target, _, own in listed if own}, key=lambda each: (target_order(each), each))
+    targets = sorted({target for _, target, _, own in listed if own}, key=lambda label: (target_order(label), label))
     templates = sorted(set(map(template_of, symbols)))
     symbol_at, library_at, target_at, template_at = (
         {text: index for index, text in enumerate(table)} for table in (symbols, files, targets, templates)
@@ -85,7 +85,7 @@ def _curve(kernel: Kernel, found: CodeObject) -> dict[str, object] | None:
     if vendor is None or own is None:
         return None
     others = () if kernel.required_threads else _CURVE_BLOCKS
-    blocks = sorted({own.block, *(each for each in others if each <= (kernel.max_threads or each))})
+    blocks = sorted({own.block, *(size for size in others if size <= (kernel.max_threads or size))})
     fits = filter(None, (vendor.occupancy(kernel, target, block, 0) for block in blocks))
     return {
         "percent": round(100 * own.fraction, 1),

@@ -47,7 +47,7 @@ class _Node(Struct):
         self.decoded += cost.decoded
 
     def packed(self, name: str) -> list[object]:
-        inside = [self.children[each].packed(each) for each in sorted(self.children)]
+        inside = [node.packed(label) for label, node in sorted(self.children.items())]
         return [capped(name), self.kind, self.stored, self.download, self.decoded, inside]
 
 
@@ -150,8 +150,8 @@ def _plant(
             else:
                 group = _UNREAD_FILES if account.library.location.path in damaged else _OTHER_FILES
                 tree.child(group).child(name).add(cost)
-        for each, cost in account.objects.items():
-            pending[each] = name, tree.child(sets.get(name, name), "library").child(target_label(each), "target"), cost
+        for code, cost in account.objects.items():
+            pending[code] = name, tree.child(sets.get(name, name), "library").child(target_label(code), "target"), cost
     return pending
 
 
@@ -159,8 +159,8 @@ def _decode(
     inventory: Inventory, pending: _Pending, template_of: Callable[[str], str], listed: KernelsByObject
 ) -> Iterator[tuple[CodeObject, Contents]]:
     """Passes on each object's kernels, and on the way adds them to the tree and to `listed`."""
-    for each, contents in inventory.contents(sorted(pending, key=lambda each: each.id), _DETAIL):
-        name, node, cost = pending.pop(each)
+    for code, contents in inventory.contents(sorted(pending, key=lambda code: code.id), _DETAIL):
+        name, node, cost = pending.pop(code)
         shares, rest = kernel_costs(contents, cost)
         node.child(NOT_CODE).add(rest)
         for function, share in shares:
@@ -170,7 +170,7 @@ def _decode(
             if function.is_kernel:
                 tile.kind = "template"
         kernels = [kernel for kernel in contents.kernels if kernel.is_kernel]
-        listed.append((name, target_label(each), each, kernels))
-        yield each, structs.replace(contents, kernels=kernels, text_bytes=None)
+        listed.append((name, target_label(code), code, kernels))
+        yield code, structs.replace(contents, kernels=kernels, text_bytes=None)
     for _, node, cost in pending.values():
         node.child(NOT_READABLE).add(cost)

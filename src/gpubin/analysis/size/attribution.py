@@ -50,7 +50,7 @@ def accounts(inventory: Inventory) -> list[Account]:
     def visit(part: Part, download: int | None) -> Iterator[Account]:
         if part.unpacks:
             inside = members.get(part, [])
-            packed = [min(_packed_size(each), part.size) for each in (*inside, *(tree[0] for tree in part.hidden))]
+            packed = [min(_packed_size(member), part.size) for member in (*inside, *(tree[0] for tree in part.hidden))]
             total = part.size if download is None else download
             *shares, rest = apportion(total, [*packed, max(part.size - sum(packed), 0 if any(packed) else 1)])
             overhead = {f"({part.format} headers)": Cost(0, 0, rest)} | _hidden(part, shares[len(inside) :])
@@ -62,14 +62,14 @@ def accounts(inventory: Inventory) -> list[Account]:
                     yield account
             return
         contents = [part]
-        for each in contents:
-            contents += members.get(each, []) if each.is_library_archive else []
-        packages = [each for each in contents if each.unpacks]
-        account = _account(inventory, part, [each for each in contents if each.containers], packages, download)
+        for inner in contents:
+            contents += members.get(inner, []) if inner.is_library_archive else []
+        packages = [inner for inner in contents if inner.unpacks]
+        account = _account(inventory, part, [inner for inner in contents if inner.containers], packages, download)
         account.overhead |= _host_rows(inventory, part, contents, account.overhead[_HOST])
         yield account
-        for each in packages:
-            yield from visit(each, 0)
+        for inner in packages:
+            yield from visit(inner, 0)
 
     return [account for part in members.get(None, []) for account in visit(part, None)]
 
@@ -128,15 +128,15 @@ def _account(
     # Streams of one target and codec compress alike, so each such class is sampled as a whole.
     classes: dict[tuple[str | None, bool], dict[Stream, Range]] = {}
     end = 0
-    for stream in sorted(sharing, key=lambda each: each.span.start):
+    for stream in sorted(sharing, key=lambda stream: stream.span.start):
         # Entries may overlap. The first keeps the bytes.
         start = max(stream.span.start - span.start, end)
         end = max(stream.span.start - span.start + stream.span.size, end)
         plain = stream.codec in ("none", "lz4")
         classes.setdefault((sharing[stream][0].target if plain else None, plain), {})[stream] = (start, end - start)
 
-    containers = {each.span: each for part in parts for each in part.containers}
-    owned = [*containers, *(stream.span for stream in sharing), *(each for part in parts for each in part.gpu_sections)]
+    containers = {container.span: container for part in parts for container in part.containers}
+    owned = [*containers, *(stream.span for stream in sharing), *(own for part in parts for own in part.gpu_sections)]
     gpu = _merged(owned, span.start)
     gaps = _without(gpu, (own for ranges in classes.values() for own in ranges.values() if own[1]))
     host = _without([(0, span.size)], gpu)
@@ -154,12 +154,12 @@ def _account(
     for ranges, cost in zip(classes.values(), costs, strict=False):
         stream_costs = apportion(cost, [size for _, size in ranges.values()])
         for (stream, (_, size)), stream_cost in zip(ranges.items(), stream_costs, strict=True):
-            weights = [each.stored_bytes for each in sharing[stream]]
+            weights = [code.stored_bytes for code in sharing[stream]]
             shares = zip(sharing[stream], apportion(size, weights), apportion(stream_cost, weights), strict=True)
-            account.objects |= {each: Cost(stored, each.decoded_bytes or 0, down) for each, stored, down in shares}
+            account.objects |= {code: Cost(stored, code.decoded_bytes or 0, down) for code, stored, down in shares}
 
-    headers = min(sum(header_bytes(each, inventory.limits) for each in containers.values()), sizes[-2])
-    padding, host_size = sizes[-2] - headers, sizes[-1] - sum(each.size for each in packages)
+    headers = min(sum(header_bytes(container, inventory.limits) for container in containers.values()), sizes[-2])
+    padding, host_size = sizes[-2] - headers, sizes[-1] - sum(package.size for package in packages)
     damaged = any(part.problems for part in parts)
     # Zeros deflate to almost nothing.
     header_cost, padding_cost = apportion(costs[-2], [headers * (1 if damaged else 100), padding])
