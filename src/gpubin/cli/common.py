@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from gpubin.cli import formats, terminal
+from gpubin.cli.output import formats, terminal
 from gpubin.errors import UsageError
 from gpubin.inventory import binary as binaries
 from gpubin.inventory.binary import Binary, inventory_of

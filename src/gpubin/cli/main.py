@@ -32,7 +32,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None and "_ARGCOMPLETE" in os.environ:
-        from gpubin.cli import completion
+        from gpubin.cli.commands import completion
 
         completion.answer()
     if argv is None:
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        from gpubin.cli import terminal
+        from gpubin.cli.output import terminal
 
         with contextlib.suppress(OSError):
             terminal.abandon_output()
@@ -79,7 +79,8 @@ def _run(words: list[str]) -> int:
         print(f"gpubin {__version__}")
         return 0
 
-    from gpubin.cli import common, terminal
+    from gpubin.cli import common
+    from gpubin.cli.output import terminal
     from gpubin.errors import GpubinError, ReadError, RefusedError, WorkerError
 
     if words[0] not in COMMANDS and words[0].isalpha() and not os.path.lexists(words[0]):

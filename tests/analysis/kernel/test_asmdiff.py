@@ -4,7 +4,7 @@ import pytest
 
 import gpubin
 from gpubin.analysis.kernel.asmdiff import asm_diffs
-from gpubin.cli.changes import show_asm
+from gpubin.cli.output.changes import show_asm
 from gpubin.inventory.binary import inventory_of
 from tests.support import compile
 from tests.support.cli import run

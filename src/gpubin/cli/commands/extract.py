@@ -2,8 +2,9 @@
 
 import argparse
 
-from gpubin.cli import common, formats, table, terminal
-from gpubin.cli.table import Column
+from gpubin.cli import common
+from gpubin.cli.output import formats, table, terminal
+from gpubin.cli.output.table import Column
 from gpubin.inventory.select import split_list
 from gpubin.io.units import counted, format_size
 from gpubin.rewrite.extract import Extracted, extract

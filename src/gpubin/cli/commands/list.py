@@ -6,8 +6,9 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from gpubin.cli import common, formats, table
-from gpubin.cli.table import Column
+from gpubin.cli import common
+from gpubin.cli.output import formats, table
+from gpubin.cli.output.table import Column
 from gpubin.inventory import decoding
 from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.objects import OBJECT_FIELDS, object_row

@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from gpubin.cli import common, formats, terminal
+from gpubin.cli import common
+from gpubin.cli.output import formats, terminal
 from gpubin.errors import UsageError
 from gpubin.fleet.scan import scan
 from gpubin.inventory.inputs import STANDARD_INPUT, cannot_open, check_input, from_list

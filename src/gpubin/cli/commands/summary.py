@@ -5,8 +5,9 @@ import os
 
 from gpubin import registry
 from gpubin.analysis.summary import LibrarySummary, Summary, summary
-from gpubin.cli import common, formats, table, terminal
-from gpubin.cli.table import Column
+from gpubin.cli import common
+from gpubin.cli.output import formats, table, terminal
+from gpubin.cli.output.table import Column
 from gpubin.inventory.binary import inventory_of
 from gpubin.io.units import counted, format_size
 

@@ -42,9 +42,9 @@ COMMANDS = {name: meaning for group in GROUPS.values() for name, meaning in grou
 
 
 def load(name: str) -> tuple[ModuleType, argparse.ArgumentParser]:
-    from gpubin.cli import terminal
+    from gpubin.cli.output import terminal
 
-    command = importlib.import_module(f"gpubin.cli.{name}")
+    command = importlib.import_module(f"{__name__}.{name}")
     parser = argparse.ArgumentParser(
         prog=f"gpubin {name}",
         description=command.__doc__,

@@ -10,8 +10,9 @@ import os
 from gpubin.analysis.check.check import REQUIREMENTS, check
 from gpubin.analysis.check.environment import active_environment
 from gpubin.analysis.check.result import Check, Verdict, explanations
-from gpubin.cli import common, formats, stories, table, terminal
-from gpubin.cli.table import Column
+from gpubin.cli import common
+from gpubin.cli.output import formats, stories, table, terminal
+from gpubin.cli.output.table import Column
 from gpubin.io.units import counted
 from gpubin.loading.gpus import resolve
 

@@ -4,7 +4,8 @@ import argparse
 
 from gpubin.analysis.diff.diff import RULES, Change, diff
 from gpubin.analysis.kernel.asmdiff import asm_diffs, refuse_snapshot
-from gpubin.cli import changes, common, formats, terminal
+from gpubin.cli import common
+from gpubin.cli.output import changes, formats, terminal
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary, inventory_of
 

@@ -5,8 +5,9 @@ No driver has been shown a pruned file. A vendor's licence may restrict modified
 
 import argparse
 
-from gpubin.cli import common, formats, table, terminal
-from gpubin.cli.table import Column
+from gpubin.cli import common
+from gpubin.cli.output import formats, table, terminal
+from gpubin.cli.output.table import Column
 from gpubin.io.units import format_size
 from gpubin.rewrite.prune.prune import Pruned, PrunedLibrary, prune
 

@@ -3,7 +3,8 @@
 import argparse
 
 from gpubin import registry
-from gpubin.cli import common, formats, terminal
+from gpubin.cli import common
+from gpubin.cli.output import formats, terminal
 from gpubin.model import Product
 
 EXAMPLES = ["gpubin gpus", "gpubin gpus --all --format csv"]

@@ -14,7 +14,8 @@ from gpubin.analysis.check.result import Check
 from gpubin.analysis.diff.diff import Diff
 from gpubin.analysis.gate.gate import Gate, GateRow, gate
 from gpubin.analysis.size.size import Size
-from gpubin.cli import changes, common, formats, github, sizes, stories, terminal
+from gpubin.cli import common
+from gpubin.cli.output import changes, formats, github, sizes, stories, terminal
 from gpubin.errors import GpubinError
 from gpubin.io.units import counted
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpubin.cli import terminal
+from gpubin.cli.output import terminal
 from gpubin.inventory.objects import problem_row
 from gpubin.model import Problem
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gpubin.analysis.check.result import Check, Explanation, Unmet, Verdict, explanations
 from gpubin.analysis.check.stories import Story, details, headline, is_worth_telling, stake, stories_of
-from gpubin.cli import formats, table, terminal
-from gpubin.cli.table import Column
+from gpubin.cli.output import formats, table, terminal
+from gpubin.cli.output.table import Column
 from gpubin.io.units import counted, listed
 from gpubin.iterables import grouped
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from gpubin.analysis.size.size import Size, SizeRow, summed
-from gpubin.cli import formats, table, terminal
-from gpubin.cli.table import Column
+from gpubin.cli.output import formats, table, terminal
+from gpubin.cli.output.table import Column
 from gpubin.inventory.names import readable_name
 from gpubin.io.units import format_size
 

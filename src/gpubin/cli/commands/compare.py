@@ -6,11 +6,12 @@ A side is a shader, a file with cubins or PTX, a NumPy function as FILE.py:FUNCT
 import argparse
 from collections.abc import Iterator
 
-from gpubin.cli import common, formats, launching, table, terminal
-from gpubin.cli.table import Column
+from gpubin.cli import common, runnables
+from gpubin.cli.output import formats, table, terminal
+from gpubin.cli.output.table import Column
 from gpubin.io.units import counted
 
-__doc__ = f"{__doc__}{launching.NOTES}"
+__doc__ = f"{__doc__}{runnables.NOTES}"
 EXAMPLES = [
     "gpubin compare fast.wgsl reference.py:saxpy f32:2 x.npy y=inout:y.npy --grid 16 --ulp 1",
     "gpubin compare scale.wgsl h100.npz x.npy y=out:f32:1024 i32:1024 --grid 16",
@@ -28,7 +29,7 @@ _COLUMNS = [
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="the side under test")
     parser.add_argument("b", metavar="B", help="the reference")
-    launching.add_launch(parser, second=True)
+    runnables.add_launch(parser, second=True)
     group = parser.add_argument_group("tolerance (default: equal values)")
     group.add_argument("--atol", type=float, default=0, metavar="X", help="allow a difference of atol + rtol * abs(B)")
     group.add_argument("--rtol", type=float, default=0, metavar="X", help="see --atol")
@@ -42,13 +43,13 @@ def run(args: argparse.Namespace) -> int:
 
     arguments, _ = words.parse(args.args)
     a, b = (
-        word if saved.is_saved(word) else launching.runnable(word, args, second=second, paired=True)
+        word if saved.is_saved(word) else runnables.runnable(word, args, second=second, paired=True)
         for word, second in ((args.a, False), (args.b, True))
     )
     result = launch.compare(a, b, arguments, atol=args.atol, rtol=args.rtol, ulp=args.ulp)
     if args.format == "table":
-        terminal.say(f"A: {launching.describe(result.a)}")
-        terminal.say(f"B: {launching.describe(result.b)}")
+        terminal.say(f"A: {runnables.describe(result.a)}")
+        terminal.say(f"B: {runnables.describe(result.b)}")
         table.write_table(result.rows, _COLUMNS, details=_details)
     else:
         shared = {
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         warnings = [*result.a.warnings, *result.b.warnings]
         rows = [shared | formats.as_row(row) for row in result.rows]
         formats.write_rows(args.format, rows, fields, summary={"passed": result.passed, "warnings": warnings})
-    launching.warn(result.a, result.b)
+    runnables.warn(result.a, result.b)
     return common.DONE if result.passed else common.NO
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpubin.analysis.diff.diff import Change, Diff
 from gpubin.analysis.kernel.asmdiff import AsmDiff
-from gpubin.cli import formats, table, terminal
+from gpubin.cli.output import formats, table, terminal
 from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS, WATCHED_FIELDS
 from gpubin.inventory.names import readable_name, template_name
 from gpubin.inventory.select import target_order

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
-from gpubin.cli import terminal
-from gpubin.cli.formats import as_row
+from gpubin.cli.output import terminal
+from gpubin.cli.output.formats import as_row
 from gpubin.io.units import format_size
 from gpubin.model import Location
 

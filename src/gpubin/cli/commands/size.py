@@ -3,7 +3,8 @@
 import argparse
 
 from gpubin.analysis.size.size import GROUPINGS, SizeRow, over_budget, size
-from gpubin.cli import common, formats, sizes, terminal
+from gpubin.cli import common
+from gpubin.cli.output import formats, sizes, terminal
 
 EXAMPLES = ["gpubin size torch.whl --by template", "gpubin size dist/*.whl --max-download 400MiB"]
 _SCREENFUL = 18

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from gpubin.analysis.kernel.show import Shown, ShownKernel, show
-from gpubin.cli import common, formats, table, terminal
+from gpubin.cli import common
+from gpubin.cli.output import formats, table, terminal
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS
 from gpubin.inventory.binary import Binary
 from gpubin.io.units import counted, listed

@@ -7,7 +7,7 @@ The escapes are those that the runner undoes, in ActionCommand.cs.
 import os
 import re
 
-from gpubin.cli import terminal
+from gpubin.cli.output import terminal
 from gpubin.io.output import writing
 
 _MESSAGE_ESCAPES = {ord(character): f"%{ord(character):02X}" for character in "%\r\n"}

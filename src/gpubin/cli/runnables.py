@@ -7,7 +7,8 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from gpubin.cli import common, terminal
+from gpubin.cli import common
+from gpubin.cli.output import terminal
 from gpubin.errors import InputError, UsageError
 from gpubin.inventory.binary import opened
 from gpubin.inventory.inputs import check_input

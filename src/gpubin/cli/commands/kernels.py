@@ -7,8 +7,9 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from gpubin.cli import common, formats, kerneltable, terminal
-from gpubin.cli.formats import Batch, Encoded
+from gpubin.cli import common
+from gpubin.cli.output import formats, kerneltable, terminal
+from gpubin.cli.output.formats import Batch, Encoded
 from gpubin.fields import NUMBERS, reading_for, row_fields
 from gpubin.inventory import decoding
 from gpubin.inventory.binary import Binary, inventory_of

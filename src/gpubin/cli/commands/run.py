@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import os
 
-from gpubin.cli import common, launching, terminal
+from gpubin.cli import common, runnables
+from gpubin.cli.output import terminal
 from gpubin.errors import UsageError
 from gpubin.io.output import atomic_file, refuse_inputs, refuse_replacing, start_of
 
-__doc__ = f"{__doc__}\n{launching.NOTES}"
+__doc__ = f"{__doc__}\n{runnables.NOTES}"
 EXAMPLES = [
     "gpubin run saxpy.wgsl f32:2 x.npy y=inout:y.npy --grid 16 -o results",
     "gpubin run libapp.so --kernel scale x.npy y=out:f32:1024 i32:1024 --grid 4 --block 256 --save h100.npz",
@@ -19,7 +20,7 @@ EXAMPLES = [
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("code", metavar="CODE", help="a shader, a file with cubins or PTX, or FILE.py:FUNCTION")
-    launching.add_launch(parser)
+    runnables.add_launch(parser)
     add("-o", "--output", metavar="DIR", help="write each output to DIR/NAME.npy")
     add("--save", metavar="FILE", help="write results that `gpubin compare` takes as a side")
     common.add_force(parser)
@@ -32,11 +33,11 @@ def run(args: argparse.Namespace) -> int:
 
     arguments, files = words.parse(args.args)
     if args.dry_run:
-        if launching.file_of(args.code).endswith(".py"):
+        if runnables.file_of(args.code).endswith(".py"):
             raise UsageError(f"{args.code}: a function declares no parameter types, so --dry-run has nothing to check")
         # Whether the arguments fit does not depend on the grid.
         args.grid = args.grid or (1,)
-    kernel = launching.runnable(args.code, args)
+    kernel = runnables.runnable(args.code, args)
     has_destination = args.output is not None or args.save is not None
     if not has_destination and not args.dry_run:
         raise UsageError("say where the results go, with -o DIR or --save FILE")
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     targets = {os.path.join(args.output, f"{out.name}.npy"): out.array for out in outputs if args.output is not None}
     paths = [*targets, *([] if args.save is None else [args.save])]
     for path in paths:
-        refuse_inputs(path, [launching.file_of(args.code), *files])
+        refuse_inputs(path, [runnables.file_of(args.code), *files])
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         raise UsageError(f"{args.save} would be written twice")
     for path in targets:
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run and isinstance(kernel, launch.Launch):
         origin = launch.dry_run(kernel, arguments)
         terminal.say(f"The arguments fit {origin.kernel}. Nothing was launched or written.")
-        launching.warn(origin)
+        runnables.warn(origin)
         return common.DONE
     origin = launch.run(kernel, arguments, save=args.save, force=args.force)
 
@@ -64,8 +65,8 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as pending:
         for path, array in targets.items():
             np.save(pending.enter_context(atomic_file(path)), np.asarray(array), allow_pickle=False)
-    terminal.say(f"Ran {launching.describe(origin)}")
+    terminal.say(f"Ran {runnables.describe(origin)}")
     for path in paths:
         terminal.say(f"Wrote {path}")
-    launching.warn(origin)
+    runnables.warn(origin)
     return common.DONE

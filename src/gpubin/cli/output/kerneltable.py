@@ -5,9 +5,9 @@ from itertools import chain, islice
 from typing import Any
 
 from gpubin import registry
-from gpubin.cli import formats, table, terminal
-from gpubin.cli.formats import Batch
-from gpubin.cli.table import Column
+from gpubin.cli.output import formats, table, terminal
+from gpubin.cli.output.formats import Batch
+from gpubin.cli.output.table import Column
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS
 from gpubin.inventory.names import readable_name
 from gpubin.model import Detail, Kernel, Occupancy

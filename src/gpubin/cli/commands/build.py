@@ -5,7 +5,8 @@ Words after `--` go to the compiler as they are.
 
 import argparse
 
-from gpubin.cli import common, formats, table, terminal
+from gpubin.cli import common
+from gpubin.cli.output import formats, table, terminal
 from gpubin.io.units import counted
 from gpubin.toolchain.build import Build, Built, build
 from gpubin.toolchain.plan import LAYOUTS

@@ -5,7 +5,8 @@ No driver has been shown a precompiled file. A vendor's licence may restrict mod
 
 import argparse
 
-from gpubin.cli import common, formats, terminal
+from gpubin.cli import common
+from gpubin.cli.output import formats, terminal
 from gpubin.io.units import counted, format_size
 from gpubin.iterables import grouped
 from gpubin.rewrite.precompile.precompile import Precompiled, PrecompiledModule, describe, precompile
