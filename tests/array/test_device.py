@@ -267,7 +267,7 @@ gpu.destroy()
 refused("device has been destroyed", array.to_host)
 refused("device has been destroyed", host.to, device)
 array.destroy()
-assert len(host.to(open_device()).to_host()) == 8
+assert host.to(open_device()).to_host().shape == (8,)
 print("alive")
 """
     assert in_a_process(script) == "alive\n"

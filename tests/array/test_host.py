@@ -54,7 +54,7 @@ def test_values_never_wrap_or_truncate(name, value, kind):
 def test_from_flat():
     assert HostArray.from_flat(GAPPED, range(6)).backing().tobytes() == struct.pack("f4x" * 5 + "f", *range(6))
     assert HostArray.from_flat(Layout("u64", 2), [1, 2**64 - 1]).flat().tolist() == [1, 2**64 - 1]
-    assert str(HostArray.from_flat(Layout("f16", 3), iter([np.inf, np.nan, 1e-30]))) == "[inf nan  0.]"
+    assert str(HostArray.from_flat(Layout("f16", 3), iter([np.inf, np.nan, 1e-30])).flat()) == "[inf nan  0.]"
     assert HostArray.from_flat(Layout("i8", ()), [-128])[()] == -128
     assert HostArray.from_flat(Layout("i8", (2, 0)), []).shape == (2, 0)
     assert HostArray.from_flat(Layout("u8", 2, 0), [7, 7]).backing().tolist() == [7]

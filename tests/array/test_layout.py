@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpubin.array import HostArray, Layout
-from gpubin.array.layout import broadcast, indexed, may_overlap, transposed
+from gpubin.array.layout import indexed, may_overlap, viewed
 from tests.support.arrays import TYPES, addresses, random_arguments, random_index, random_layout, refused
 
 
@@ -34,6 +34,14 @@ def test_random_layouts_agree_with_a_list_of_addresses():
         kinds = {"rank 0": not shape, "empty": not expected, "zero": 0 in strides, "negative": min([0, *strides]) < 0}
         seen |= {kind for kind, holds in kinds.items() if holds}
     assert len(seen) == 4
+
+
+def transposed(layout, axes):
+    return viewed(layout, lambda whole: whole.transpose(axes))
+
+
+def broadcast(layout, shape):
+    return viewed(layout, lambda whole: np.broadcast_to(whole, shape))
 
 
 def test_views_pick_the_addresses_that_numpy_picks():

@@ -3,41 +3,32 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn, Self
+from typing import Any, Final, NoReturn, Self, Unpack
 
-from gpubin.array.host import Destination, HostArray, copy_elements, may_overwrite_gaps
-from gpubin.array.layout import HasLayout, Layout, broadcast, indexed, reach_back, require_same_elements, transposed
-from gpubin.array.values import ArrayTypeError, Bytes, instance, integer, not_a_device
-from gpubin.array.webgpu import (
-    COPY_DST,
-    COPY_SRC,
-    Buffers,
-    DestroyedError,
-    is_wgpu_device,
-    padded,
-    request_device,
-    usage_flags,
-)
+import numpy as np
+
+from gpubin.array.host import BufferOptions, Destination, HostArray, copy_into
+from gpubin.array.layout import HasLayout, Layout, indexed, reach_back, viewed
+from gpubin.array.values import ArrayTypeError, Bytes, instance, integer, integers, not_a_device
+from gpubin.array.webgpu import COPY_DST, COPY_SRC, Buffers, DestroyedError, is_wgpu_device, padded, request_device
 from gpubin.errors import UsageError
 
 _opening = threading.Lock()
 _default: "Device | None" = None
 
 
-class Device(Destination["DeviceArray"]):
+class Device(Buffers, Destination["DeviceArray"]):
     """A WebGPU device, from `open_device`."""
 
-    def __init__(self, device: Any) -> None:
-        info = device.adapter.info
-        self.wgpu = device
-        """The `wgpu.GPUDevice`."""
-        self.name: str = info["device"]
-        self.driver = f"{info['backend_type']} {info['description']}".strip()
+    @property
+    def driver(self) -> str:
         """The graphics API, then the driver's description of itself."""
-        self._buffers = Buffers(device)
+        info = self.wgpu.adapter.info
+        return f"{info['backend_type']} {info['description']}".strip()
 
-    def upload(self, host: HostArray, *, label: str, usage: int | str, copy_src: bool, copy_dst: bool) -> "DeviceArray":
-        return DeviceArray._allocate(host.layout, self, host.backing(), label, usage, copy_src, copy_dst)
+    def upload(self, host: HostArray, options: BufferOptions) -> "DeviceArray":
+        buffer = self.create(host.layout.nbytes, host.backing(), **options)
+        return DeviceArray._over(host.layout, self, buffer, owned=True)
 
     def __repr__(self) -> str:
         return f"<WebGPU device {self.name}, {self.driver}>"
@@ -58,7 +49,7 @@ def open_device(device: Any = "webgpu") -> Device:
     if device != "webgpu":
         raise UsageError(f'there is no device {device!r}; arrays live on "webgpu"')
     with _opening:
-        if _default is None or _default._buffers.device_destroyed:
+        if _default is None or _default.destroyed:
             _default = Device(request_device())
         return _default
 
@@ -66,6 +57,7 @@ def open_device(device: Any = "webgpu") -> Device:
 class DeviceArray(HasLayout):
     """Made by `HostArray.to`, `zeros` or `wrap`, or as a view of another. A `with` block destroys it at the end."""
 
+    residency: Final = "device"
     _device: Device
     _buffer: Any
     _base_offset: int
@@ -78,35 +70,17 @@ class DeviceArray(HasLayout):
         raise ArrayTypeError("make a DeviceArray with HostArray.to, DeviceArray.zeros or DeviceArray.wrap")
 
     @classmethod
-    def _over(cls, layout: Layout, device: Device, buffer: Any, base_offset: int) -> "DeviceArray":
+    def _over(cls, layout: Layout, device: Device, buffer: Any, base_offset: int = 0, *, owned: bool = False) -> Self:
         array = cls.__new__(cls)
         array._layout, array._device, array._buffer, array._base_offset = layout, device, buffer, base_offset
-        array._owns_buffer, array._parent, array._destroyed = False, None, False
+        array._owns_buffer, array._parent, array._destroyed = owned, None, False
         return array
 
     @classmethod
-    def _allocate(
-        cls, layout: Layout, device: Device, data: Bytes | None, label: str, usage: int | str, src: bool, dst: bool
-    ) -> "DeviceArray":
-        _check_arguments(layout, device)
-        buffer = device._buffers.create(layout.nbytes, label, usage_flags(usage, src, dst), data)
-        array = cls._over(layout, device, buffer, 0)
-        array._owns_buffer = True
-        return array
-
-    @classmethod
-    def zeros(
-        cls,
-        layout: Layout,
-        device: Device,
-        *,
-        label: str = "",
-        usage: int | str = 0,
-        copy_src: bool = True,
-        copy_dst: bool = True,
-    ) -> "DeviceArray":
+    def zeros(cls, layout: Layout, device: Device, **options: Unpack[BufferOptions]) -> "DeviceArray":
         """In a new storage buffer, with any further `usage`. `to_host` needs `copy_src`; `write` needs `copy_dst`."""
-        return cls._allocate(layout, device, None, label, usage, copy_src, copy_dst)
+        _check_arguments(layout, device)
+        return cls._over(layout, device, device.create(layout.nbytes, None, **options), owned=True)
 
     @classmethod
     def wrap(cls, layout: Layout, device: Device, buffer: Any, base_offset: int = 0) -> "DeviceArray":
@@ -115,18 +89,14 @@ class DeviceArray(HasLayout):
         base_offset = integer(base_offset, "base_offset")
         if base_offset < 0 or base_offset % 4:
             raise UsageError(f"base_offset must be a multiple of 4 and not negative, but it is {base_offset}")
-        with device._buffers.calling("wrap the buffer"):
-            device._buffers.check(buffer)
+        with device.calling("wrap the buffer"):
+            device.check(buffer)
         if base_offset + padded(layout.nbytes) > buffer.size:
             raise UsageError(
                 f"the array does not fit: it needs {padded(layout.nbytes):,} bytes (whole 4-byte words) "
                 f"at base offset {base_offset:,}, but the buffer has {buffer.size:,}"
             )
         return cls._over(layout, device, buffer, base_offset)
-
-    @property
-    def residency(self) -> str:
-        return "device"
 
     @property
     def device(self) -> Device:
@@ -167,12 +137,12 @@ class DeviceArray(HasLayout):
         with self._using("read the array"):
             self._require(COPY_SRC, "readback needs copy_src")
             if out is not None:
-                require_same_elements(self._layout, instance(out, HostArray, "out").layout, "out")
-                if out.layout != self._layout or not may_overwrite_gaps(out):
-                    copy_elements(self._read_window(), out)
+                self._require_alike(out, "out")
+                if out.layout != self._layout or not out.owns_gaps:
+                    copy_into(out, np.asarray(self._read_window()))
                     return out
             out = HostArray.empty(self._layout) if out is None else out
-            self._device._buffers.read(self._buffer, self._base_offset, out.backing())
+            self._device.read(self._buffer, self._base_offset, out.backing())
             return out
 
     def write(self, host: HostArray) -> None:
@@ -181,7 +151,7 @@ class DeviceArray(HasLayout):
         With the same layout the whole backing is sent. With another, or through a view, only the elements change.
         """
         with self._using("write the array"):
-            require_same_elements(self._layout, instance(host, HostArray, "the source").layout, "the source")
+            self._require_alike(host, "the source")
             self._require(COPY_DST, "writing needs copy_dst")
             if self._parent is None and host.layout == self._layout:
                 self._write_bytes(self._base_offset, host.backing())
@@ -192,12 +162,12 @@ class DeviceArray(HasLayout):
             else:
                 self._require(COPY_SRC, "to keep the gaps between the elements, this write needs copy_src")
                 window = self._read_window()
-            copy_elements(host, window)
+            copy_into(window, np.asarray(host))
             self._write_bytes(start, window.backing())
 
     def destroy(self) -> None:
         """End this array and its views, and free the buffer if it is owned. It may be called again."""
-        with self._device._buffers.lock:
+        with self._device.lock:
             if self._owns_buffer and not self._destroyed:
                 self._buffer.destroy()
             self._destroyed = True
@@ -213,9 +183,9 @@ class DeviceArray(HasLayout):
         """A view, by NumPy's basic indexing. One element is a view of rank 0."""
         return self._view(indexed(self._layout, index))
 
-    def transpose(self, *axes: int | Sequence[int] | None) -> "DeviceArray":
+    def transpose(self, *axes: Any) -> "DeviceArray":
         """A view with the axes in the given order, or reversed."""
-        return self._view(transposed(self._layout, axes[0] if len(axes) == 1 else axes or None))
+        return self._view(viewed(self._layout, lambda whole: whole.transpose(*axes)))
 
     @property
     def T(self) -> "DeviceArray":
@@ -223,7 +193,7 @@ class DeviceArray(HasLayout):
 
     def broadcast_to(self, shape: int | Sequence[int]) -> "DeviceArray":
         """A view that repeats elements with strides of zero."""
-        return self._view(broadcast(self._layout, shape))
+        return self._view(viewed(self._layout, lambda whole: np.broadcast_to(whole, integers(shape, "shape"))))
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise ArrayTypeError("a DeviceArray takes no assignment; use array[index].write(host)")
@@ -256,16 +226,20 @@ class DeviceArray(HasLayout):
 
     @contextmanager
     def _using(self, action: str) -> Iterator[None]:
-        with self._device._buffers.calling(action):
+        with self._device.calling(action):
             if self._ended():
                 which = "it" if self._destroyed else "the array that it views"
                 raise DestroyedError(f"cannot {action}: {which} has been destroyed")
-            self._device._buffers.check(self._buffer)
+            self._device.check(self._buffer)
             yield
 
     def _require(self, usage: int, message: str) -> None:
         if not self._buffer.usage & usage:
             raise UsageError(f"{message}, and the buffer was created without it")
+
+    def _require_alike(self, host: HostArray, what: str) -> None:
+        if (instance(host, HostArray, what).dtype, host.shape) != (self.dtype, self.shape):
+            raise UsageError(f"{what} is {host.dtype} {host.shape}, but the array is {self.dtype} {self.shape}")
 
     def _window(self) -> tuple[int, Layout]:
         """Where the lowest element is in the buffer, and the layout counted from there."""
@@ -276,7 +250,7 @@ class DeviceArray(HasLayout):
     def _read_window(self) -> HostArray:
         start, layout = self._window()
         window = HostArray.empty(layout)
-        self._device._buffers.read(self._buffer, start, window.backing())
+        self._device.read(self._buffer, start, window.backing())
         return window
 
     def _write_bytes(self, start: int, data: Bytes) -> None:
@@ -284,7 +258,7 @@ class DeviceArray(HasLayout):
         whole = self._owns_buffer and start == 0 and data.size == self._layout.nbytes
         if data.size and (start % 4 or data.size % 4) and not whole:
             self._require(COPY_SRC, "to keep the other bytes of a 4-byte word, this write needs copy_src")
-        self._device._buffers.write(self._buffer, start, data, keep_neighbours=bool(self._buffer.usage & COPY_SRC))
+        self._device.write(self._buffer, start, data, keep_neighbours=bool(self._buffer.usage & COPY_SRC))
 
 
 def _check_arguments(layout: object, device: object) -> None:

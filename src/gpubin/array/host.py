@@ -1,16 +1,14 @@
 """An array in host memory: a layout over bytes that NumPy holds."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypedDict, TypeVar, Unpack
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from gpubin.array.layout import HasLayout, Layout, may_overlap, reach_back
+from gpubin.array.layout import HasLayout, Layout, may_overlap, numpy_strides, reach_back
 from gpubin.array.values import (
     AllocationError,
     ArrayIndexError,
@@ -20,26 +18,35 @@ from gpubin.array.values import (
     dtype_of,
     instance,
     not_a_device,
+    numpy_errors,
 )
 from gpubin.errors import UsageError
 
 Uploaded = TypeVar("Uploaded")
 
 
+class BufferOptions(TypedDict, total=False):
+    label: str
+    usage: int | str
+    copy_src: bool
+    copy_dst: bool
+
+
 class Destination(ABC, Generic[Uploaded]):
     """What `HostArray.to` asks of a device. Devices build on host arrays, so this module cannot name one."""
 
     @abstractmethod
-    def upload(self, host: "HostArray", *, label: str, usage: int | str, copy_src: bool, copy_dst: bool) -> Uploaded:
+    def upload(self, host: "HostArray", options: BufferOptions) -> Uploaded:
         """The work of `HostArray.to`."""
 
 
 class HostArray(HasLayout):
     """Made by `zeros`, `empty`, `from_numpy`, `from_flat` or `from_buffer`. `np.asarray` views it with no copy."""
 
+    residency: Final = "host"
     _backing: Bytes
     _elements: NDArray[Any]
-    _owns_gaps: bool
+    owns_gaps: bool
     """False over a NumPy view, whose gaps are elements of the array that it was cut from."""
 
     def __init__(self, *_: object, **__: object) -> None:
@@ -48,8 +55,12 @@ class HostArray(HasLayout):
     @classmethod
     def _over(cls, layout: Layout, backing: Bytes, owns_gaps: bool = True) -> "HostArray":
         array = cls.__new__(cls)
-        array._layout, array._backing, array._owns_gaps = layout, backing, owns_gaps
-        array._elements = _elements(layout, backing)
+        array._layout, array._backing, array.owns_gaps = layout, backing, owns_gaps
+        offset = layout.offset if layout.size else 0
+        try:
+            array._elements = np.ndarray(layout.shape, layout.dtype.numpy, backing, offset, numpy_strides(layout))
+        except (ValueError, OverflowError) as error:
+            raise UsageError(f"NumPy cannot hold shape {layout.shape}: {error}") from None
         return array
 
     @classmethod
@@ -74,7 +85,7 @@ class HostArray(HasLayout):
         if flat.size != layout.size:
             raise UsageError(f"shape {layout.shape} takes {layout.size:,} values, not {flat.size:,}")
         array = cls.zeros(layout)
-        _assign(array, flat.reshape(layout.shape))
+        copy_into(array, flat.reshape(layout.shape))
         return array
 
     @classmethod
@@ -138,10 +149,6 @@ class HostArray(HasLayout):
         result._backing.view(dtype.numpy)[:] = backing.view(source.dtype)
         return result
 
-    @property
-    def residency(self) -> str:
-        return "host"
-
     def backing(self) -> Bytes:
         """A writable view of all `layout.nbytes` bytes, gaps included."""
         return self._backing.view()
@@ -154,51 +161,32 @@ class HostArray(HasLayout):
 
     def zero(self) -> None:
         """Clear the elements and the gaps, unless the gaps belong to a NumPy array of which this shares a part."""
-        (self._backing if self._owns_gaps else self._elements)[...] = 0
+        (self._backing if self.owns_gaps else self._elements)[...] = 0
 
-    def to(
-        self,
-        device: Destination[Uploaded],
-        *,
-        label: str = "",
-        usage: int | str = 0,
-        copy_src: bool = True,
-        copy_dst: bool = True,
-    ) -> Uploaded:
+    def to(self, device: Destination[Uploaded], **options: Unpack[BufferOptions]) -> Uploaded:
         """Upload the whole backing into a new buffer. The options are those of `DeviceArray.zeros`."""
         if not isinstance(device, Destination):
             raise not_a_device(device)
-        return device.upload(self, label=label, usage=usage, copy_src=copy_src, copy_dst=copy_dst)
+        return device.upload(self, options)
 
     def __getitem__(self, index: Any) -> Any:
         """What NumPy gives: an element, or a NumPy array."""
-        with _indexing(index):
-            return self._elements[index]
+        with numpy_errors():
+            return self._elements[_not_bool(index)]
 
     def __setitem__(self, index: Any, value: object) -> None:
         converted = convert(value, self.dtype)
-        with _indexing(index):
-            self._elements[index] = converted
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise ArrayTypeError("an array of rank 0 has no length")
-        return self.shape[0]
+        with numpy_errors():
+            self._elements[_not_bool(index)] = converted
 
     def __iter__(self) -> Iterator[Any]:
-        return (self._elements[index] for index in range(len(self)))
-
-    def __bool__(self) -> bool:
-        return True
+        with numpy_errors():
+            return iter(self._elements)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False and dtype is not None and np.dtype(dtype) != self.dtype.numpy:
             raise UsageError(f"cannot view {self.dtype} as {np.dtype(dtype)} without a copy")
         return self._elements.view().astype(self.dtype.numpy if dtype is None else dtype, copy=bool(copy))
-
-    @property
-    def __array_interface__(self) -> dict[str, Any]:
-        return self._elements.__array_interface__
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._elements.__dlpack__(**options)
@@ -216,12 +204,12 @@ class HostArray(HasLayout):
     def __repr__(self) -> str:
         return f"HostArray({np.array2string(self._elements, separator=', ', prefix='HostArray(')}, {self._layout})"
 
-    def __str__(self) -> str:
-        return str(self._elements)
 
+def copy_into(array: HostArray, values: NDArray[Any]) -> None:
+    """Copy in values of the same type and shape, which must agree wherever elements share an address.
 
-def _assign(array: HostArray, values: NDArray[Any]) -> None:
-    """Copy in values of the same type and shape, which must agree wherever elements share an address."""
+    The gaps are left as they are.
+    """
     # An axis that both sides repeat is copied once, however long it is.
     pairs = zip(array._elements.strides, values.strides, strict=True)
     once: Any = (*(slice(1) if pair == (0, 0) else slice(None) for pair in pairs), ...)
@@ -232,30 +220,12 @@ def _assign(array: HostArray, values: NDArray[Any]) -> None:
         raise UsageError(f"strides {array.layout.strides} put different values at the same address")
 
 
-def copy_elements(source: HostArray, target: HostArray) -> None:
-    """Between arrays of one type and shape, whatever their strides. The target's gaps are left as they are."""
-    _assign(target, source._elements)
-
-
-def may_overwrite_gaps(array: HostArray) -> bool:
-    return array._owns_gaps
-
-
 def _allocate(make: Callable[..., Bytes], layout: Layout) -> Bytes:
     nbytes = instance(layout, Layout, "layout").nbytes
     try:
         return make(nbytes, np.uint8)
     except (MemoryError, ValueError, OverflowError):
         raise AllocationError(f"cannot allocate {nbytes:,} bytes of host memory") from None
-
-
-def _elements(layout: Layout, backing: Bytes) -> NDArray[Any]:
-    # The backing exists, so a stride too large for NumPy is one that is never taken.
-    strides = [stride if abs(stride) <= sys.maxsize else 0 for stride in layout.strides]
-    try:
-        return np.ndarray(layout.shape, layout.dtype.numpy, backing, layout.offset if layout.size else 0, strides)
-    except (ValueError, OverflowError) as error:
-        raise UsageError(f"NumPy cannot hold shape {layout.shape}: {error}") from None
 
 
 def _among_objects(array: Any) -> bool:
@@ -267,16 +237,8 @@ def _among_objects(array: Any) -> bool:
     return False
 
 
-@contextmanager
-def _indexing(index: Any) -> Iterator[None]:
+def _not_bool(index: Any) -> Any:
     # To NumPy a lone True is a mask that adds an axis, so `array[True] = 0` would clear everything.
     if any(isinstance(part, bool | np.bool_) for part in (index if isinstance(index, tuple) else (index,))):
         raise ArrayIndexError("an index must be an integer, not bool")
-    try:
-        yield
-    except (IndexError, OverflowError) as error:
-        raise ArrayIndexError(str(error)) from None
-    except TypeError as error:
-        raise ArrayTypeError(str(error)) from None
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    return index

@@ -4,6 +4,8 @@ Each error for a bad one is a `GpubinError`, and also the built-in one that NumP
 """
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,6 +31,19 @@ class RangeError(UsageError, OverflowError):
 
 class AllocationError(UsageError, MemoryError):
     """There is no room for an array."""
+
+
+@contextmanager
+def numpy_errors() -> Iterator[None]:
+    """Raise NumPy's complaints about an index, axis or shape as our own errors."""
+    try:
+        yield
+    except TypeError as error:
+        raise ArrayTypeError(str(error)) from None
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    except (IndexError, OverflowError) as error:
+        raise ArrayIndexError(str(error)) from None
 
 
 def integer(value: Any, what: str) -> int:
@@ -77,9 +92,7 @@ class DType:
         return self.numpy.itemsize
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, DType):
-            return self.name == other.name
-        return self.name == other if isinstance(other, str) else NotImplemented
+        return self.name == str(other) if isinstance(other, DType | str) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -50,7 +50,7 @@ class Buffers:
         self._probe: Any = None
 
     @property
-    def device_destroyed(self) -> bool:
+    def destroyed(self) -> bool:
         # wgpu has no public sign of it, and waiting on such a device would never end.
         return getattr(self.wgpu, "_poller", True) is None
 
@@ -58,7 +58,7 @@ class Buffers:
     def calling(self, action: str) -> Iterator[None]:
         """Holds the lock, so that no other thread can destroy a buffer between its check and its use."""
         with self.lock:
-            if self.device_destroyed:
+            if self.destroyed:
                 raise DestroyedError(f"cannot {action}: the device has been destroyed")
             try:
                 yield
@@ -66,8 +66,9 @@ class Buffers:
                 kind = AllocationError if isinstance(error, MemoryError) else DeviceError
                 raise kind(f"cannot {action}: {' '.join(str(error).split())}") from error
 
-    def create(self, nbytes: int, label: str, usage: int, data: Bytes | None) -> Any:
+    def create(self, nbytes: int, data: Bytes | None, label: str = "", **options: Any) -> Any:
         """A buffer that holds `data`, or zeros. It is never empty, since wgpu cannot map or bind such a one."""
+        usage = _usage_flags(**options)
         size, limit = max(padded(nbytes), 4), self.wgpu.limits["max-buffer-size"]
         if size > limit:
             raise AllocationError(f"the array needs {size:,} bytes, but a buffer on {self.name} holds {limit:,}")
@@ -164,7 +165,7 @@ class Buffers:
         self.wgpu.queue.submit([encoder.finish()])
 
 
-def usage_flags(usage: int | str, copy_src: bool, copy_dst: bool) -> int:
+def _usage_flags(usage: int | str = 0, copy_src: bool = True, copy_dst: bool = True) -> int:
     """`usage` is spelled as for wgpu: `wgpu.BufferUsage` flags, or their names joined by `|`."""
     if isinstance(usage, str):
         flags = sum({USAGES.get(name.strip().upper(), MAP_READ) for name in usage.split("|") if name.strip()})
