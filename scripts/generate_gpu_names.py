@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from gpubin import registry
-from gpubin.vendors import names
+from gpubin.vendors import tables
 
 FOLDER = Path(__file__).parent.parent / "src" / "gpubin" / "vendors"
 
@@ -76,14 +76,19 @@ def amd_names(text):
 def write(vendor, listed, order, version=""):
     found = defaultdict(dict)
     for written, target in listed:
-        name = names.without_noise(vendor, written)
+        name = tables.without_noise(vendor, written)
         unwanted = NOT_PRODUCTS.search(name) if vendor.name == "amd" else NOT_PRODUCTS.search(f"{written}.")
-        if target and names.key(vendor, name) and not unwanted and not names.find(vendor, name, more=False):
-            found[names.key(vendor, name)].setdefault(target, name)
+        if (
+            target
+            and tables.name_key(vendor, name)
+            and not unwanted
+            and not tables.find_products(vendor, name, more=False)
+        ):
+            found[tables.name_key(vendor, name)].setdefault(target, name)
     address, credit = CREDITS[vendor.name]
     lines = ["# Written by scripts/generate_gpu_names.py. A name under several targets is ambiguous."]
     lines += [f"# From {credit.format(version)}.", f'source = "{address}"', "", "[names]"]
-    ambiguous = {names.key(vendor, name) for name in vendor.catalogue().ambiguous}
+    ambiguous = {tables.name_key(vendor, name) for name in vendor.catalogue().ambiguous}
     kept = [each for key, each in found.items() if set(each) - ONLY_AMBIGUOUS and key not in ambiguous]
     for target in order:
         if own := sorted(each[target] for each in kept if target in each):

@@ -11,7 +11,7 @@ from gpubin.archives.interface import Archive
 from gpubin.hosts import pe
 from gpubin.hosts.elf import read as elf
 from gpubin.hosts.interface import HostFormat
-from gpubin.vendors import portable
+from gpubin.vendors import bare
 from gpubin.vendors.amd.vendor import AMD
 from gpubin.vendors.interface import CodeKind, ContainerFormat, Vendor
 from gpubin.vendors.nvidia.vendor import NVIDIA
@@ -30,7 +30,7 @@ class Index:
         self.containers = [form for vendor in vendors for form in vendor.containers]
         self.container_magics = tuple(form.magic for form in self.containers)
         self.kinds: dict[str, CodeKind] = {kind.name: kind for vendor in vendors for kind in vendor.kinds}
-        self.kinds |= {kind.name: kind for kind in portable.KINDS}
+        self.kinds |= {kind.name: kind for kind in bare.PORTABLE_KINDS}
         self.sections = {name: False for form in self.containers for name in form.loaded_sections}
         """The host sections that hold containers, each with whether those await a device link."""
         self.sections |= {name: True for form in self.containers for name in form.link_sections}

@@ -2,7 +2,7 @@
 
 from gpubin.model import Location
 from gpubin.toolchain.tools import candidates, run_on
-from gpubin.vendors.listing import Tool
+from gpubin.vendors.tools import Tool
 
 TOOL = Tool("reader", "install it", ("vendor/*/bin",), ("$READER_HOME/bin", "$READER_UNSET/bin"), numbered=True)
 

@@ -23,7 +23,7 @@ from gpubin.loading.records import ImageRecord
 from gpubin.loading.select import fit, fits
 from gpubin.model import Contents, Detail, Fit, Gpu, Kernel, Version
 from gpubin.vendors.interface import Image
-from gpubin.vendors.nvidia import compat, drivers
+from gpubin.vendors.nvidia import compat
 from gpubin.vendors.nvidia.ptxtext import as_utf8
 from gpubin.vendors.nvidia.vendor import NVIDIA
 
@@ -182,7 +182,7 @@ class CudaKernel:
     def _load(self, choice: Choice, image: bytes) -> None:
         is_ptx, contents = choice.image.kind == "ptx", choice.contents
         # The driver is given decoded bytes, so how they were stored makes no demand of it.
-        need = drivers.need(Image(choice.image.kind, choice.image.target, contents.version, contents.toolkit))
+        need = compat.need(Image(choice.image.kind, choice.image.target, contents.version, contents.toolkit))
         floor = f" ({need.cause} needs driver {need.at_least} or newer)" if need.at_least else ""
         with self._failing(f"{self.origin.kernel}: cannot load it{floor}"):
             self._code = (self._core.ObjectCode.from_ptx if is_ptx else self._core.ObjectCode.from_cubin)(image)

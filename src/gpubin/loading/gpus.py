@@ -9,7 +9,7 @@ from gpubin import registry
 from gpubin.errors import UsageError
 from gpubin.inventory.select import Patterns
 from gpubin.model import Gpu, Product, Version
-from gpubin.vendors import names as naming
+from gpubin.vendors import tables
 from gpubin.vendors.interface import Vendor
 
 # What `nvidia-smi -L`, rocminfo, amd-smi and Kubernetes put around a name.
@@ -39,7 +39,7 @@ def _meanings(name: str) -> dict[Gpu, str]:
         found = {
             Gpu(name, vendor.name, target): product.name
             for vendor in registry.VENDORS
-            for product in naming.find(vendor, base, more=more)
+            for product in tables.find_products(vendor, base, more=more)
             if (target := vendor.gpu_target(product.target + written[len(base) :]))
         }
         if found:
@@ -64,10 +64,10 @@ def _suggestions(name: str) -> list[str]:
     close: dict[str, str] = {}
     for vendor in registry.VENDORS:
         catalogue = vendor.catalogue()
-        typed = naming.key(vendor, naming.without_noise(vendor, _unwrapped(name)))
+        typed = tables.name_key(vendor, tables.without_noise(vendor, _unwrapped(name)))
         known = [(each.name, each.target) for each in (*catalogue.products, *catalogue.more())]
         known += [(spelling, spelling) for spelling in vendor.spellings()]
-        close |= {each: target for each, target in known if _is_slip(typed, naming.key(vendor, each))}
+        close |= {each: target for each, target in known if _is_slip(typed, tables.name_key(vendor, each))}
     return list(close)[:4] if len(set(close.values())) == 1 else []
 
 

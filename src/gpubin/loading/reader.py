@@ -30,7 +30,7 @@ from gpubin.loading.samples import MAYBE_EMPTY, Samples, probe, size_of, smalles
 from gpubin.model import Location
 from gpubin.vendors.history import History, Step
 from gpubin.vendors.interface import Vendor
-from gpubin.vendors.precompiler import Obstacle
+from gpubin.vendors.tools import Obstacle
 
 # A container smaller than this is mostly tables, and its kernels tell people little.
 TELLING_BYTES = 8192

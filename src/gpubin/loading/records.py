@@ -12,7 +12,7 @@ from gpubin.model import Kind, Location, Problem, Version
 from gpubin.packages.marker import Gap
 from gpubin.vendors.history import History
 from gpubin.vendors.interface import Image, Support
-from gpubin.vendors.precompiler import Obstacle
+from gpubin.vendors.tools import Obstacle
 
 VERSION = 1
 

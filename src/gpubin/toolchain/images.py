@@ -14,7 +14,7 @@ from gpubin.io.span import Span
 from gpubin.model import Kind, Location
 from gpubin.toolchain.plan import CompileJob, vendor_of
 from gpubin.vendors.amd import bundle, ccob, targets
-from gpubin.vendors.nvidia import fatbin, ptxas
+from gpubin.vendors.nvidia import fatbin, tools
 
 _HOST = "host-x86_64-unknown-linux-gnu-"
 _ABI_VERSION_AT, _AMD_V4 = 8, 2
@@ -101,5 +101,5 @@ def _entry(target: str, code: bytes, codec: str) -> list[Piece]:
     if target.startswith("compute_"):
         match = re.search(rb"(?m)^\s*\.version\s+(\d+)\.(\d+)", code)
         return fatbin.write_entry(code, target, (int(match[1]), int(match[2])) if match else (0, 0), codec=codec)
-    new = ptxas.addition(code, target, codec)
+    new = tools.addition(code, target, codec)
     return fatbin.write_entry(code, target, new.version, compat=new.attributes, codec=codec)

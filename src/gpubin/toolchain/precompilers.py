@@ -15,7 +15,7 @@ from gpubin.parallel.program import run_program
 from gpubin.toolchain import tools
 from gpubin.toolchain.cache.facts import Observer, digest
 from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store
-from gpubin.vendors.precompiler import Order, Precompiler, Release
+from gpubin.vendors.tools import Order, Precompiler, Release
 
 
 class Program(NamedTuple):

@@ -12,7 +12,7 @@ from gpubin.errors import MissingToolError, OutputError, UnsupportedError, cause
 from gpubin.io.span import escaped
 from gpubin.model import Location
 from gpubin.parallel.program import run_program
-from gpubin.vendors.listing import Tool
+from gpubin.vendors.tools import Tool
 
 _MOST_SECONDS = 600
 

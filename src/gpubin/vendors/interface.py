@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -27,10 +27,7 @@ from gpubin.model import (
     Version,
 )
 from gpubin.vendors.entry import Entry, Revision
-from gpubin.vendors.listing import Listing, Run
-
-if TYPE_CHECKING:
-    from gpubin.vendors.precompiler import Precompiler
+from gpubin.vendors.tools import Listing, Precompiler, Run
 
 
 class Signature(Struct, frozen=True):
@@ -332,5 +329,5 @@ class Vendor(Struct, frozen=True, eq=False, kw_only=True):
     """For the name of a file that only describes the loose objects of one target: that target."""
     pruning_caveat: Callable[[Gpu], str | None] = lambda _: None
     """What can go wrong on a machine with this GPU once the code for all others is gone."""
-    precompiler: Callable[[], "Precompiler"] | None = None
+    precompiler: Callable[[], Precompiler] | None = None
     """How to compile ahead of time what its driver would compile at first use."""

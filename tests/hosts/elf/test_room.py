@@ -3,7 +3,7 @@
 import pytest
 
 from gpubin.hosts.elf.edit.draft import Draft
-from gpubin.hosts.elf.edit.room import Place, make_room
+from gpubin.hosts.elf.edit.resize import Place, make_room
 from gpubin.hosts.elf.read import PT_LOAD, Segment
 from gpubin.io.pieces import edited, joined
 from gpubin.io.span import Span, align_up

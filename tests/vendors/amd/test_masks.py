@@ -2,7 +2,7 @@ import struct
 
 import pytest
 
-from gpubin.vendors.amd import masks
+from gpubin.vendors.amd import codeobject
 from tests.support import amd_code
 
 SOURCE = """
@@ -31,4 +31,4 @@ def test_only_an_edit_changes_the_masked_hash(target, tmp_path):
 def test_a_long_branch_is_part_of_the_code(distance, kept):
     # s_getpc_b64 s[4:5]; s_add_u32 s4, s4, low; s_addc_u32 s5, s5, high; s_endpgm
     code = struct.pack("<IIiIiI", 0xBE841C00, 0x8004FF04, distance, 0x8205FF05, distance >> 32, 0xBF810000)
-    assert (masks.masked(memoryview(code), masks.getpc_pattern("gfx942")) is None) == kept
+    assert (codeobject.masked(memoryview(code), codeobject.getpc_pattern("gfx942")) is None) == kept

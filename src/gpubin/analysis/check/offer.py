@@ -10,7 +10,7 @@ from gpubin.loading.records import ContainerRecord, LibraryRecord
 from gpubin.loading.select import fits, load
 from gpubin.model import Gpu
 from gpubin.vendors.interface import Image
-from gpubin.vendors.precompiler import Obstacle, Order, Precompiler
+from gpubin.vendors.tools import Obstacle, Order, Precompiler
 
 _OBSTACLES: dict[Obstacle, str] = {
     "bare": "it is in no container that could also hold machine code",

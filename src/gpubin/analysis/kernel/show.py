@@ -15,7 +15,7 @@ from gpubin.inventory.select import Patterns, selector, target_order
 from gpubin.iterables import grouped
 from gpubin.model import BuildInfo, Detail, Instruction, Kernel, Kind, Occupancy, Problem
 from gpubin.toolchain import tools
-from gpubin.vendors.listing import Listing
+from gpubin.vendors.tools import Listing
 
 _EVERYTHING = Detail(params=True, code_hash=True, mix=True)
 

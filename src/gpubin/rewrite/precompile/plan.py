@@ -25,7 +25,7 @@ from gpubin.toolchain.precompilers import Program, Runner
 from gpubin.vendors.entry import Revision
 from gpubin.vendors.history import Step
 from gpubin.vendors.interface import Image
-from gpubin.vendors.precompiler import Order, Precompiler
+from gpubin.vendors.tools import Order, Precompiler
 
 
 class Left(Struct, frozen=True, kw_only=True):

@@ -1,11 +1,14 @@
-"""AMDGPU code objects: ELF files whose notes describe the kernels.
+"""AMDGPU code objects: ELF files whose notes describe the kernels, and whose `.comment` and DWARF describe the build.
 
 Specification: https://llvm.org/docs/AMDGPUUsage.html#elf-code-object
 """
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
+from gpubin.hosts import dwarf
 from gpubin.hosts.elf.read import (
     PT_NOTE,
     SHT_DYNSYM,
@@ -20,9 +23,10 @@ from gpubin.hosts.elf.read import (
 )
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, text
-from gpubin.model import Contents, Detail, Kernel, Mix, Param
-from gpubin.vendors.amd import masks, metadata, targets
-from gpubin.vendors.entry import EM_AMDGPU, code_hash, payload_kind
+from gpubin.model import BuildInfo, Contents, Debug, Detail, Kernel, Mix, Param
+from gpubin.vendors.amd import metadata, targets
+from gpubin.vendors.debugdata import DebugSections
+from gpubin.vendors.entry import EM_AMDGPU, Entry, code_hash, payload_kind
 
 _HSA = 64
 _METADATA, _V2_METADATA, _ISA_NAME = (b"AMDGPU", 32), (b"AMD", 10), (b"AMD", 11)
@@ -30,6 +34,16 @@ _METADATA, _V2_METADATA, _ISA_NAME = (b"AMDGPU", 32), (b"AMD", 10), (b"AMD", 11)
 _WANTED_SYMBOLS = {STT_OBJECT, STT_FUNC, 10}
 _DESCRIPTOR = struct.Struct("<III44xH6x")
 _WAVE32 = 1 << 10
+
+# The opcode of `s_getpc_b64`, by generation.
+_GETPC = {6: 0x1F, 7: 0x1F, 8: 0x1C, 9: 0x1C, 10: 0x1F, 11: 0x47, 12: 0x47}
+_ADD_LOW, _ADD_HIGH, _ADD_BOTH, _ADD_BOTH_WIDE = 0x8000FF00, 0x8200FF00, 0xA980FF00, 0xA980FE00
+# gfx11 and gfx12 put waits and a sign extension in between.
+_REACH = 10
+
+_CLANG = re.compile(r"(.{0,40}clang) version (\S+)")
+_ROCM = re.compile(r"\broc-(\d+(?:\.\d+)+)")
+
 
 # The section index, address and size of a symbol.
 Place = tuple[int, int, int]
@@ -185,10 +199,10 @@ def _code_symbol(note: metadata.KernelNote) -> str:
 
 
 def _masked_hash(code: memoryview, digest: str, processor: str) -> str | None:
-    if (getpc := masks.getpc_pattern(processor)) is None:
+    if (getpc := getpc_pattern(processor)) is None:
         return None
-    masked = masks.masked(code, getpc)
-    return digest if masked is None else code_hash(masked)
+    blanked = masked(code, getpc)
+    return digest if blanked is None else code_hash(blanked)
 
 
 def _mix(code: memoryview, note: metadata.KernelNote, is_kernel: bool, processor: str) -> Mix | None:
@@ -245,3 +259,85 @@ def _kernel(
         masked_hash=masked_digest,
         mix=mix,
     )
+
+
+@lru_cache(256)
+def getpc_pattern(processor: str) -> re.Pattern[bytes] | None:
+    """None for a generation whose encoding is not known."""
+    match = re.fullmatch(r"gfx(\d\d?)(?:\d[0-9a-f]|(?:-\d)?-generic)", processor)
+    opcode = _GETPC.get(int(match[1])) if match else None
+    # A search is fastest when it starts at a rare byte, so it starts at the opcode: the instruction's second byte.
+    return re.compile(rb"\x%02x[\x80-\xff]\xbe" % opcode) if opcode else None
+
+
+def _distance_words(words: tuple[int, ...], register: int) -> list[int]:
+    """Which of the dwords after `s_getpc_b64` hold the distance, low half first."""
+    low, high = register * 0x10001, (register + 1) * 0x10001
+    for at, word in enumerate(words[:-2]):
+        if word == _ADD_LOW | low:
+            carry = next((n for n in range(at + 2, len(words) - 1) if words[n] == _ADD_HIGH | high), None)
+            return [at + 1] if carry is None else [at + 1, carry + 1]
+        if word == _ADD_BOTH | low:
+            return [at + 1]
+        if word == _ADD_BOTH_WIDE | low:
+            return [at + 1, at + 2]
+    return []
+
+
+def masked(code: memoryview, getpc: re.Pattern[bytes]) -> bytearray | None:
+    """A copy without the operands that only say where other code and data were placed, or None when there are none.
+
+    Code reaches them with `s_getpc_b64`, and then adds a distance to the two halves of the result. The distance changes
+    whenever anything in between grows.
+    """
+    copy, size = None, len(code)
+    for match in getpc.finditer(code):
+        after = match.end()
+        if after % 4 or code[after - 4]:
+            continue
+        words = struct.unpack_from(f"<{min(_REACH, (size - after) // 4)}I", code, after)
+        places = _distance_words(words, code[after - 2] & 0x7F)
+        # A long branch is written the same way, but stays in the function, and where it goes is part of the code.
+        if not places or (after + words[places[0]]) & 0xFFFFFFFF < size:
+            continue
+        copy = copy or bytearray(code)
+        for place in places:
+            struct.pack_into("<I", copy, after + 4 * place, 0)
+    return copy
+
+
+def debug(span: Span, _: Entry, meter: Meter) -> tuple[Debug | None, int]:
+    elf = Elf(span)
+    if b".debug_line\0" not in elf.section_names():
+        return "none", 0
+    sections = DebugSections(elf, meter)
+    if abbreviations := sections.get(".debug_abbrev"):
+        return "full" if dwarf.describes_variables(abbreviations) else "lineinfo", sections.size()
+    is_compressed = b".debug_abbrev\0" in elf.section_names()
+    return None if is_compressed else "lineinfo", sections.size()
+
+
+def build(span: Span, entry: Entry, meter: Meter) -> BuildInfo:
+    sections = DebugSections(Elf(span), meter)
+    level, size = debug(span, entry, meter)
+    return BuildInfo(
+        toolkit=_compiler(_strings(sections.get(".comment"))),
+        build_flags="; ".join(_strings(sections.get(".GCC.command.line"))) or None,
+        debug=level,
+        sources=sections.sources(),
+        debug_bytes=size,
+    )
+
+
+def _strings(section: Span | None) -> list[str]:
+    return [text(each) for each in section.read().split(b"\0") if each] if section else []
+
+
+def _compiler(comments: list[str]) -> str | None:
+    """Linked device libraries may add the names of their own compilers, in no fixed order, so all are given."""
+    found = []
+    for comment in comments:
+        if clang := _CLANG.match(comment):
+            rocm = _ROCM.search(comment)
+            found.append(f"{clang[1]} {clang[2]}" + (f" (ROCm {rocm[1]})" if rocm else ""))
+    return "; ".join(sorted(set(found))) or None

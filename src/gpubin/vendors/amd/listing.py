@@ -10,7 +10,7 @@ from gpubin.hosts.elf.read import SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, Elf, string_
 from gpubin.io.span import Span, text
 from gpubin.model import Instruction, Kernel
 from gpubin.vendors.amd import targets
-from gpubin.vendors.listing import Listing, Run, Tool
+from gpubin.vendors.tools import Listing, Run, Tool
 
 _OBJDUMP = Tool(
     "llvm-objdump",

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 
 from gpubin.deferred import deferred
 from gpubin.vendors import tables
-from gpubin.vendors.amd import bundle, ccob, compat, kpack, offload, releases, targets
+from gpubin.vendors.amd import bundle, ccob, compat, kpack, offload, targets
+from gpubin.vendors.bare import GpuElf
 from gpubin.vendors.entry import payload_kind
-from gpubin.vendors.gpuelf import GpuElf
 from gpubin.vendors.interface import CodeKind, RuntimeNames, Vendor
 
 if TYPE_CHECKING:
     from gpubin.vendors import debugdata
-    from gpubin.vendors.amd import buildinfo, codeobject, listing, local, occupancy, tensile
+    from gpubin.vendors.amd import codeobject, listing, local, occupancy, tensile
 else:
     [debugdata] = deferred("vendors", "debugdata")
-    buildinfo, codeobject, listing, local, occupancy, tensile = deferred(
-        "vendors.amd", "buildinfo codeobject listing local occupancy tensile"
+    codeobject, listing, local, occupancy, tensile = deferred(
+        "vendors.amd", "codeobject listing local occupancy tensile"
     )
 
 _ELF = GpuElf("amdgpu", codeobject.read_target)
@@ -25,8 +25,8 @@ _CODE_OBJECT = CodeKind(
     role="machine",
     extension="hsaco",
     read=codeobject.read,
-    build=buildinfo.build,
-    debug=buildinfo.debug,
+    build=codeobject.build,
+    debug=codeobject.debug,
     strip=debugdata.stripped,
     as_file=_ELF.as_file,
     extent=_ELF.extent,
@@ -66,11 +66,11 @@ AMD = Vendor(
     remoteness=targets.remoteness,
     advice=compat.advice,
     workaround=compat.workaround,
-    no_image=releases.no_image,
-    software=releases.ROCM,
+    no_image=compat.no_image,
+    software=compat.ROCM,
     support=tensile.folders,
     support_findings=tensile.findings,
-    interference=releases.interference,
+    interference=compat.interference,
     index_target=tensile.index_target,
-    pruning_caveat=releases.pruning_caveat,
+    pruning_caveat=compat.pruning_caveat,
 )

@@ -246,7 +246,7 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
         hashes = _masked_hashes(elf, sections, kernels, places, sm, meter)
         kernels = [structs.replace(kernel, masked_hash=each) for kernel, each in zip(kernels, hashes, strict=True)]
     if detail.mix:
-        from gpubin.vendors.nvidia.mix import mixes
+        from gpubin.vendors.nvidia.sass import mixes
 
         counts = mixes(view, [place[1:] for place in places], sm)
         kernels = [structs.replace(kernel, mix=each) for kernel, each in zip(kernels, counts, strict=True)]
@@ -258,11 +258,11 @@ def _masked_hashes(
 ) -> Iterator[str | None]:
     masked, relocated = {}, {}
     if elf.header.e_type == ET_REL:
-        from gpubin.vendors.nvidia.masks import relocated_names
+        from gpubin.vendors.nvidia.sass import relocated_names
 
         relocated = relocated_names(elf, {place[0] for place in places}, meter)
     elif sm >= attributes.FIRST_SM and sections.has_shared_banks:
-        from gpubin.vendors.nvidia.masks import masked_code_hashes
+        from gpubin.vendors.nvidia.sass import masked_code_hashes
 
         masked = masked_code_hashes(elf, [place[1:] for place in places], meter)
     for position, (kernel, (index, _, _)) in enumerate(zip(kernels, places, strict=True)):

@@ -11,9 +11,8 @@ import msgspec
 from gpubin.io.span import escaped
 from gpubin.model import Gpu, Version
 from gpubin.parallel.program import run_program
-from gpubin.vendors import names
 from gpubin.vendors.interface import Vendor
-from gpubin.vendors.tables import gpu_table
+from gpubin.vendors.tables import find_products, gpu_table
 from gpubin.vendors.visibility import distinct, visible
 
 # WSL and old Windows drivers keep it off PATH.
@@ -54,7 +53,7 @@ def _ask_libcuda() -> _Libcuda:
 
 def _listed(vendor: Vendor, fields: dict[str, str]) -> _SmiRow:
     capability = vendor.gpu_target(fields.get("compute_cap", ""))
-    if capability is None and len(by_name := {each.target for each in names.find(vendor, fields["name"])}) == 1:
+    if capability is None and len(by_name := {each.target for each in find_products(vendor, fields["name"])}) == 1:
         capability = by_name.pop()
     driver = re.match(r"(\d{3,4})\.\d", fields.get("driver_version", ""))
     return _SmiRow(fields["name"], capability, int(driver[1]) if driver else None, fields.get("uuid", ""))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gpubin.model import Gpu, Location, Version
 from gpubin.vendors.interface import Finding, Support
-from gpubin.vendors.nvidia.drivers import toolkits_for
+from gpubin.vendors.nvidia.compat import toolkits_for
 
 _ERROR = "nvrtc: error: invalid value for --gpu-architecture (-arch)"
 # auditwheel and delvewheel add a hash to the name of each library that they copy into a wheel.

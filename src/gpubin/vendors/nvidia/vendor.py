@@ -11,18 +11,18 @@ from gpubin.io.limits import Meter
 from gpubin.io.span import Span
 from gpubin.model import Location
 from gpubin.vendors import tables
+from gpubin.vendors.bare import GpuElf
 from gpubin.vendors.entry import Entry, payload_kind
-from gpubin.vendors.gpuelf import GpuElf
 from gpubin.vendors.interface import Bare, CodeKind, Finder, RuntimeNames, Vendor, signature
-from gpubin.vendors.nvidia import compat, drivers, fatbin, features, nvrtc, optixir, ptxtext, targets
+from gpubin.vendors.nvidia import compat, fatbin, nvrtc, optixir, ptxtext, targets
 
 if TYPE_CHECKING:
     from gpubin.vendors import debugdata
-    from gpubin.vendors.nvidia import buildinfo, cubin, listing, local, occupancy, ptx, ptxas, ptxstrings
+    from gpubin.vendors.nvidia import buildinfo, cubin, local, occupancy, ptx, ptxstrings, tools
 else:
     [debugdata] = deferred("vendors", "debugdata")
-    buildinfo, cubin, listing, local, occupancy, ptx, ptxas, ptxstrings = deferred(
-        "vendors.nvidia", "buildinfo cubin listing local occupancy ptx ptxas ptxstrings"
+    buildinfo, cubin, local, occupancy, ptx, ptxstrings, tools = deferred(
+        "vendors.nvidia", "buildinfo cubin local occupancy ptx ptxstrings tools"
     )
 
 # In relocatable cubins, global, local and shared memory have section types of their own, which hold no bytes.
@@ -71,7 +71,7 @@ _RELOCATABLE_PTX = CodeKind(
     debug=buildinfo.ptx_debug,
     starts_well=lambda start: start[:1].isspace() or start[:1] in (b".", b"/"),
     is_text=True,
-    listing=listing.ptx_listing,
+    listing=tools.ptx_listing,
 )
 _KINDS = (
     CodeKind(
@@ -87,7 +87,7 @@ _KINDS = (
         finders=(_CUBIN.finder, Finder(signature(codecs.ZSTD_MAGIC), _compressed_cubin, deep=True)),
         starts_well=_starts_as_cubin,
         toolkit_from_start=cubin.toolkit_from_start,
-        listing=listing.cubin_listing,
+        listing=tools.cubin_listing,
     ),
     structs.replace(
         _RELOCATABLE_PTX,
@@ -95,7 +95,7 @@ _KINDS = (
         role="jit",
         as_file=_ptx_file,
         finders=(Finder(_PTX_START, ptxstrings.read, lead_in=ptxstrings.lead_in),),
-        uses_newer=features.uses_newer_instructions,
+        uses_newer=ptxtext.uses_newer_instructions,
         refusal="a PTX JIT compilation failed",
     ),
     _RELOCATABLE_PTX,
@@ -132,7 +132,7 @@ NVIDIA: Vendor = Vendor(
     fit=compat.image_fit,
     is_specific=lambda target: target.endswith(("a", "f")),
     tie_break=lambda target: not target.endswith("a"),
-    software=drivers.DRIVER,
+    software=compat.DRIVER,
     occupancy=occupancy.occupancy,
     remoteness=targets.remoteness,
     advice=compat.advice,
@@ -141,5 +141,5 @@ NVIDIA: Vendor = Vendor(
     no_image=compat.no_image,
     support=nvrtc.compilers,
     support_findings=nvrtc.findings,
-    precompiler=ptxas.precompiler,
+    precompiler=tools.precompiler,
 )

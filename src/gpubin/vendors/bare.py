@@ -1,5 +1,10 @@
-"""What cubins and AMD code objects have in common as ELF files: how one is found, and where it ends."""
+"""Code objects that no container surrounds: how one is told from other bytes, and where it ends.
 
+Cubins and AMD code objects are ELF files. The portable kinds belong to no vendor: they are listed, and their kernels
+are not read. Specifications: https://llvm.org/docs/BitCodeFormat.html and https://registry.khronos.org/SPIR-V/
+"""
+
+import re
 from collections.abc import Callable
 
 from gpubin.errors import ReadError
@@ -9,10 +14,13 @@ from gpubin.io.limits import Meter
 from gpubin.io.span import Span
 from gpubin.model import Kind
 from gpubin.vendors.entry import Entry, payload_kind
-from gpubin.vendors.interface import Bare, Finder, signature
+from gpubin.vendors.interface import Bare, CodeKind, Finder, signature
 
 # One pattern for both machines, so that the search makes one pass for them.
 _SIGNATURE = signature(MAGIC, rb"[\x01\x02]\x01\x01.{9}[\x01-\x03]\0[\xbe\xe0]\0")
+
+_GPU_TRIPLE = re.compile(rb"amdgcn-amd-amd|nvptx(?:64)?-nvidia-")
+_TAIL = 1 << 20
 
 
 class GpuElf:
@@ -55,3 +63,22 @@ class GpuElf:
         if names.count(0) == len(names):
             return None
         return self.as_file(span.sub(0, self.extent(span, meter)), head, meter)
+
+
+def _bitcode_file(span: Span, head: bytes, _: Meter) -> Bare | None:
+    # The triple is bit-packed at the front, but the string table at the end repeats it as text.
+    if payload_kind(head) == "bitcode" and _GPU_TRIPLE.search(span.peek(_TAIL, max(span.size - _TAIL, 0))):
+        return Bare(Entry("bitcode", None, Stream.plain(span)), relocatable=True)
+    return None
+
+
+def _spirv_file(span: Span, head: bytes, _: Meter) -> Bare | None:
+    return Bare(Entry("spirv", None, Stream.plain(span)), relocatable=True) if payload_kind(head) == "spirv" else None
+
+
+PORTABLE_KINDS = (
+    CodeKind(name="bitcode", role="link", extension="bc", as_file=_bitcode_file),
+    CodeKind(name="spirv", role="jit", extension="spv", as_file=_spirv_file),
+    CodeKind(name="sycl", role="other"),
+    CodeKind(name="unknown", role="other", undecodable=True),
+)
