@@ -28,8 +28,6 @@ class Blur(NamedTuple):
 
     containers: bool = False
     """Which images share a container, and all else but their targets."""
-    in_new: bool = False
-    """Whether that is so of the new side."""
     unlinked: bool = False
     """Which code is relocatable."""
     ruled_out: Set[str] = frozenset()
@@ -95,7 +93,7 @@ def moves(
         vendor = vendor_of(gpu)
         doubt: Loads = "none" if gpu.target in blur.ruled_out else "unknown"
         cases = [
-            _moves(families, _Device(vendor, one, doubt, blur.containers), blur)
+            _moves(families, _Device(vendor, one, doubt, blur.containers))
             for one in vendor.settings(gpu.target, targets)
         ]
         merged = (_under_any_setting(own) for own in zip(*cases, strict=True))
@@ -225,7 +223,7 @@ def _word(reaches: Iterable[_Reach | None]) -> Loads | None:
     return overall(words) if words else None
 
 
-def _moves(families: list[_Family], device: _Device, blur: Blur) -> list[Move]:
+def _moves(families: list[_Family], device: _Device) -> list[Move]:
     anything_left = any(_usable(_reach(fate.new, device)) for family in families for fate in family.fates)
     vanished = sum(_chances(family.old.containers, device)[0] for family in families if not family.new.exists)
     found = []
@@ -244,9 +242,9 @@ def _moves(families: list[_Family], device: _Device, blur: Blur) -> list[Move]:
                 stopped.append(fate)
             elif not now:
                 removed.append(fate)
-            elif blur.containers and now.at_most < was.at_most and not fate.is_filler:
+            elif device.by_target and now.at_most < was.at_most and not fate.is_filler:
                 # An image for the GPU went, and it may have been the only one of its container.
-                may_be_lost |= was.copies > 1 if blur.in_new else now.has_failing_copy
+                may_be_lost |= now.has_failing_copy
         # Taking a library away is a removal, but one that stays with nothing for the GPU has lost it.
         if not anything_left or (family.new.kernels and not is_left):
             stopped += removed

@@ -116,7 +116,17 @@ def test_verdicts_from_other_rules_are_no_change(tmp_path):
 
 def test_version_1_catches_a_raised_floor(tmp_path):
     base = first_version(tmp_path, library([ptx(80, "7.8")]))
-    assert gpubin.diff(base, library([ptx(80, "8.7")]), fail_on="driver,lost-gpu").failed == ("driver",)
+    assert gpubin.diff(base, library([ptx(80, "8.7")], rodata=b"new" * 99), fail_on="driver,lost-gpu").failed == (
+        "driver",
+    )
+
+
+def test_version_1_may_have_missed_the_code_that_sets_the_floor(tmp_path):
+    source = library([ptx(80, "8.7")])
+    base = first_version(tmp_path, source)
+    base.write_text(base.read_text().replace(": 570", ": 520"))
+    result = gpubin.diff(base, source, fail_on="driver")
+    assert (result.failed, result.undecided) == ((), ("driver",))
 
 
 def test_the_screen_names_the_library_and_its_kernels(tmp_path):

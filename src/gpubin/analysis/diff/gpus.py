@@ -44,9 +44,12 @@ def gpu_changes(old: Baseline[Record], new: Baseline[Record]) -> Iterator[Change
         unknown = (old.version == 1) == (new.version == 1) and {was, now} <= {"native", "jit", "partial"}
         if one != other and (unknown or (one and other)) and gpu.target in old.gpus and gpu.target in new.gpus:
             drivers.setdefault((one, other), []).append(gpu.name)
+    # Version 1 saw less code, so for what may be the very same build its floor says nothing.
+    may_be_the_same = old.version == 1 < new.version and old.stored_bytes == new.stored_bytes
     for (one, other), names in drivers.items():
         worse = ("driver",) if one and other and other > one else ()
-        yield Change(change="driver-changed", name=", ".join(names), old=one, new=other, regressions=worse)
+        row = Change(change="driver-changed", name=", ".join(names), old=one, new=other)
+        yield replace(row, undecided=worse) if may_be_the_same else replace(row, regressions=worse)
 
 
 def _holding(library: StoredLibrary[Record]) -> Holding:
@@ -68,7 +71,7 @@ def _blur(old: Baseline[Record], new: Baseline[Record]) -> Blur:
     # Some rules also need the toolkit's version, which only the stored verdicts took into account.
     verdicts = (pair for side in (old, new) for loading in side.loading for pair in loading.verdicts.items())
     ruled_out = (old.gpus.keys() & new.gpus.keys()) - {target for target, verdict in verdicts if verdict == "unknown"}
-    return Blur(containers=True, in_new=new.version < 3, unlinked=oldest == 1, ruled_out=ruled_out)
+    return Blur(containers=True, unlinked=oldest == 1, ruled_out=ruled_out)
 
 
 def _gpu_change(gpu: Gpu, was: Loads, now: Loads, found: list[Move], spelled: Mapping[str, str]) -> Change | None:
