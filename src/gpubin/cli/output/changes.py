@@ -16,7 +16,9 @@ from gpubin.iterables import grouped
 
 _LOSSES_SHOWN, _MOVES_SHOWN = 4, 3
 INCOMPLETE = "a side could not be read in full, so nothing is reported as missing from it"
-UNDECIDED = "a side does not record it, as with a snapshot of version 1 or the spills of code from before CUDA 12.6"
+UNDECIDED = (
+    "a side does not record it, as with a snapshot of an earlier version or the spills of code from before CUDA 12.6"
+)
 # The watched fields first, worst first. A hash is no figure to show: it stands behind "different code".
 _FIELD_NAMES = {
     name: KERNEL_FIELDS[name].use.label
