@@ -18,7 +18,9 @@ else:
             # `from gpubin import registry` asks here first, and must not pay for importing every command.
             return importlib.import_module("gpubin.registry")
         api = importlib.import_module("gpubin.api")
-        if name != "__all__" and name not in api.__all__:
+        if name == "__all__":
+            return [public for public in dir(api) if not public.startswith("_")]
+        if name.startswith("_") or not hasattr(api, name):
             raise AttributeError(f"module 'gpubin' has no attribute {name!r}")
         return getattr(api, name)
 

@@ -5,17 +5,5 @@ from gpubin.launch.comparison import Comparison, Difference, compare
 from gpubin.launch.interface import Launch, LaunchError, Origin
 from gpubin.launch.runner import dry_run, run
 
-__all__ = [
-    "Binding",
-    "Comparison",
-    "Difference",
-    "InOut",
-    "Launch",
-    "LaunchError",
-    "Origin",
-    "Out",
-    "bind",
-    "compare",
-    "dry_run",
-    "run",
-]
+__all__ = ["Binding", "Comparison", "Difference", "InOut", "Launch", "LaunchError", "Origin", "Out"]
+__all__ += ["bind", "compare", "dry_run", "run"]
