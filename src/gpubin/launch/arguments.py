@@ -151,13 +151,12 @@ def _strided(label: str, view: Array) -> UsageError:
 
 def _check_type(dtype: np.dtype[Any], label: str) -> None:
     base = dtype.base
-    for name in base.names or ():
-        _check_type(base[name], label)
     if base.names:
-        return
-    if base.kind not in "biufc" or base.itemsize > (16 if base.kind == "c" else 8):
+        for name in base.names:
+            _check_type(base[name], label)
+    elif base.kind not in "biufc" or base.itemsize > (16 if base.kind == "c" else 8):
         raise UsageError(f"{label}: a kernel cannot take the type {base}")
-    if not base.isnative:
+    elif not base.isnative:
         raise UsageError(f"{label}: {base.str} is not in this machine's byte order")
 
 
@@ -210,13 +209,13 @@ def fingerprint(arguments: Sequence[Argument]) -> str:
     return digest.hexdigest()
 
 
-class Binding:
+class Binding(Struct, frozen=True, eq=False):
     """Arguments that fit a kernel. Made by `bind`."""
 
-    def __init__(self, params: Sequence[Param], arguments: Sequence[Argument], size: int) -> None:
-        self._params, self._arguments = params, arguments
-        self.size = size
-        """Of the argument buffer, with any hidden arguments."""
+    params: list[Param]
+    arguments: list[Argument]
+    size: int
+    """Of the argument buffer, with any hidden arguments."""
 
     def pack(self, addresses: Iterable[int] = ()) -> bytes:
         """The argument buffer, given the device address of each array's first element, in order.
@@ -226,12 +225,12 @@ class Binding:
         # Iterating over these would give keys, single bytes or no fixed order, and each of those passes for addresses.
         if isinstance(addresses, Mapping | Set | bytes | bytearray) or not isinstance(addresses, Iterable):
             raise UsageError(f"expected a list of addresses, one for each array, not {type(addresses).__name__}")
-        given, arrays = list(addresses), memories(self._arguments)
+        given, arrays = list(addresses), memories(self.arguments)
         if len(given) != len(arrays):
             raise UsageError(f"expected {counted(len(arrays), 'address', 'addresses')}, not {len(given)}")
         address_of = dict(zip(arrays, given, strict=True))
         buffer = bytearray(self.size)
-        for index, (param, argument) in enumerate(zip(self._params, self._arguments, strict=True)):
+        for index, (param, argument) in enumerate(zip(self.params, self.arguments, strict=True)):
             data = _address(address_of[index], _label(index, param)) if isinstance(argument, Memory) else argument.data
             buffer[param.offset : param.offset + param.size] = data
         return bytes(buffer)
@@ -252,10 +251,7 @@ def _label(index: int, param: Param) -> str:
 
 def bind(kernel: Kernel, args: Iterable[object]) -> Binding:
     """Check `args` against a kernel that was read with `params=True`. This needs no device."""
-    return checked(kernel, as_list(args))[0]
-
-
-def checked(kernel: Kernel, given: Sequence[object]) -> tuple[Binding, list[Argument]]:
+    given = as_list(args)
     if not isinstance(kernel, Kernel):
         raise UsageError(f"expected a gpubin.Kernel, not {type(kernel).__name__}")
     name = template_name(kernel.name)
@@ -268,14 +264,13 @@ def checked(kernel: Kernel, given: Sequence[object]) -> tuple[Binding, list[Argu
         raise UsageError(f"{name}: its parameters are damaged: they do not fit in any argument buffer")
     params = [param for param in kernel.params if not param.hidden]
     labels = [_label(index, param) for index, param in enumerate(params)]
-    check_count(
-        name, [f"{where}, of {counted(p.size, 'byte')}" for where, p in zip(labels, params, strict=True)], given
-    )
+    sized = [f"{label}, of {counted(param.size, 'byte')}" for label, param in zip(labels, params, strict=True)]
+    check_count(name, sized, given)
     labels = [f"{name}: {each}" for each in labels]
     arguments = normalise(given, labels)
     for param, argument, where in zip(params, arguments, labels, strict=True):
         _check_param(param, argument, where)
-    return Binding(params, arguments, size), arguments
+    return Binding(params, arguments, size)
 
 
 def check_count(name: str, labels: Sequence[str], given: Sequence[object]) -> None:

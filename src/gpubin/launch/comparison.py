@@ -153,8 +153,7 @@ def _floats(one: Array, other: Array, tolerance: _Tolerance, row: Difference) ->
     if finite.any():
         row.max_abs_error = max(row.max_abs_error or 0.0, min(float(error[finite].max()), sys.float_info.max))
         row.max_ulp_error = max(row.max_ulp_error or 0, int(steps[finite].max()))
-    close = (error <= tolerance.atol + tolerance.rtol * np.abs(wide)) | (
-        steps <= np.uint64(min(tolerance.ulp, 2**64 - 1))
-    )
+    close = error <= tolerance.atol + tolerance.rtol * np.abs(wide)
+    close |= steps <= np.uint64(min(tolerance.ulp, 2**64 - 1))
     wrong: Array = nans | infinities | (finite & ~close)
     return wrong

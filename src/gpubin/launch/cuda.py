@@ -17,7 +17,7 @@ from gpubin.inventory.decoding import file_bytes
 from gpubin.inventory.names import demangle, name_matcher, template_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.units import listed
-from gpubin.launch.arguments import Array, checked, memories
+from gpubin.launch.arguments import Array, bind, memories
 from gpubin.launch.interface import GUARD, Launch, LaunchError, Origin, extent, source_name
 from gpubin.loading.records import ImageRecord
 from gpubin.loading.select import fit, fits
@@ -115,9 +115,8 @@ def _why_not(found: list[Choice], source: str, name: str | None, capability: str
     kernel = template_name((nvidia or found)[0].kernel.name)
     if not nvidia:
         return RefusedError(f"{source}: {kernel} {_AMD}")
-    if all(each.contents.relocatable for each in nvidia if each.fit.runs is not False) and any(
-        each.contents.relocatable for each in nvidia
-    ):
+    linked_fits = any(each.fit.runs is not False and not each.contents.relocatable for each in nvidia)
+    if not linked_fits and any(each.contents.relocatable for each in nvidia):
         return RefusedError(f"{source}: {kernel} is relocatable code, which needs a device link before it can run")
     reasons = "; ".join(dict.fromkeys(each.fit.why for each in nvidia))
     advice = compat.advice([each.image.target or "" for each in nvidia], capability)
@@ -157,8 +156,8 @@ class CudaKernel:
             known = status == self._driver.CUresult.CUDA_SUCCESS
             version = f"{number // 1000}.{number % 1000 // 10}" if known else "of unknown version"
             choice, notes = choose(inventory, source, launch.kernel, f"{major}.{minor}")
-            self._binding, self.arguments = checked(choice.kernel, given)
-            self._params = choice.kernel.params or ()
+            self._binding = bind(choice.kernel, given)
+            self.arguments = self._binding.arguments
             self._block = block_size(launch, choice.kernel)
             name = f"{source}: {demangle(choice.kernel.name)} ({choice.image.target})"
             self.origin = Origin(kernel=name, device=self._device.name, driver=f"CUDA {version}", warnings=tuple(notes))
@@ -206,14 +205,10 @@ class CudaKernel:
             for index, host in buffers.items():
                 self._call("cuMemcpyHtoD", bases[index], host.ctypes.data, host.nbytes)
             self._device.sync()
-            arrays = memories(self.arguments)
-            packed = ctypes.create_string_buffer(
-                self._binding.pack(bases[index] + GUARD + each.offset for index, each in arrays.items())
-            )
-            pointers = (ctypes.c_void_p * len(self._params))(
-                *(ctypes.addressof(packed) + p.offset for p in self._params)
-            )
-            table = ctypes.addressof(pointers) if self._params else 0
+            addresses = [bases[index] + GUARD + memory.offset for index, memory in memories(self.arguments).items()]
+            packed, params = ctypes.create_string_buffer(self._binding.pack(addresses)), self._binding.params
+            pointers = (ctypes.c_void_p * len(params))(*(ctypes.addressof(packed) + param.offset for param in params))
+            table = ctypes.addressof(pointers) if params else 0
             handle, shape = int(self.kernel.handle), (*self._grid, *self._block)
             self._call("cuLaunchKernel", handle, *shape, self._shared, int(stream.handle), table, 0)
             self._device.sync()

@@ -1,7 +1,5 @@
 """Private copies of the arguments, with every byte that holds no input set to a known pattern."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from msgspec import Struct
 
@@ -93,14 +91,14 @@ def observe(prepared: Prepared) -> Results:
     arrays = {}
     for index, memory in memories(prepared.arguments).items():
         values = elements(memory, first[index]).copy() if memory.is_output else None
-        unwritten = _unwritten(memory, index, first, second) if memory.role == "out" else None
+        unwritten = _unwritten(memory, index, first[index], second[index]) if memory.role == "out" else None
         arrays[index] = Observed(values, unwritten, *stray_summary(strays[index] | more_strays[index]))
     return Results(prepared.origin, arrays)
 
 
-def _unwritten(memory: Memory, index: int, first: Mapping[int, Array], second: Mapping[int, Array]) -> Array:
+def _unwritten(memory: Memory, index: int, first: Array, second: Array) -> Array:
     mask = np.zeros(memory.view.shape, bool)
-    kept = _holding(memory, first[index], _pattern(index, 0)), _holding(memory, second[index], _pattern(index, 1))
+    kept = _holding(memory, first, _pattern(index, 0)), _holding(memory, second, _pattern(index, 1))
     for one, other in zip(*kept, strict=True):
         mask |= per_element(one & other, mask.ndim)
     return mask

@@ -18,7 +18,7 @@ from gpubin.inventory.names import demangle
 from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
 from gpubin.io.units import counted, listed
 from gpubin.launch import cuda, guards, saved, spirv
-from gpubin.launch.arguments import Argument, Array, Memory, as_list, checked, fingerprint, memories, normalise
+from gpubin.launch.arguments import Argument, Array, Memory, as_list, bind, fingerprint, memories, normalise
 from gpubin.launch.interface import Launch, Origin, Prepared, extent, source_name
 from gpubin.launch.webgpu import DeviceInfo, Shader
 from gpubin.model import Kernel
@@ -205,7 +205,7 @@ def _layout(kernel: Kernel) -> tuple[int, ...] | None:
 
 def _misfit(kernel: Kernel, given: Sequence[object]) -> UsageError | None:
     try:
-        _check_writable(demangle(kernel.name), checked(kernel, given)[1])
+        _check_writable(demangle(kernel.name), bind(kernel, given).arguments)
     except UsageError as error:
         return error
     return None

@@ -106,8 +106,7 @@ def _array(archive: zipfile.ZipFile, name: str, like: Array) -> Array:
     with archive.open(name) as member:
         data = member.read(like.nbytes + _LARGEST_HEADER)
     array: Array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    if [(leaf.dtype, leaf.shape) for _, leaf in leaves(array)] != [
-        (leaf.dtype, leaf.shape) for _, leaf in leaves(like)
-    ]:
+    found, wanted = ([(leaf.dtype, leaf.shape) for _, leaf in leaves(whole)] for whole in (array, like))
+    if found != wanted:
         raise ValueError(f"{name} has the wrong type or shape")
     return array

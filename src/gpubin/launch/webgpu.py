@@ -45,11 +45,6 @@ def compile_shader(source: str, code: str | bytes) -> DeviceInfo:
     return _in_child(source, partial(_compile, source, code))
 
 
-def dispatch(request: Dispatch) -> dict[int, Array]:
-    """What the shader left in each buffer that it may write."""
-    return _in_child(request.source, partial(_compile_and_run, request))
-
-
 @cache
 def _pool(_pid: int) -> Pool:
     """One for each process, since a fork must not share its parent's pipes."""
@@ -79,16 +74,11 @@ def _in_child(source: str, work: Callable[[], R]) -> R:
         raise crash from None
 
 
-@cache
-def _device() -> Any:
-    return open_device("webgpu")
-
-
 @contextlib.contextmanager
 def _failing_as(kind: type[GpubinError], source: str, what: str) -> Iterator[Any]:
     """Gives the device, and words wgpu's errors."""
     try:
-        device = _device()
+        device = open_device("webgpu")
         # `open_device` has imported it by now, or has said why it cannot.
         import wgpu  # type: ignore[import-untyped]
     except GpubinError as error:
@@ -115,46 +105,36 @@ def _compile(source: str, code: str | bytes) -> DeviceInfo:
 
 
 def _compile_and_run(request: Dispatch) -> dict[int, Array]:
+    """What the shader left in each buffer that it may write."""
     with _failing_as(RefusedError, request.source, "the shader does not compile") as device:
-        pipeline, layouts = _pipeline(device.wgpu, device.wgpu.create_shader_module(code=request.code), request)
+        pipeline, layouts = _pipeline(device.wgpu, request)
     with _failing_as(LaunchError, request.source, "the launch failed"):
         return _run(device, pipeline, layouts, request)
 
 
-def _pipeline(gpu: Any, module: Any, request: Dispatch) -> tuple[Any, list[Any]]:
-    import wgpu
-
+def _pipeline(gpu: Any, request: Dispatch) -> tuple[Any, list[Any]]:
+    stage = {"module": gpu.create_shader_module(code=request.code), "entry_point": request.entry}
     # wgpu's automatic layout would drop the bindings that the entry point does not use.
-    layouts = [
-        gpu.create_bind_group_layout(
-            entries=[
-                {"binding": binding, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
-                for group, binding, kind in request.places
-                if group == number
-            ]
-        )
-        for number in range(max((place[0] for place in request.places), default=-1) + 1)
-    ]
+    groups: list[list[Any]] = [[] for _ in range(max((place[0] for place in request.places), default=-1) + 1)]
+    for group, binding, kind in request.places:
+        groups[group].append({"binding": binding, "visibility": "COMPUTE", "buffer": {"type": kind}})
+    layouts = [gpu.create_bind_group_layout(entries=entries) for entries in groups]
     layout = gpu.create_pipeline_layout(bind_group_layouts=layouts)
-    return gpu.create_compute_pipeline(layout=layout, compute={"module": module, "entry_point": request.entry}), layouts
+    return gpu.create_compute_pipeline(layout=layout, compute=stage), layouts
 
 
 def _run(device: Any, pipeline: Any, layouts: list[Any], request: Dispatch) -> dict[int, Array]:
-    import wgpu
-
     gpu = device.wgpu
     with contextlib.ExitStack() as held:
         entries: list[list[Any]] = [[] for _ in layouts]
         written = {}
         for index, ((group, binding, kind), data) in enumerate(zip(request.places, request.contents, strict=True)):
             host = HostArray.from_numpy(np.frombuffer(bytearray(data), np.uint8))
-            array = held.enter_context(host.to(device, usage=wgpu.BufferUsage.UNIFORM if kind == "uniform" else 0))
+            array = held.enter_context(host.to(device, usage="UNIFORM" if kind == "uniform" else 0))
             entries[group].append({"binding": binding, "resource": array.binding()})
             if kind == "storage":
                 written[index] = array
-        groups = [
-            gpu.create_bind_group(layout=layout, entries=bound) for layout, bound in zip(layouts, entries, strict=True)
-        ]
+        groups = [gpu.create_bind_group(layout=layouts[group], entries=bound) for group, bound in enumerate(entries)]
         encoder = gpu.create_command_encoder()
         compute = encoder.begin_compute_pass()
         compute.set_pipeline(pipeline)
@@ -167,9 +147,10 @@ def _run(device: Any, pipeline: Any, layouts: list[Any], request: Dispatch) -> d
 
 
 _Compile = Callable[[str, str | bytes], DeviceInfo]
+_Module = wgsl.WgslModule | spirv.SpirvModule
 
 
-def _module(code: bytes, source: str, compile_: _Compile) -> tuple[wgsl.WgslModule | spirv.SpirvModule, DeviceInfo]:
+def _module(code: bytes, source: str, compile_: _Compile) -> tuple[_Module, DeviceInfo]:
     if code.startswith(spirv.MAGIC):
         return spirv.SpirvModule(code, source), compile_(source, code)
     try:
@@ -229,9 +210,7 @@ class Shader:
         name = f"{source}: {self._entry}"
         self.origin = Origin(kernel=name, device=info.name, driver=info.driver, warnings=tuple(self._warnings))
 
-    def _bound_size(
-        self, index: int, module: wgsl.WgslModule | spirv.SpirvModule, info: DeviceInfo, guarded: bool
-    ) -> int:
+    def _bound_size(self, index: int, module: _Module, info: DeviceInfo, guarded: bool) -> int:
         slot, argument = self._slots[index], self.arguments[index]
         where = f"{self._source}: {slot.label}"
         if warning := slots.check(slot, argument, where):
@@ -266,8 +245,8 @@ class Shader:
             given = buffers[index][GUARD : GUARD + size].tobytes() if isinstance(argument, Memory) else argument.data
             contents.append(given.ljust(size, b"\0"))
         places = [(slot.group, slot.binding, slot.kind) for slot in self._slots]
-        results = dispatch(Dispatch(self._source, self._code, self._entry, self._grid, places, contents))
-        for index, data in results.items():
+        request = Dispatch(self._source, self._code, self._entry, self._grid, places, contents)
+        for index, data in _in_child(self._source, partial(_compile_and_run, request)).items():
             if index in buffers:
                 target = buffers[index][GUARD : GUARD + len(data)]
                 target[:] = data[: len(target)]

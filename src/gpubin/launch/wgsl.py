@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from gpubin.errors import UsageError
 from gpubin.launch.slots import BufferSlot, ShaderType, scalar
 
-_COMMENT_MARK = re.compile(r"//|/\*|\*/|[\n\v\f\r\x85\u2028\u2029]")
+_COMMENT_START = re.compile(r"//[^\n\v\f\r\x85\u2028\u2029]*|/\*")
+_BLOCK_MARK = re.compile(r"/\*|\*/|\Z")
 _TOKEN = re.compile(r"\w+|\S")
 _SUFFIXES = {"f": "f32", "h": "f16", "i": "i32", "u": "u32"}
 _SCALARS = ("f16", "f32", "f64", "i32", "i64", "u32", "u64")
@@ -24,27 +25,15 @@ class _UnknownError(Exception):
 
 
 def without_comments(source: str) -> str:
-    """Comments become spaces, so that positions hold. Block comments nest."""
-    pieces, kept_from, start, depth, in_line = [], 0, 0, 0, False
-    position = 0
-    while mark := _COMMENT_MARK.search(source, position):
-        position, word, end = mark.end(), mark[0], None
-        if in_line:
-            end = mark.start() if len(word) == 1 else None
-        elif word == "/*":
-            start, depth = start if depth else mark.start(), depth + 1
-        elif word == "*/" and depth:
-            depth -= 1
-            end = None if depth else mark.end()
-        elif word == "//" and not depth:
-            start, in_line = mark.start(), True
-        else:
-            # The mark means nothing here, but its second character may begin one that does.
-            position = mark.start() + 1
-        if end is not None:
-            pieces += [source[kept_from:start], " " * (end - start)]
-            kept_from, in_line = end, False
-    return "".join(pieces) + source[kept_from : start if in_line or depth else None]
+    """Comments become spaces, so that positions hold. Block comments nest, and an unclosed one runs to the end."""
+    pieces, end = [], 0
+    while start := _COMMENT_START.search(source, end):
+        pieces.append(source[end : start.start()])
+        end, depth = start.end(), int(start[0] == "/*")
+        while depth and (mark := _BLOCK_MARK.search(source, end)):
+            end, depth = mark.end(), depth + (1 if mark[0] == "/*" else -1)
+        pieces.append(" " * (end - start.start()))
+    return "".join(pieces) + source[end:]
 
 
 def _split(tokens: Tokens) -> list[Tokens]:
