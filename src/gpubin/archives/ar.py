@@ -64,7 +64,7 @@ def members(span: Span, reading: Reading) -> Iterator[Member]:
     if span.peek(len(THIN_MAGIC)) == THIN_MAGIC:
         message = "a thin archive holds only the names of its members; give gpubin those files"
         raise UnsupportedError(structs.replace(span.location(), offset=None), message)
-    for record in _entries(span, reading.limits.meter(span)):
+    for record in _entries(span, reading.budget.limits.meter(span)):
         reading.budget.members.spend(reading.location, bare=1)
         if not record.is_table:
             yield Member(record.name, record.data.size, record.data.start - span.start, record.data.relocated)
@@ -101,12 +101,8 @@ def _moved_index(member: _ArEntry, position: int, moved: dict[int, int]) -> byte
     word = struct.Struct(("<" if bsd or position else ">") + ("Q" if "64" in member.name else "I"))
     (count,) = member.data.unpack(word, 0, "archive index")
     # BSD gives a size in bytes, and pairs of name and member. The others give a count, and members only.
-    places = (
-        range(2 * word.size, count + word.size, 2 * word.size)
-        if bsd
-        else range(word.size, (count + 1) * word.size, word.size)
-    )
-    for place in places:
+    step, end = (2 * word.size, count + word.size) if bsd else (word.size, (count + 1) * word.size)
+    for place in range(step, end, step):
         old = word.unpack_from(data, place)[0] if place + word.size <= len(data) else None
         if old not in moved:
             raise member.data.damage("the archive index names a member that does not exist")

@@ -27,8 +27,9 @@ class TreeEntry(NamedTuple):
 
 
 class FileTree:
-    def __init__(self) -> None:
+    def __init__(self, changes: Iterable[TreeEntry] = ()) -> None:
         self._root: dict[str, Node] = {}
+        self.apply(changes)
 
     def apply_layer(self, changes: list[TreeEntry]) -> None:
         """A whiteout hides only what lower layers have, wherever it stands in its own."""
@@ -38,10 +39,10 @@ class FileTree:
             if not name.startswith(WHITEOUT):
                 additions.append(change)
                 # A folder replaces a link at once, or the whiteouts in it would reach what the link led to.
-                parent = self._folder(folder, create=False) if change.kind == "folder" else None
+                parent = self._folder(folder) if change.kind == "folder" else None
                 if parent and isinstance(parent.get(name), str):
                     parent[name] = {}
-            elif (parent := self._folder(folder, create=False)) is not None:
+            elif (parent := self._folder(folder)) is not None:
                 if name == _OPAQUE:
                     parent.clear()
                 else:
@@ -55,15 +56,14 @@ class FileTree:
             if parent is None or not name:
                 continue
             if kind == "hardlink":
-                source_folder, _, source = str(value).rpartition("/")
-                linked = (self._folder(source_folder, create=False) or {}).get(source)
+                linked = self.node(str(value))
                 parent[name] = None if isinstance(linked, dict) else linked
             elif kind != "folder":
                 parent[name] = value
             elif not isinstance(parent.get(name), dict):
                 parent[name] = {}
 
-    def _folder(self, path: str, *, create: bool) -> dict[str, Node] | None:
+    def _folder(self, path: str, *, create: bool = False) -> dict[str, Node] | None:
         """Symbolic links on the way are followed, inside the tree, as when /lib leads to /usr/lib."""
         trail, pending, links = [self._root], path.split("/")[::-1], 0
         while pending:
@@ -86,21 +86,19 @@ class FileTree:
                 return None
         return trail[-1]
 
+    def node(self, path: str) -> Node:
+        folder, _, name = path.rpartition("/")
+        return (self._folder(folder) or {}).get(name)
+
     def position_of(self, path: str, *, links: int = 0) -> int | None:
         """Of the file that has this name, if one has, after following up to this many symbolic links."""
-        folder, _, name = path.rpartition("/")
-        node = (self._folder(folder, create=False) or {}).get(name)
+        node = self.node(path)
         if links and isinstance(node, str):
-            return self.position_of(node if node.startswith("/") else f"{folder}/{node}", links=links - 1)
+            return self.position_of(posixpath.join(posixpath.dirname(path), node), links=links - 1)
         return node if isinstance(node, int) else None
 
-    def target_of(self, path: str) -> str | None:
-        folder, _, name = path.rpartition("/")
-        node = (self._folder(folder, create=False) or {}).get(name)
-        return node if isinstance(node, str) else None
-
     def names(self, folder: str) -> list[str]:
-        return sorted(self._folder(folder, create=False) or ())
+        return sorted(self._folder(folder) or ())
 
     def files(self, *, every_name: bool = False) -> Iterator[tuple[int, str]]:
         """Each file's position and name, in the order in which a folder is read. Hard links go by their first name."""
@@ -150,8 +148,8 @@ class MemberTree:
         return path if position is None else position
 
     def behind(self, path: str) -> str | None:
-        target = self._files.target_of(escaped(path))
-        return target and posixpath.join(posixpath.dirname(path), target)
+        target = self._files.node(escaped(path))
+        return posixpath.join(posixpath.dirname(path), target) if isinstance(target, str) else None
 
     def read(self, path: str) -> bytes | None:
         position = self._files.position_of(escaped(path), links=_LINKS_TO_A_FILE)

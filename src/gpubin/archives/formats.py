@@ -16,14 +16,14 @@ from gpubin.io.span import Span
 from gpubin.io.streams import ByteReader, SpanReader
 
 if TYPE_CHECKING:
-    from gpubin.archives import packages, recompress
+    from gpubin.archives import packages
     from gpubin.archives.oci import read as oci_read
     from gpubin.archives.oci import write as oci_write
     from gpubin.archives.zip import read as zip_read
     from gpubin.archives.zip import write as zip_write
 else:
-    packages, zip_read, zip_write = deferred("archives", "packages zip.read zip.write")
-    recompress, oci_read, oci_write = deferred("archives", "recompress oci.read oci.write")
+    packages, oci_read, oci_write = deferred("archives", "packages oci.read oci.write")
+    zip_read, zip_write = deferred("archives", "zip.read zip.write")
 
 _TAR_NAME = re.compile(r"\.(?:tar\.\w+|t[gbx]z2?|tzst)$")
 # Recognised and not read, so that they never pass for files with no GPU code.
@@ -77,7 +77,7 @@ def _starts_tar(stored: ByteReader) -> bool:
 
 
 def _compressed_member(span: Span, reading: Reading) -> Iterator[Member]:
-    name = os.path.splitext(os.path.basename(reading.location.path.rpartition("!")[2]))[0]
+    name = os.path.splitext(reading.location.name)[0]
     data = streams.decoded(SpanReader(span), reading.budget.spend)
     yield Member(name, 0, 0, lambda location: reading.held(data, location))
 
@@ -121,6 +121,6 @@ COMPRESSED = _package(
     name="compressed",
     sniff=lambda _, head: streams.codec_of(head) is not None,
     members=_compressed_member,
-    repack=lambda span, asked: recompress.packed_like(span, lambda: asked.replacements.get(0, ()), asked),
+    repack=lambda span, repacking: repacking.packed_like(span, lambda: repacking.replacements.get(0, ())),
     inner_head=lambda span: streams.decoded_head(SpanReader(span), 4096),
 )

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from gpubin.errors import ReadError, cause
 from gpubin.io.limits import Budget, Limits
-from gpubin.io.pieces import Piece
+from gpubin.io.pieces import Piece, chunks
 from gpubin.io.source import KeptSources, Source
 from gpubin.io.span import Span
-from gpubin.io.streams import ByteReader, chunks_of
+from gpubin.io.streams import ByteReader, chunks_of, codec_of, encoded
 from gpubin.model import Location, Problem
 
 if TYPE_CHECKING:
@@ -44,9 +44,12 @@ class Settled(NamedTuple):
     """The files that a symbolic link leads to."""
 
 
+Listing: TypeAlias = Iterator[Member | Problem | Settled]
+"""What is good in an archive, and any fault that can be got past. It raises at one that cannot."""
+
+
 class Reading(NamedTuple):
     location: Location
-    limits: Limits
     budget: Budget
     """Must be told of what is decoded without a declared size."""
     platform: str | None
@@ -61,9 +64,6 @@ class Reading(NamedTuple):
             return Span(self.hold(chunks_of(data)), location)
         except OSError as error:
             raise ReadError(location, f"cannot unpack to a temporary file: {cause(error)} (set TMPDIR)") from None
-
-
-Listing: TypeAlias = Callable[[Reading], Iterator[Member | Problem | Settled]]
 
 
 class Repacking(NamedTuple):
@@ -85,9 +85,22 @@ class Repacking(NamedTuple):
 
     def reading(self, location: Location, size: int) -> Reading:
         """For going through the archive again, which gives each member the position that it had."""
-        return Reading(
-            location, self.limits, Budget(self.limits, size), self.platform, False, Source.from_chunks, self.jobs
-        )
+        return Reading(location, Budget(self.limits, size), self.platform, False, Source.from_chunks, self.jobs)
+
+    def kept(self, source: Source, location: Location) -> Span:
+        self.kept_sources.keep(source)
+        return Span(source, location)
+
+    def packed_like(self, old: Span, plain: Callable[[], Iterable[Piece]]) -> list[Piece]:
+        """New contents with the codec of `old`. If they come out larger, `plain` is called again, to pack it harder."""
+        codec = codec_of(old.peek(8))
+        if codec is None:
+            return list(plain())
+        source = Source.from_chunks(encoded(chunks(plain()), codec, self.jobs, hard=False))
+        if source.size > old.size and codec != "bzip2":
+            source.close()
+            source = Source.from_chunks(encoded(chunks(plain()), codec, self.jobs, hard=True))
+        return [self.kept(source, old.location())]
 
 
 FolderChanges: TypeAlias = dict[str, Sequence[Piece] | None]
@@ -98,8 +111,7 @@ class Archive(Struct, frozen=True, eq=False, kw_only=True):
     name: str
     sniff: Callable[[Span, bytes], bool]
     """Given a file and its first 512 bytes."""
-    members: Callable[[Span, Reading], Iterator[Member | Problem | Settled]]
-    """Yields what is good, and any fault that it can get past. It raises at one that it cannot."""
+    members: Callable[[Span, Reading], Listing]
     is_library: bool = False
     """Users think of it as one library. Its members are ranges of it, and it is never unpacked."""
     is_package: bool = False
@@ -109,10 +121,10 @@ class Archive(Struct, frozen=True, eq=False, kw_only=True):
     inner_head: Callable[[Span], bytes] | None = None
     """For a format that wraps one file: its start, from which the walk tells whether the rest is worth decoding."""
     starts_stream: Callable[[ByteReader], bool] | None = None
-    from_stream: Callable[[ByteReader, Reading], Iterator[Member | Problem | Settled]] | None = None
+    from_stream: Callable[[ByteReader, Reading], Listing] | None = None
     """As `sniff` and `members`, for a format that can be read from a pipe."""
     folder_marker: str | None = None
-    from_folder: Callable[[list[str], str, Reading], Iterator[Member | Problem | Settled]] | None = None
+    from_folder: Callable[[list[str], str, Reading], Listing] | None = None
     """A folder that holds a file named `folder_marker` is one archive. This is given its files, and the folder."""
     repack: Callable[[Span, Repacking], list[Piece]] | None = None
     repack_folder: Callable[[list[str], str, Repacking], FolderChanges] | None = None

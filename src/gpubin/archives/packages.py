@@ -5,13 +5,12 @@ https://manpages.debian.org/deb.5. conda's older `.tar.bz2` is an ordinary tarba
 """
 
 import re
-from collections.abc import Iterator
 
 from gpubin.archives import ar
 from gpubin.archives.filetree import TreeEntry
-from gpubin.archives.interface import Member, Reading, Repacking, Settled
+from gpubin.archives.interface import Listing, Member, Reading, Repacking
 from gpubin.archives.tar.read import Unpacking
-from gpubin.archives.tar.write import RecordTexts, TreeEdits, edited_tar
+from gpubin.archives.tar.write import Records, TreeEdits, edited_tar, read_records
 from gpubin.archives.zip import read as zip_read
 from gpubin.archives.zip import write as zip_write
 from gpubin.errors import DamageError
@@ -26,16 +25,15 @@ _FIRST_NAME = zip_read.LOCAL_HEADER.size
 def _what_is_left(span: Span, member: Member) -> Member:
     """A cut zip member is refused whole, but a tarball that is stored as it is still holds its first files."""
     lengths = span.peek(4, max(member.position, 0) + _FIRST_NAME - 4)
-    start = (
-        member.position + _FIRST_NAME + int.from_bytes(lengths[:2], "little") + int.from_bytes(lengths[2:], "little")
-    )
+    name_size, extra_size = int.from_bytes(lengths[:2], "little"), int.from_bytes(lengths[2:], "little")
+    start = member.position + _FIRST_NAME + name_size + extra_size
     if member.packed_size != member.size or not 0 < start < span.size < start + member.size:
         return member
     left = span.sub(start, span.size - start)
     return member._replace(size=left.size, open=left.relocated)
 
 
-def conda_members(span: Span, reading: Reading) -> Iterator[Member | Problem | Settled]:
+def conda_members(span: Span, reading: Reading) -> Listing:
     unpacking, has_files = Unpacking(reading), False
     for listed in zip_read.members(span, reading):
         if isinstance(listed, Problem):
@@ -48,7 +46,7 @@ def conda_members(span: Span, reading: Reading) -> Iterator[Member | Problem | S
     yield unpacking.settled()
 
 
-def deb_members(span: Span, reading: Reading) -> Iterator[Member | Problem | Settled]:
+def deb_members(span: Span, reading: Reading) -> Listing:
     for listed in ar.members(span, reading):
         if isinstance(listed, Member) and listed.name.startswith("data.tar"):
             unpacking = Unpacking(reading)
@@ -58,33 +56,28 @@ def deb_members(span: Span, reading: Reading) -> Iterator[Member | Problem | Set
     raise DamageError(reading.location, "the package has no data.tar, which holds its files")
 
 
-def _stored(tarball: Member, span: Span, repacking: Repacking) -> Span:
-    stored = tarball.open(span.location().inside(tarball.name))
-    if stored.source is not span.source:
-        repacking.kept_sources.keep(stored.source)
-    return stored
-
-
 def _with_new_tarballs(span: Span, tarballs: list[tuple[Member, str]], repacking: Repacking) -> Repacking:
     """What to do to the outer archive. Each tarball comes with the folder that its entries are taken to be in."""
     unpacking = Unpacking(repacking.reading(span.location(), span.size))
-    records, tars = RecordTexts(span.location(), repacking.is_record), list[list[TreeEntry]]()
+    records, tars = Records(), list[list[TreeEntry]]()
     for tarball, folder in tarballs:
         before = len(unpacking.changes)
-        records.read(unpacking.files_of(tarball), folder)
+        records |= read_records(unpacking.files_of(tarball), span.location(), repacking, folder)
         tars.append([change._replace(name=folder + change.name) for change in unpacking.changes[before:]])
     tree, new = TreeEdits(tars, records, repacking, is_package=True), {}
     for (tarball, _), changes in zip(tarballs, tars, strict=True):
         if edits := list(tree.of(changes)):
-            new[tarball.position] = edited_tar(_stored(tarball, span, repacking), edits, repacking)
+            stored = tarball.open(span.location().inside(tarball.name))
+            if stored.source is not span.source:
+                repacking.kept_sources.keep(stored.source)
+            new[tarball.position] = edited_tar(stored, edits, repacking)
     return repacking._replace(replacements=new, removed=frozenset(), update_records=lambda _: None)
 
 
 def repack_conda(span: Span, repacking: Repacking) -> list[Piece]:
     listed = zip_read.members(span, repacking.reading(span.location(), span.size))
-    tarballs = [
-        (member, "") for member in listed if isinstance(member, Member) and _CONDA_TARBALL.fullmatch(member.name)
-    ]
+    members = [member for member in listed if isinstance(member, Member)]
+    tarballs = [(member, "") for member in members if _CONDA_TARBALL.fullmatch(member.name)]
     return zip_write.repack(span, _with_new_tarballs(span, tarballs, repacking))
 
 

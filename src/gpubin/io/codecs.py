@@ -110,9 +110,8 @@ def _decode_lz4(stream: Stream) -> memoryview:
     try:
         return memoryview(lz4.block.decompress(stream.span.view(), uncompressed_size=stream.size))
     except (lz4.block.LZ4BlockError, ValueError):
-        raise stream.span.damage(
-            f"LZ4 data is corrupt, or holds more than the declared {stream.size:,} bytes"
-        ) from None
+        message = f"LZ4 data is corrupt, or holds more than the declared {stream.size:,} bytes"
+        raise stream.span.damage(message) from None
 
 
 class Inflater:

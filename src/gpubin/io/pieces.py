@@ -45,17 +45,15 @@ def split(pieces: Sequence[Piece], size: int) -> tuple[list[Piece], list[Piece]]
     """The first `size` bytes, and the rest."""
     for index, piece in enumerate(pieces):
         if size < (own := length([piece])):
-            first: Piece
-            rest: Piece
-            if isinstance(piece, Span):
-                first, rest = piece.sub(0, size), piece.sub(size)
-            else:
-                first, rest = (
-                    (piece[:size], piece[size:]) if isinstance(piece, bytes) else (Zeros(size), Zeros(own - size))
-                )
-            return [*pieces[:index], first], [rest, *pieces[index + 1 :]]
+            return [*pieces[:index], _sub(piece, 0, size)], [_sub(piece, size, own - size), *pieces[index + 1 :]]
         size -= own
     return list(pieces), []
+
+
+def _sub(piece: Piece, offset: int, size: int) -> Piece:
+    if isinstance(piece, Span):
+        return piece.sub(offset, size)
+    return piece[offset : offset + size] if isinstance(piece, bytes) else Zeros(size)
 
 
 def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:

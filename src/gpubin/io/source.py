@@ -47,14 +47,6 @@ def _write(file: io.FileIO, chunk: Buffer) -> None:
         view = view[file.write(view) :]
 
 
-def _append(file: io.FileIO, chunks: Iterable[Buffer]) -> None:
-    """For a file that other threads may be reading."""
-    for chunk in chunks:
-        with _seek_lock:
-            file.seek(0, os.SEEK_END)
-            _write(file, chunk)
-
-
 def _identity(file: io.FileIO) -> tuple[int, int]:
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns
@@ -148,20 +140,11 @@ class Source:
             raise OSError(errno.EIO, "the file changed while it was being read")
         return data
 
-    def chunks(self) -> Iterator[bytes]:
-        for offset in range(0, self.size, CHUNK):
-            yield self.read(offset, min(CHUNK, self.size - offset))
-
     def release_descriptor(self) -> None:
         """Give up the descriptor of a file that can be opened again by name."""
         if self._path is not None and self._file is not None:
             self._file.close()
             self._file = None
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether it is in memory in a form that is slow to read."""
-        return False
 
     def drop_memory(self) -> None:
         self.memory = None
@@ -184,8 +167,6 @@ class KeptSources:
 
     def keep(self, source: Source) -> None:
         self._sources.append(source)
-        if source._file is None and source.memory is None and not source.is_packed:
-            return
         if source.memory is not None and self._memory + source.size <= _KEPT_MEMORY:
             self._memory += source.size
         elif source._file is not None and self._files < _KEPT_FILES:
@@ -196,7 +177,12 @@ class KeptSources:
             own_file = source._file
             self._spool = self._spool or _temporary_file()
             base = os.fstat(self._spool.fileno()).st_size
-            _append(self._spool, source.chunks())
+            for offset in range(0, source.size, CHUNK):
+                chunk = source.read(offset, min(CHUNK, source.size - offset))
+                # Other threads may be reading the spool.
+                with _seek_lock:
+                    self._spool.seek(0, os.SEEK_END)
+                    _write(self._spool, chunk)
             source._base, source._file = base, self._spool
             source.drop_memory()
             if own_file is not None:
@@ -232,10 +218,6 @@ class _PackedSource(Source):
             return super().read(offset, size)
         indexes = range(offset // CHUNK, (offset + size - 1) // CHUNK + 1) if size else ()
         return b"".join(self._block(n)[max(offset - n * CHUNK, 0) : offset + size - n * CHUNK] for n in indexes)
-
-    @property
-    def is_packed(self) -> bool:
-        return bool(self._blocks)
 
     def drop_memory(self) -> None:
         super().drop_memory()

@@ -1,7 +1,7 @@
-"""Compressed files whose decoded size is not declared, read front to back in bounded memory."""
+"""Compressed files whose decoded size is not declared, read and written front to back in bounded memory."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from gpubin.errors import DamageError, LimitError, ReadError
 from gpubin.io.codecs import ZSTD_MAGIC
@@ -24,53 +24,17 @@ _HEAD_INPUT = 1 << 20
 
 
 def codec_of(head: bytes) -> str | None:
-    return (
-        next(name for magic, name in _MAGICS.items() if head.startswith(magic)) if head.startswith(_ANY_MAGIC) else None
-    )
-
-
-class ByteReader(Protocol):
-    """Bytes that are read once, front to back."""
-
-    location: Location
-    position: int
-    span: Span | None
-    """All of them, if they can also be read in any order."""
-
-    def peek(self, size: int) -> bytes: ...
-
-    def read(self, size: int) -> bytes:
-        """Fewer only at the end."""
-
-    def skip(self, size: int) -> None: ...
-
-    @property
-    def stored_position(self) -> float:
-        """About how many bytes of the file have been used, before any decoding."""
-
-
-def chunks_of(reader: ByteReader) -> Iterator[bytes]:
-    return iter(lambda: reader.read(CHUNK), b"")
-
-
-def read_some(reader: ByteReader, size: int) -> bytes:
-    """As `read`, but the bytes before a fault come first, and the fault at the next call."""
-    try:
-        return reader.read(size)
-    except ReadError:
-        if before := reader.peek(size):
-            return reader.read(len(before))
-        raise
+    if not head.startswith(_ANY_MAGIC):
+        return None
+    return next(name for magic, name in _MAGICS.items() if head.startswith(magic))
 
 
 class SpanReader:
     def __init__(self, span: Span) -> None:
-        self.location, self.position = span.location(), 0
-        self.span: Span | None = span
-        self._span = span
+        self.span, self.location, self.position = span, span.location(), 0
 
     def peek(self, size: int) -> bytes:
-        return self._span.peek(size, self.position)
+        return self.span.peek(size, self.position)
 
     def read(self, size: int) -> bytes:
         data = self.peek(size)
@@ -78,7 +42,7 @@ class SpanReader:
         return data
 
     def skip(self, size: int) -> None:
-        self.position = min(self.position + size, self._span.size)
+        self.position = min(self.position + size, self.span.size)
 
     @property
     def stored_position(self) -> float:
@@ -88,7 +52,7 @@ class SpanReader:
 class StreamReader:
     """After a fault it still hands out what came before, and then raises that fault at every read."""
 
-    span: Span | None = None
+    span = None
 
     def __init__(self, chunks: Iterable[bytes], location: Location, used: Callable[[], float] | None = None) -> None:
         """`used` says how many stored bytes the chunks so far have taken, if they were compressed."""
@@ -120,6 +84,7 @@ class StreamReader:
         return self._buffer[self._offset : self._offset + size]
 
     def read(self, size: int) -> bytes:
+        """Fewer only at the end."""
         data = self.peek(size)
         if len(data) < size and self._fault is not None:
             raise self._fault
@@ -133,7 +98,26 @@ class StreamReader:
 
     @property
     def stored_position(self) -> float:
+        """About how many bytes of the file have been used, before any decoding."""
         return self._used() - (self._pulled - self.position) * self._stored_rate if self._used else self.position
+
+
+ByteReader = SpanReader | StreamReader
+"""Bytes that are read once, front to back. Its `span` is all of them, if they can also be read in any order."""
+
+
+def chunks_of(reader: ByteReader) -> Iterator[bytes]:
+    return iter(lambda: reader.read(CHUNK), b"")
+
+
+def read_some(reader: ByteReader, size: int) -> bytes:
+    """As `read`, but the bytes before a fault come first, and the fault at the next call."""
+    try:
+        return reader.read(size)
+    except ReadError:
+        if before := reader.peek(size):
+            return reader.read(len(before))
+        raise
 
 
 class _Gzip:
@@ -237,7 +221,36 @@ def decoded_head(stored: ByteReader, size: int) -> bytes:
     codec = codec_of(stored.peek(8))
     if codec is None:
         return stored.peek(size)
-    start = SpanReader(
-        Span.of(stored.peek(_HEAD_INPUT if codec in ("bzip2", "zstd") else 2 * _INPUT_STEP), stored.location)
-    )
+    needed = _HEAD_INPUT if codec in ("bzip2", "zstd") else 2 * _INPUT_STEP
+    start = SpanReader(Span.of(stored.peek(needed), stored.location))
     return StreamReader(_decoded_chunks(start, codec, size), stored.location).peek(size)
+
+
+def deflater(window_bits: int, *, hard: bool) -> Any:
+    """zlib-ng is several times faster, and zlib at its best level packs a little tighter."""
+    import zlib
+
+    from zlib_ng import zlib_ng
+
+    return zlib.compressobj(9, wbits=window_bits) if hard else zlib_ng.compressobj(7, wbits=window_bits)
+
+
+def encoded(chunks: Iterable[bytes], codec: str, jobs: int, *, hard: bool) -> Iterator[bytes]:
+    import bz2
+    import lzma
+
+    import zstandard
+
+    if codec == "gzip":
+        encoder = deflater(31, hard=hard)
+    elif codec == "zstd":
+        # With one worker or more, the bytes do not depend on how many there are.
+        level, workers = (19 if hard else 10), min(max(jobs, 1), 4)
+        encoder = zstandard.ZstdCompressor(level, write_checksum=True, threads=workers).compressobj()
+    elif codec == "xz":
+        # CRC32 is the one check that every xz decoder has.
+        encoder = lzma.LZMACompressor(check=lzma.CHECK_CRC32, preset=8 | lzma.PRESET_EXTREME if hard else 6)
+    else:
+        encoder = bz2.BZ2Compressor(9)
+    yield from map(encoder.compress, chunks)
+    yield encoder.flush()

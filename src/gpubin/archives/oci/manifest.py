@@ -158,13 +158,12 @@ class _Documents:
 
     def from_saved(self, path: str) -> Iterator[_ListedImage]:
         for saved in self._parsed(path, list[_Saved]) or ():
-            config = self._config(installed_name(self._folder + saved.config))
+            config_path = installed_name(self._folder + saved.config)
+            config = self._config(config_path)
             paths = [installed_name(self._folder + layer) for layer in saved.layers or ()]
             plain = dict(enumerate(config.rootfs.diff_ids or ()))
             layers = [LayerName(layer, digest_in(layer), plain.get(place)) for place, layer in enumerate(paths)]
-            yield _ListedImage(
-                str(config), " ".join(saved.repo_tags or ()), layers, installed_name(self._folder + saved.config)
-            )
+            yield _ListedImage(str(config), " ".join(saved.repo_tags or ()), layers, config_path)
 
 
 def _folder_of_image(documents: Mapping[str, bytes]) -> str | None:
@@ -192,18 +191,16 @@ def choose(documents: Mapping[str, bytes], reading: Reading) -> ChosenImage | No
     listed = list(found.from_index(f"{folder}index.json")) if folder + _MARKER in documents else []
     held = [image for image in listed if image.layers is not None] or list(found.from_saved(f"{folder}manifest.json"))
     if not held:
-        found.report(
-            listed[0].title if listed else "the manifest", "missing", "is missing, so the layers have no order"
-        )
+        absent = listed[0].title if listed else "the manifest"
+        found.report(absent, "missing", "is missing, so the layers have no order")
         return ChosenImage(folder, [], found.problems)
 
     platforms = list(dict.fromkeys(image.platform for image in held))
     preferred = [reading.platform] if reading.platform else [f"linux/{platform.machine()}", "linux/amd64", platforms[0]]
     chosen = next(filter(None, ([image for image in held if _matches(image, name)] for name in preferred)), None)
     if chosen is None and reading.platform:
-        message = (
-            f"has no image for {reading.platform}; it has {', '.join(filter(None, platforms)) or 'no named platform'}"
-        )
+        offered = ", ".join(filter(None, platforms)) or "no named platform"
+        message = f"has no image for {reading.platform}; it has {offered}"
         if reading.named:
             raise InputError(f"{reading.location.path} {message}")
         return ChosenImage(folder, [], [Problem(reading.location, "missing", message)])

@@ -10,12 +10,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from gpubin.archives.filetree import FileTree, TreeEntry
-from gpubin.archives.interface import Member, Reading, Settled
+from gpubin.archives.interface import Listing, Member, Reading, Settled
 from gpubin.archives.oci import manifest
 from gpubin.archives.oci.manifest import ChosenImage, LayerName
 from gpubin.archives.tar import looks_like_tar
 from gpubin.archives.tar import read as tar_read
-from gpubin.archives.tar.read import BLOCK, TarEntry, Unpacking, files_after, installed_name
+from gpubin.archives.tar.read import BLOCK, TarEntry, Unpacking, installed_name
 from gpubin.errors import LimitError, ReadError, cause
 from gpubin.io import streams
 from gpubin.io.source import CHUNK, Source
@@ -45,40 +45,24 @@ class _Layer(NamedTuple):
     problem: Problem | None
 
 
-class TarballLayout(NamedTuple):
-    """What a tarball or folder turned out to hold."""
-
-    image: ChosenImage | None
-    top: list[TreeEntry]
-    layers: dict[str, list[TreeEntry]]
-    """The entries of each file that was read as a layer."""
-    links: dict[str, str]
-    documents: dict[str, bytes]
-    layer_sizes: dict[str, int]
-
-
 class PossibleImage:
-    """Entries that turn out to be no part of an image are ordinary members."""
+    """Entries that turn out to be no part of an image are ordinary members.
+
+    Once all have been listed, its attributes say what the tarball or folder holds.
+    """
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._unpacking = Unpacking(reading)
-        self._top: list[TreeEntry] = []
-        self._layers: dict[str, _Layer] = {}
-        self._links: dict[str, str] = {}
-        self._documents: dict[str, bytes] = {}
+        self.top: list[TreeEntry] = []
+        self.layers: dict[str, _Layer] = {}
+        self.links: dict[str, str] = {}
+        self.documents: dict[str, bytes] = {}
         self._document_bytes = 0
-        self._layer_entries: dict[str, TarEntry] = {}
-        self._image: ChosenImage | None = None
+        self.layer_entries: dict[str, TarEntry] = {}
+        self.image: ChosenImage | None = None
 
-    def layout(self) -> TarballLayout:
-        """Once all members have been listed."""
-        layers = {name: layer.changes for name, layer in self._layers.items()}
-        stored = [TreeEntry(name, "file", None, entry.place) for name, entry in self._layer_entries.items()]
-        sizes = {name: entry.size for name, entry in self._layer_entries.items()}
-        return TarballLayout(self._image, [*self._top, *stored], layers, self._links, self._documents, sizes)
-
-    def tarball(self, stored: ByteReader) -> Iterator[Member | Problem | Settled]:
+    def tarball(self, stored: ByteReader) -> Listing:
         reader = streams.decoded(stored, self._reading.budget.spend)
         if reader.span is not None:
             # A first pass over the headers finds the manifest, so that other platforms' layers need not be read.
@@ -86,7 +70,7 @@ class PossibleImage:
             self._look_ahead(tar_read.entries(streams.SpanReader(reader.span), budget))
         yield from self._listed(tar_read.entries(reader, self._reading.budget), reader)
 
-    def folder(self, spans: dict[str, Span]) -> Iterator[Member | Problem | Settled]:
+    def folder(self, spans: dict[str, Span]) -> Listing:
         files = [TarEntry(name, "file", span.size, data=streams.SpanReader(span)) for name, span in spans.items()]
         self._look_ahead(files)
         yield from self._listed(files, None)
@@ -103,39 +87,39 @@ class PossibleImage:
         """Keeps documents, and links, which `docker save` writes for a layer that occurs twice."""
         if entry.kind in ("symlink", "hardlink") and _MAY_BE_LAYER.search(entry.name):
             folder = entry.name.rpartition("/")[0] if entry.kind == "symlink" else ""
-            self._links[entry.name] = installed_name(f"{folder}/{entry.target}")
+            self.links[entry.name] = installed_name(f"{folder}/{entry.target}")
         fits = entry.size <= min(_LARGEST_DOCUMENT, _ALL_DOCUMENTS - self._document_bytes)
-        if entry.data and fits and entry.name not in self._documents and _MAY_BE_DOCUMENT.search(entry.name):
+        if entry.data and fits and entry.name not in self.documents and _MAY_BE_DOCUMENT.search(entry.name):
             data = entry.data.peek(entry.size)
             is_json = data.lstrip()[:1] in (b"{", b"[") and not looks_like_tar(data)
             if is_json or not _MAY_BE_LAYER.search(entry.name):
-                self._documents[entry.name] = data
+                self.documents[entry.name] = data
                 self._document_bytes += len(data)
 
     def _paths_of(self, image: ChosenImage | None) -> set[str]:
         paths = {layer.path for layer in image.layers} if image else set()
-        return paths | {self._links.get(path, path) for path in paths}
+        return paths | {self.links.get(path, path) for path in paths}
 
-    def _listed(self, entries: Iterable[TarEntry], reader: ByteReader | None) -> Iterator[Member | Problem | Settled]:
-        known = manifest.choose(self._documents, self._reading)
+    def _listed(self, entries: Iterable[TarEntry], reader: ByteReader | None) -> Listing:
+        known = manifest.choose(self.documents, self._reading)
         wanted = self._paths_of(known)
         try:
             for entry in entries:
                 self._remember(entry)
                 may_be_layer = entry.name in wanted or _MAY_BE_LAYER.search(entry.name)
-                if entry.data is not None and may_be_layer and entry.name not in self._documents:
+                if entry.data is not None and may_be_layer and entry.name not in self.documents:
                     if known and wanted and entry.name not in wanted and entry.name.startswith(f"{known.folder}blobs/"):
-                        self._layer_entries[entry.name] = entry._replace(data=None)
+                        self.layer_entries[entry.name] = entry._replace(data=None)
                         continue
                     if _starts_layer(entry.data):
-                        self._layer_entries[entry.name] = entry._replace(data=None)
+                        self.layer_entries[entry.name] = entry._replace(data=None)
                         yield from self._layer(entry.name, entry.data)
                         continue
-                yield from self._unpacking.member(entry, self._top, reader)
+                yield from self._unpacking.member(entry, self.top, reader)
         except ReadError as error:
             yield error.problem
-        self._image = known if wanted else manifest.choose(self._documents, self._reading)
-        yield from self._settled(self._image)
+        self.image = known if wanted else manifest.choose(self.documents, self._reading)
+        yield from self._settled(self.image)
 
     def _layer(self, name: str, stored: ByteReader) -> Iterator[Member | Problem]:
         algorithm = (manifest.digest_in(name) or "sha256").partition(":")[0]
@@ -150,19 +134,15 @@ class PossibleImage:
         problem, whole, source = None, False, stored
         if is_compressed or stored.span is None:
             # Inside a compressed tarball, what was stored is counted by the reader that is underneath.
-            source = StreamReader(
-                hashed(iter(lambda: streams.read_some(stored, CHUNK), b"")),
-                stored.location,
-                None if is_compressed else lambda: stored.stored_position,
-            )
+            used = None if is_compressed else lambda: stored.stored_position
+            source = StreamReader(hashed(iter(lambda: streams.read_some(stored, CHUNK), b"")), stored.location, used)
         # A layer in a stream shares the budget and the readers underneath with this thread, so it stays on it.
-        budget, ahead = self._reading.budget, is_compressed and stored.span is not None and self._reading.jobs > 1
+        ahead = is_compressed and stored.span is not None and self._reading.jobs > 1
+        spend = self._reading.budget.spend
         try:
-            with (
-                decoded_ahead(source, budget.spend) if ahead else nullcontext(streams.decoded(source, budget.spend))
-            ) as reader:
+            with decoded_ahead(source, spend) if ahead else nullcontext(streams.decoded(source, spend)) as reader:
                 # umoci leaves out the end of a layer's tar. The digest shows whether anything else is missing.
-                for entry in tar_read.entries(reader, budget, may_lack_end=True):
+                for entry in tar_read.entries(reader, self._reading.budget, may_lack_end=True):
                     yield from self._unpacking.member(entry, changes, reader)
             if source.span is not None:
                 for _ in hashed(source.span.chunks()):
@@ -173,20 +153,16 @@ class PossibleImage:
                 # A limit also concerns the layers after this one, even if this one is never used.
                 yield error.problem
             problem = error.problem
-        self._layers[name] = _Layer(
-            changes, f"{algorithm}:{digest.hexdigest()}" if whole else None, is_compressed, problem
-        )
+        found = f"{algorithm}:{digest.hexdigest()}" if whole else None
+        self.layers[name] = _Layer(changes, found, is_compressed, problem)
 
     def _fault(self, wanted: LayerName, layer: _Layer | None) -> Problem | None:
         location = self._reading.location
         if layer is None:
-            if any(change.name == wanted.path and change.kind == "file" for change in self._top):
-                return (
-                    Problem(location, "damaged", f"layer {wanted.path} is not a tar that gpubin can read")
-                    if wanted.is_tar
-                    else None
-                )
-            return Problem(location, "missing", f"layer {wanted.path} is in the manifest, and is missing")
+            if not any(change.name == wanted.path and change.kind == "file" for change in self.top):
+                return Problem(location, "missing", f"layer {wanted.path} is in the manifest, and is missing")
+            message = f"layer {wanted.path} is not a tar that gpubin can read"
+            return Problem(location, "damaged", message) if wanted.is_tar else None
         expected = wanted.digest or (None if layer.is_compressed else wanted.plain_digest)
         if layer.problem is None and expected and layer.digest != expected:
             return Problem(location, "damaged", f"layer {wanted.path} has the digest {layer.digest}, not {expected}")
@@ -201,10 +177,10 @@ class PossibleImage:
         return _PACKAGING.fullmatch(name.removeprefix(image.folder)) is not None or name in self._paths_of(image)
 
     def _settled(self, image: ChosenImage | None) -> Iterator[Problem | Settled]:
-        tree, applied, top = FileTree(), list[TreeEntry](), self._top
+        tree, applied, top = FileTree(), list[TreeEntry](), self.top
         if image is not None:
             for wanted in image.layers:
-                layer = self._layers.get(wanted.path) or self._layers.get(self._links.get(wanted.path, ""))
+                layer = self.layers.get(wanted.path) or self.layers.get(self.links.get(wanted.path, ""))
                 if problem := self._fault(wanted, layer):
                     yield problem
                 if layer is not None:
@@ -213,21 +189,21 @@ class PossibleImage:
             yield from image.problems
             top = [each for each in top if not self._is_part_of(image, each.name)]
         # What lies beside an image is not in its file system, and replaces nothing there.
-        visible = [*tree.files(), *files_after(top)]
-        for name, layer in self._layers.items():
+        visible = [*tree.files(), *FileTree(top).files()]
+        for name, layer in self.layers.items():
             if not self._is_part_of(image, name):
                 # It only looked like a layer, or the manifest is lost. It is then a tarball in a tarball.
-                visible += [(position, f"{name}!{path}") for position, path in files_after(layer.changes)]
+                visible += [(position, f"{name}!{path}") for position, path in FileTree(layer.changes).files()]
                 if layer.problem:
                     yield layer.problem
         yield self._unpacking.settled_as(visible, [*applied, *top], image.remark if image else None)
 
 
-def from_stream(stored: ByteReader, reading: Reading) -> Iterator[Member | Problem | Settled]:
+def from_stream(stored: ByteReader, reading: Reading) -> Listing:
     return PossibleImage(reading).tarball(stored)
 
 
-def from_folder(paths: list[str], folder: str, reading: Reading) -> Iterator[Member | Problem | Settled]:
+def from_folder(paths: list[str], folder: str, reading: Reading) -> Listing:
     spans, problems = open_files(paths, folder, reading.location)
     return chain(problems, PossibleImage(reading).folder(spans))
 

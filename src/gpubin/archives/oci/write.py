@@ -7,15 +7,15 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from gpubin.archives.filetree import TreeEntry
 from gpubin.archives.interface import FolderChanges, Repacking
 from gpubin.archives.oci.manifest import ChosenImage, blob_path, digest_in
-from gpubin.archives.oci.read import PossibleImage, TarballLayout, open_files
-from gpubin.archives.recompress import kept, packed_like
+from gpubin.archives.oci.read import PossibleImage, open_files
 from gpubin.archives.tar import write as tar_write
 from gpubin.archives.tar.read import installed_name
-from gpubin.archives.tar.write import EntryEdit, RecordTexts, TreeEdits, edited_tar
-from gpubin.errors import RefusedError, as_error
-from gpubin.io.pieces import Piece, chunks, length
+from gpubin.archives.tar.write import EntryEdit, Records, TreeEdits, edited_tar, read_records
+from gpubin.errors import as_error, refusal
+from gpubin.io.pieces import Piece, chunks, joined, length
 from gpubin.io.source import CHUNK, Source
 from gpubin.io.span import Span
 from gpubin.io.streams import SpanReader
@@ -53,15 +53,6 @@ def blob_for(old_path: str, contents: Sequence[Piece], *, rename: bool = False) 
     return Blob(path, contents, f"{digest.name}:{digest.hexdigest()}")
 
 
-def _described(descriptor: dict[str, Any], blob: Blob | None) -> dict[str, Any]:
-    if blob is None:
-        return descriptor
-    new = {key: value for key, value in descriptor.items() if key not in ("data", "urls")}
-    if new.get("annotations"):
-        new["annotations"] = {key: value for key, value in new["annotations"].items() if not key.startswith(_STALE)}
-    return new | {"digest": blob.digest, "size": length(blob.contents)}
-
-
 class Documents:
     def __init__(self, documents: Mapping[str, bytes], image: ChosenImage, retag: Callable[[str], str]) -> None:
         self._documents, self._folder, self._configs = documents, image.folder, image.configs
@@ -71,13 +62,13 @@ class Documents:
         self.new: dict[str, Blob] = {}
         """By old path. Each comes after those that it refers to."""
         self._seen: set[str] = set()
-        self._saved = self._loaded(f"{self._folder}manifest.json")
-        self._saved = self._saved if isinstance(self._saved, list) else []
+        self._index_path, self._saved_path = f"{image.folder}index.json", f"{image.folder}manifest.json"
+        self._saved = saved if isinstance(saved := self._loaded(self._saved_path), list) else []
 
     def _loaded(self, path: str) -> Any:
         written = [blob.contents for blob in self.new.values() if blob.path == path]
         try:
-            return json.loads(b"".join(chunks(written[0])) if written else self._documents.get(path, b"null"))
+            return json.loads(joined(written[0]) if written else self._documents.get(path, b"null"))
         except ValueError:
             return None
 
@@ -96,16 +87,14 @@ class Documents:
 
     def in_use(self) -> set[str]:
         """Every file that the index or `manifest.json` leads to, as they now are."""
-        found, pending = set(), [f"{self._folder}index.json"]
+        found, pending = set[str](), [self._index_path]
         while pending:
             path = pending.pop()
             if path not in found and isinstance(document := self._loaded(path), dict):
                 pending += map(self._path, document.get("manifests") or ())
-                found |= {
-                    self._path(each) for each in [document.get("config"), *(document.get("layers") or ())] if each
-                }
+                found.update(map(self._path, filter(None, [document.get("config"), *(document.get("layers") or ())])))
             found.add(path)
-        for saved in self._loaded(f"{self._folder}manifest.json") if self._saved else ():
+        for saved in self._loaded(self._saved_path) if self._saved else ():
             found |= {installed_name(self._folder + saved["Config"]), *self._saved_layers(saved)}
         return found
 
@@ -113,11 +102,11 @@ class Documents:
         self.new |= layers
         if not self.new.keys() & self._layers:
             return
-        self._update_manifest(f"{self._folder}index.json")
+        self._update_manifest(self._index_path)
         if self._saved:
-            self._put(f"{self._folder}manifest.json", list(map(self._updated_saved, self._saved)))
+            self._put(self._saved_path, list(map(self._updated_saved, self._saved)))
             self._update_repositories()
-        if index := self.new.pop(f"{self._folder}index.json", None):
+        if index := self.new.pop(self._index_path, None):
             self.new[index.path] = index
 
     def _put(self, path: str, document: Any) -> None:
@@ -182,7 +171,12 @@ class Documents:
         return bool(subject) and self._path({"digest": subject}) in self.new
 
     def _current(self, descriptor: dict[str, Any]) -> dict[str, Any]:
-        return _described(descriptor, self.new.get(self._path(descriptor)))
+        if (blob := self.new.get(self._path(descriptor))) is None:
+            return descriptor
+        new = {key: value for key, value in descriptor.items() if key not in ("data", "urls")}
+        if new.get("annotations"):
+            new["annotations"] = {key: value for key, value in new["annotations"].items() if not key.startswith(_STALE)}
+        return new | {"digest": blob.digest, "size": length(blob.contents)}
 
     def _updated_saved(self, saved: dict[str, Any]) -> dict[str, Any]:
         if not self._is_chosen(saved):
@@ -193,17 +187,14 @@ class Documents:
             return blob.path.removeprefix(self._folder) if blob else name
 
         self._update_config(installed_name(self._folder + saved["Config"]))
-        new: dict[str, Any] = saved | {
-            "Config": current(saved["Config"]),
-            "Layers": list(map(current, saved["Layers"])),
-        }
+        new: dict[str, Any] = dict(saved, Config=current(saved["Config"]), Layers=list(map(current, saved["Layers"])))
         if tags := list(dict.fromkeys(filter(None, map(self._retag, saved.get("RepoTags") or [""])))):
             new["RepoTags"] = tags
         if saved.get("LayerSources"):
             new["LayerSources"] = {}
             for key, source in saved["LayerSources"].items():
                 blob = self.new.get(self._path(source))
-                new["LayerSources"][(blob and blob.plain_digest) or key] = _described(source, blob)
+                new["LayerSources"][(blob and blob.plain_digest) or key] = self._current(source)
         return new
 
 
@@ -217,21 +208,19 @@ class _Outcome(NamedTuple):
 
 def repack(span: Span, repacking: Repacking) -> list[Piece]:
     _refuse_stray_blob(span.location().path)
-    listing = PossibleImage(repacking.reading(span.location(), span.size))
-    records = RecordTexts(span.location(), repacking.is_record)
-    records.read(listing.tarball(SpanReader(span)))
-    layout, reader = listing.layout(), tar_write.opened(span)
+    layout, reader = PossibleImage(repacking.reading(span.location(), span.size)), tar_write.opened(span)
+    records = read_records(layout.tarball(SpanReader(span)), span.location(), repacking)
     entries = {entry.name: entry for entry in layout.top}
+    entries |= {name: TreeEntry(name, "file", None, entry.place) for name, entry in layout.layer_entries.items()}
 
     def stored(name: str) -> Span:
         """They are asked for in the tarball's order."""
-        _, start, _ = entries[name].place
-        size = layout.layer_sizes[name]
+        start, size = entries[name].place[1], layout.layer_entries[name].size
         if reader.span is not None:
             return reader.span.sub(start, size)
         reader.skip(start - reader.position)
         data = (reader.read(min(CHUNK, size - done)) for done in range(0, size, CHUNK))
-        return kept(Source.from_chunks(data), span, repacking)
+        return repacking.kept(Source.from_chunks(data), span.location())
 
     new, unused, edits = _outcome(layout, records, stored, repacking)
     written = set(entries) - unused
@@ -256,10 +245,9 @@ def repack_folder(paths: list[str], folder: str, repacking: Repacking) -> Folder
     spans, problems = open_files(paths, folder, location)
     if problems:
         raise as_error(problems[0])
-    listing = PossibleImage(repacking.reading(location, sum(span.size for span in spans.values())))
-    records = RecordTexts(location, repacking.is_record)
-    records.read(listing.folder(spans))
-    new, unused, edits = _outcome(listing.layout(), records, spans.__getitem__, repacking)
+    layout = PossibleImage(repacking.reading(location, sum(span.size for span in spans.values())))
+    records = read_records(layout.folder(spans), location, repacking)
+    new, unused, edits = _outcome(layout, records, spans.__getitem__, repacking)
     changes: FolderChanges = {}
     for edit in edits:
         changes |= {posixpath.join(posixpath.dirname(edit.entry.name), name): data for name, data in edit.beside}
@@ -272,20 +260,19 @@ def repack_folder(paths: list[str], folder: str, repacking: Repacking) -> Folder
 def _refuse_stray_blob(path: str) -> None:
     if digest_in(path) or _BARE_DIGEST.search(path):
         why = f"{path} is named after its digest, and gpubin has found no manifest to update"
-        raise RefusedError(f"nothing was written, because {why}; save the image as an OCI layout or with docker save")
+        raise refusal(f"{why}; save the image as an OCI layout or with docker save")
 
 
-def _outcome(
-    layout: TarballLayout, records: RecordTexts, stored: Callable[[str], Span], repacking: Repacking
-) -> _Outcome:
+def _outcome(layout: PossibleImage, records: Records, stored: Callable[[str], Span], repacking: Repacking) -> _Outcome:
     paths = [layer.path for layer in layout.image.layers] if layout.image else []
     real = {path: path if path in layout.layers else layout.links.get(path, path) for path in paths}
     documents = Documents(layout.documents, layout.image, repacking.retag) if layout.image and paths else None
     shared = {layout.links.get(path, path) for path in documents.layers_of_other_images()} if documents else set()
-    tree = TreeEdits([layout.layers.get(real[path], []) for path in paths], records, repacking, layered=True)
+    layers = {name: layer.changes for name, layer in layout.layers.items()}
+    tree = TreeEdits([layers.get(real[path], []) for path in paths], records, repacking, layered=True)
 
     new: dict[str, Blob] = {}
-    for name, changes in layout.layers.items():
+    for name, changes in layers.items():
         is_layer = name in real.values()
         if edits := list((tree if is_layer else TreeEdits([changes], records, repacking)).of(changes)):
             contents, plain_digest = _layer(stored(name), edits, repacking)
@@ -327,4 +314,4 @@ def _layer(stored: Span, edits: list[EntryEdit], repacking: Repacking) -> tuple[
             yield piece
         digests.append(f"sha256:{digest.hexdigest()}")
 
-    return packed_like(stored, plain, repacking), digests[-1]
+    return repacking.packed_like(stored, plain), digests[-1]

@@ -156,11 +156,10 @@ def _entry(info: tarfile.TarInfo, name: str, reader: ByteReader, budget: Budget)
     location = Location(reader.location.file, reader.location.member).inside(name)
     span = reader.span
     if span is not None and info.sparse is None and info.offset_data + info.size <= span.size:
-        return TarEntry(
-            name, "file", info.size, data=SpanReader(span.sub(info.offset_data, info.size).relocated(location))
-        )
-    chunks = _contents(info, name, reader, budget)
-    return TarEntry(name, "file", info.size, data=StreamReader(chunks, location, lambda: reader.stored_position))
+        data: ByteReader = SpanReader(span.sub(info.offset_data, info.size).relocated(location))
+    else:
+        data = StreamReader(_contents(info, name, reader, budget), location, lambda: reader.stored_position)
+    return TarEntry(name, "file", info.size, data=data)
 
 
 def _contents(info: tarfile.TarInfo, name: str, reader: ByteReader, budget: Budget) -> Iterator[bytes]:
@@ -196,7 +195,7 @@ class Unpacking:
             if tarball.damage:
                 raise DamageError(location, tarball.damage)
             budget.spend(location, tarball.size)
-            reader = streams.decoded(streams.SpanReader(tarball.open(location)), budget.spend)
+            reader = streams.decoded(SpanReader(tarball.open(location)), budget.spend)
             for entry in entries(reader, budget):
                 yield from self.member(entry, self.changes, reader)
         except ReadError as error:
@@ -204,7 +203,7 @@ class Unpacking:
 
     def settled(self) -> Settled:
         """What is left of the tars that `files_of` has read."""
-        return self.settled_as(files_after(self.changes), self.changes)
+        return self.settled_as(list(FileTree(self.changes).files()), self.changes)
 
     def member(self, entry: TarEntry, changes: list[TreeEntry], reader: ByteReader | None) -> Iterator[Member]:
         """Adds the entry to `changes`, and yields it if it is a file. `reader` is what it came from."""
@@ -231,12 +230,6 @@ class Unpacking:
 
 
 def _linked_to(changes: list[TreeEntry]) -> frozenset[int]:
-    links, tree = [change.name for change in changes if change.kind == "symlink"], FileTree()
-    tree.apply(changes if links else ())
+    links = [change.name for change in changes if change.kind == "symlink"]
+    tree = FileTree(changes if links else ())
     return frozenset(position for link in links if (position := tree.position_of(link, links=8)) is not None)
-
-
-def files_after(changes: list[TreeEntry]) -> list[tuple[int, str]]:
-    tree = FileTree()
-    tree.apply(changes)
-    return list(tree.files())

@@ -5,12 +5,11 @@ import posixpath
 import tarfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin.archives.filetree import WHITEOUT, FileTree, MemberTree, TreeEntry
-from gpubin.archives.interface import Member, Repacking, Settled
-from gpubin.archives.recompress import packed_like
+from gpubin.archives.interface import Listing, Member, Repacking
 from gpubin.archives.tar import CHECKSUM
 from gpubin.archives.tar.read import BLOCK
 from gpubin.errors import DamageError
@@ -24,6 +23,9 @@ _SIZE, _TYPE = slice(124, 136), slice(156, 157)
 _LARGEST_OCTAL = 8**11 - 1
 _LARGEST_RECORD = 64 << 20
 
+Records = dict[int, bytes]
+"""What a second reading of an archive keeps: the text of each package record, as zlib packs it, by position."""
+
 
 class EntryEdit(NamedTuple):
     entry: TreeEntry
@@ -35,9 +37,8 @@ class EntryEdit(NamedTuple):
     """New files with the entry's owner and time, by their paths from its folder."""
 
 
-def edited_tar(stored: Span, edits: Iterable[EntryEdit], repacking: Repacking) -> list[Piece]:
-    ordered = list(edits)
-    return packed_like(stored, lambda: plain_pieces(stored, ordered), repacking) if ordered else [stored]
+def edited_tar(stored: Span, edits: Sequence[EntryEdit], repacking: Repacking) -> list[Piece]:
+    return repacking.packed_like(stored, lambda: plain_pieces(stored, edits)) if edits else [stored]
 
 
 def opened(stored: Span) -> streams.ByteReader:
@@ -115,53 +116,45 @@ def _written_anew(header: bytes, size: int, *, beside: str | None = None, target
     return info.tobuf(tarfile.PAX_FORMAT if is_pax else tarfile.GNU_FORMAT, "utf-8", "surrogateescape")
 
 
-class RecordTexts:
-    """What a second reading of an archive's members keeps, by position."""
-
-    def __init__(self, location: Location, is_record: Callable[[str], object]) -> None:
-        self._location, self._is_record = location, is_record
-        self._texts: dict[int, bytes] = {}
-
-    def read(self, listing: Iterable[Member | Problem | Settled], folder: str = "") -> None:
-        """`folder` is where these members are taken to be."""
-        for member in listing:
-            if isinstance(member, Problem):
-                raise DamageError(member.location, member.message)
-            if isinstance(member, Member) and member.size <= _LARGEST_RECORD and self._is_record(folder + member.name):
-                # Dropping the span closes a temporary file, and leaves the archive's own file open.
-                span = member.open(self._location.inside(member.name))
-                self._texts[member.position] = zlib.compress(span.read(), 1)
-
-    def text(self, position: int) -> bytes | None:
-        return zlib.decompress(self._texts[position]) if position in self._texts else None
+def read_records(listing: Listing, location: Location, repacking: Repacking, folder: str = "") -> Records:
+    """`folder` is where these members are taken to be."""
+    records = {}
+    for member in listing:
+        if isinstance(member, Problem):
+            raise DamageError(member.location, member.message)
+        if isinstance(member, Member) and member.size <= _LARGEST_RECORD and repacking.is_record(folder + member.name):
+            # Dropping the span closes a temporary file, and leaves the archive's own file open.
+            records[member.position] = zlib.compress(member.open(location.inside(member.name)).read(), 1)
+    return records
 
 
 class TreeEdits:
     def __init__(
         self,
         tars: Sequence[list[TreeEntry]],
-        records: RecordTexts,
+        records: Records,
         repacking: Repacking,
         *,
         layered: bool = False,
         is_package: bool = False,
     ) -> None:
+        def old_text(position: int) -> bytes | None:
+            return zlib.decompress(records[position]) if position in records else None
+
         self._tree, self._layered = FileTree(), layered
         for changes in tars:
             (self._tree.apply_layer if layered else self._tree.apply)(changes)
-        members = MemberTree(self._tree, records.text, repacking.replacements, repacking.removed, is_package=is_package)
+        members = MemberTree(self._tree, old_text, repacking.replacements, repacking.removed, is_package=is_package)
         repacking.update_records(members)
         self._contents, self._removed = members.contents, members.removed
-        self._added: dict[object, list[tuple[str, Sequence[Piece]]]] = {}
+        self._added: dict[object, dict[str, Sequence[Piece]]] = {}
         for path, (data, like) in members.added.items():
-            place = members.key(like), posixpath.basename(like)
-            self._added.setdefault(place, []).append(
-                (posixpath.relpath(f"/{path}", posixpath.dirname(f"/{like}")), [data])
-            )
+            folder, name = posixpath.split(f"/{like}")
+            self._added.setdefault((members.key(like), name), {})[posixpath.relpath(f"/{path}", folder)] = [data]
         self._visible = {position for position, _ in self._tree.files()}
         everything = [change for changes in tars for change in changes] if self._removed else []
-        self._gone_names = {each.name for each in everything if each.value in self._removed}
-        self._uses = Counter(posixpath.basename(each.name) for each in everything)
+        self._gone_names = {change.name for change in everything if change.value in self._removed}
+        self._uses = Counter(posixpath.basename(change.name) for change in everything)
 
     def of(self, changes: list[TreeEntry]) -> Iterator[EntryEdit]:
         """The edits to one of the tars."""
@@ -172,7 +165,7 @@ class TreeEdits:
             own = change.value if isinstance(change.value, int) else None
             final = self._tree.position_of(change.name) if self._removed or self._added else None
             name = posixpath.basename(change.name)
-            beside = tuple(dict(self._added.get((final, name), ())).items()) if own in (None, final) else ()
+            beside = tuple(self._added.get((final, name), {}).items()) if own in (None, final) else ()
             if self._goes(change, final, dropped):
                 dropped.add(change.name)
                 # Without a whiteout, a lower layer's file of this name would come back.
@@ -187,10 +180,7 @@ class TreeEdits:
 
     def _goes(self, change: TreeEntry, final: int | None, dropped: set[str]) -> bool:
         if change.kind == "hardlink":
-            return (
-                final in self._removed
-                or change.value in dropped
-                or (final is None and change.value in self._gone_names)
-            )
+            leads_nowhere = final is None and change.value in self._gone_names
+            return final in self._removed or change.value in dropped or leads_nowhere
         is_covered = not self._layered and final in self._removed and change.value not in self._visible
         return change.value in self._removed or is_covered

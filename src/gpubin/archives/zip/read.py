@@ -19,6 +19,7 @@ from gpubin.io.codecs import Inflater
 from gpubin.io.limits import MemberMeter
 from gpubin.io.source import CHUNK, Source
 from gpubin.io.span import Span
+from gpubin.io.streams import SpanReader
 from gpubin.model import Location, Problem
 
 LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
@@ -31,32 +32,30 @@ _LENGTHS = struct.Struct("<IHHH")
 _HEADER_BYTES = 30 + 16 + 46 + 2
 
 
-class _SeekableSpan:
+class _SeekableSpan(SpanReader):
     """A span as the seekable file that `zipfile` wants."""
 
     def __init__(self, span: Span, meter: MemberMeter | None) -> None:
-        self._span = span
-        self._meter, self._location = meter, span.location()
-        self._position = 0
+        super().__init__(span)
+        self._meter = meter
 
     def tell(self) -> int:
-        return self._position
+        return self.position
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        position = (0, self._position, self._span.size)[whence] + offset
+        position = (0, self.position, self.span.size)[whence] + offset
         if position < 0:
             raise OSError("seek before the start")
-        self._position = position
+        self.position = position
         return position
 
     def read(self, size: int = -1) -> bytes:
-        data = self._span.peek(self._span.size if size < 0 else size, self._position)
-        self._position += len(data)
+        data = super().read(self.span.size if size < 0 else size)
         if self._meter and _ENTRY.match(data):
             # Charged here, because `zipfile` parses the whole directory before it says how long it is.
             for entry in _ENTRY.finditer(data):
                 member_size, *lengths = _LENGTHS.unpack(entry[1])
-                _charge(self._meter, self._location, member_size, 2 * sum(lengths))
+                _charge(self._meter, self.location, member_size, 2 * sum(lengths))
         return data
 
 

@@ -9,10 +9,10 @@ from zlib_ng import zlib_ng
 
 from gpubin.archives.filetree import FileTree, MemberTree, TreeEntry
 from gpubin.archives.interface import Repacking
-from gpubin.archives.recompress import deflate
 from gpubin.archives.zip import LOCAL_MAGIC
 from gpubin.archives.zip import read as zip_read
 from gpubin.archives.zip.read import LOCAL_HEADER
+from gpubin.io import streams
 from gpubin.io.pieces import Piece, chunks, length
 from gpubin.io.source import Source
 from gpubin.io.span import Span
@@ -30,8 +30,8 @@ _UTF8_NAME, _SIZES_FOLLOW = 0x800, 0x8
 
 def repack(span: Span, repacking: Repacking) -> list[Piece]:
     """Members go by the offsets of their headers."""
-    infos, files = {info.header_offset: info for info in zip_read.directory(span)}, FileTree()
-    files.apply(TreeEntry(info.filename, "file", position) for position, info in infos.items())
+    infos = {info.header_offset: info for info in zip_read.directory(span)}
+    files = FileTree(TreeEntry(info.filename, "file", position) for position, info in infos.items())
 
     def read(position: int) -> bytes:
         return b"".join(zip_read.contents(span, infos[position], span.location().inside(infos[position].filename)))
@@ -55,16 +55,11 @@ def repack(span: Span, repacking: Repacking) -> list[Piece]:
 
 
 def _written(span: Span, members: _Members, repacking: Repacking, *, hard: bool) -> list[Piece]:
-    location = span.location()
-
-    def packed(info: zipfile.ZipInfo) -> tuple[zipfile.ZipInfo, Span]:
-        new, source = compress(info, chunks(members[info] or ()), hard=hard)
-        return new, Span(source, location)
-
-    changed, written = [info for info in members if members[info] is not None], {}
-    for info, pair in zip(changed, ordered_map(packed, changed, repacking.jobs), strict=True):
-        repacking.kept_sources.keep(pair[1].source)
-        written[info] = pair
+    location, written = span.location(), {}
+    changed = [info for info in members if members[info] is not None]
+    packed = ordered_map(lambda info: compress(info, chunks(members[info] or ()), hard=hard), changed, repacking.jobs)
+    for info, (new, source) in zip(changed, packed, strict=True):
+        written[info] = new, repacking.kept(source, location)
     return write([written.get(info) or (info, zip_read.stored_data(span, info, location)) for info in members])
 
 
@@ -82,7 +77,7 @@ def compress(like: zipfile.ZipInfo, data: Iterable[bytes], *, hard: bool = False
     info = copy.copy(like)
     info.CRC = info.file_size = 0
     info.flag_bits &= _UTF8_NAME
-    deflater = None if like.compress_type == zipfile.ZIP_STORED else deflate(-15, hard=hard)
+    deflater = None if like.compress_type == zipfile.ZIP_STORED else streams.deflater(-15, hard=hard)
     info.compress_type = zipfile.ZIP_DEFLATED if deflater else zipfile.ZIP_STORED
 
     def stored() -> Iterator[bytes]:
@@ -128,8 +123,5 @@ def write(members: Sequence[tuple[zipfile.ZipInfo, Piece]]) -> list[Piece]:
         directory += _END64.pack(b"PK\6\6", _END64.size - 12, 45, 45, 0, 0, count, count, size, offset)
         directory += _LOCATOR64.pack(b"PK\6\7", 0, offset + size, 1)
     count = min(count, _MAX16)
-    return [
-        *pieces,
-        bytes(directory),
-        _END.pack(b"PK\5\6", 0, 0, count, count, min(size, _MAX32), min(offset, _MAX32), 0),
-    ]
+    directory += _END.pack(b"PK\5\6", 0, 0, count, count, min(size, _MAX32), min(offset, _MAX32), 0)
+    return [*pieces, bytes(directory)]

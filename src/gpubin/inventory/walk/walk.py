@@ -50,7 +50,7 @@ class Opening(Struct, frozen=True):
     """Whether the user named it, as opposed to something that holds it."""
     inner_path: str = ""
     """Its path within what holds it."""
-    listing: Listing | None = None
+    listing: Callable[[Reading], Listing] | None = None
     """The members of an archive that is a stream or a folder."""
     budget: Budget | None = None
     is_on_disk: bool = False
@@ -117,7 +117,9 @@ class Walk:
             message = f"cannot keep it in a temporary file: {cause(error)} (set TMPDIR)"
             part.problems.append(Problem(part.location, "unreadable", message))
 
-    def _listed(self, parent: Part, listing: Listing, reading: Reading, depth: int) -> Iterator[Member | Settled]:
+    def _listed(
+        self, parent: Part, listing: Callable[[Reading], Listing], reading: Reading, depth: int
+    ) -> Iterator[Member | Settled]:
         try:
             self._options.limits.check_depth(parent.location, depth)
             for listed in listing(reading):
@@ -238,7 +240,7 @@ def _forgiven(tree: list[Part], opening: Opening) -> list[Part]:
 
 def reading_of(part: Part, budget: Budget, options: Options, *, named: bool, jobs: int = 1) -> Reading:
     holder = partial(hold, is_promising=may_hold_container)
-    return Reading(part.location, options.limits, budget, options.platform, named, holder, jobs)
+    return Reading(part.location, budget, options.platform, named, holder, jobs)
 
 
 def owns_source(part: Part) -> bool:
