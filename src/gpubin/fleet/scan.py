@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from msgspec import Struct
 
@@ -13,17 +13,15 @@ from gpubin.errors import UsageError
 from gpubin.inventory.inputs import Options
 from gpubin.inventory.select import Patterns
 from gpubin.io.limits import Limits
-from gpubin.io.output import StrPath, path_list, writing
-from gpubin.io.span import escaped
+from gpubin.io.output import StrPath, path_list
 from gpubin.io.units import format_size
 from gpubin.loading.gpus import resolve, with_software
 from gpubin.model import Problem
 from gpubin.parallel.threads import job_count
 
-if TYPE_CHECKING:
-    from gpubin.fleet.tasks import ScanTask
-
 _PROBLEMS_KEPT = 20
+# Opening an input and writing its shards takes about as long as reading this many bytes.
+_OVERHEAD_BYTES = 500_000
 
 
 class Scan(Struct, kw_only=True):
@@ -84,7 +82,7 @@ def scan(
                 result.inputs_with_problems += bool(done.problems)
             else:
                 pending.append(task)
-        result.removed = _forget_vanished(given, job.folder, present)
+        result.removed = shards.forget(job.folder, present, given)
         if not pending and scheduler is None:
             return result
 
@@ -93,9 +91,9 @@ def scan(
         stack.callback(pool.close)
         # Largest first, so that the scan does not end with one worker on a huge wheel and the rest idle.
         pending.sort(key=lambda task: -task.size)
-        meter = _TimeLeft(progress, pending)
+        meter = _TimeLeft(progress, [task.size for task in pending])
         for task, outcome in executors.dispatch(pool, job, pending, meter.show):
-            meter.count(task)
+            meter.count(task.size)
             result.scanned += 1
             result.inputs_with_problems += bool(outcome.problems)
             if outcome.first_problem and len(result.problems) < _PROBLEMS_KEPT:
@@ -104,40 +102,21 @@ def scan(
     return result
 
 
-def _forget_vanished(given: Sequence[str], folder: str, present: set[str]) -> int:
-    """Drop inputs that are gone from the scanned folders, and what a killed run left of others. The rest stay."""
-    from gpubin.fleet import shards
-
-    roots = tuple(os.path.join(escaped(os.path.realpath(each)), "") for each in given if os.path.isdir(each))
-    removed = 0
-    with writing(folder):
-        for key in shards.keys(folder) - present:
-            path = shards.path_of(folder, key)
-            if path is None or path.startswith(roots):
-                shards.remove(folder, key)
-                removed += path is not None
-    return removed
-
-
 class _TimeLeft:
-    def __init__(self, progress: Callable[[str], object], tasks: Sequence["ScanTask"]) -> None:
+    def __init__(self, progress: Callable[[str], object], sizes: Sequence[int]) -> None:
         self._progress, self._started = progress, time.monotonic()
-        self._inputs, self._bytes = len(tasks), sum(task.size for task in tasks)
+        self._inputs, self._bytes = len(sizes), sum(sizes)
         self._inputs_done = self._bytes_done = 0
 
-    def count(self, task: "ScanTask") -> None:
+    def count(self, size: int) -> None:
         self._inputs_done += 1
-        self._bytes_done += task.size
+        self._bytes_done += size
 
     def show(self) -> None:
         sizes = f"{format_size(self._bytes_done)} of {format_size(self._bytes)}"
         line = f"scanned {self._inputs_done:,} of {self._inputs:,} inputs, {sizes}"
-        # Opening an input and writing its shards takes about as long as reading this many bytes.
-        done, total = (
-            size + count * 500_000
-            for size, count in ((self._bytes_done, self._inputs_done), (self._bytes, self._inputs))
-        )
-        if done:
+        if done := self._bytes_done + self._inputs_done * _OVERHEAD_BYTES:
+            total = self._bytes + self._inputs * _OVERHEAD_BYTES
             minutes, seconds = divmod(round((time.monotonic() - self._started) * (total - done) / done), 60)
             line += f", about {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
         self._progress(line)

@@ -10,15 +10,19 @@ gpubin's own, and has no specification but this module. pyarrow writes the Parqu
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, get_args, get_origin
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import Struct, structs
 
+from gpubin.analysis.check.result import Verdict
 from gpubin.errors import MissingExtraError, OutputError
 from gpubin.fields import KERNEL_FIELDS, SCAN_DETAIL, row_fields
 from gpubin.io.output import PendingFiles, locked, write_file, writing
+from gpubin.io.span import escaped
+from gpubin.model import Location
 
 try:
     import pyarrow as pa
@@ -27,22 +31,38 @@ except ImportError as error:
     raise MissingExtraError("pyarrow", "fleet", error) from error
 
 VERSION = 2
-
-
-def _table(**columns: Any) -> Any:
-    return pa.schema({"input": pa.string(), "file": pa.string(), **columns}, {"gpubin.schema_version": str(VERSION)})
-
-
+LABEL_NAME = "gpubin-scan.json"
+# Outside the tables' folders, where no reader's glob meets a half-written file.
+_UNFINISHED = ".unfinished"
+# A table with no rows still needs a file, to give its columns.
+_EMPTY = "schema"
+_ROWS_IN_A_GROUP = 32 << 10
+# What a column was before it existed, where that is known.
+_BEFORE = {"decides": True, "variants": 0}
 _TEXT, _COUNT, _FLAG = pa.string(), pa.int64(), pa.bool_()
 _TEXTS = pa.list_(_TEXT)
 
 
+def _table(**columns: Any) -> Any:
+    return pa.schema({"input": _TEXT, "file": _TEXT, **columns}, {"gpubin.schema_version": str(VERSION)})
+
+
 def _arrow_type(declared: Any) -> Any:
+    if NoneType in get_args(declared):
+        return _arrow_type(get_args(declared)[0])
+    if get_origin(declared) is Literal:
+        return _TEXT
     if get_origin(declared) is tuple:
         return pa.list_(_arrow_type(get_args(declared)[0]))
     if issubclass(declared, Struct):
-        return pa.struct({field.name: _arrow_type(field.type) for field in structs.fields(declared)})
+        return pa.struct(_columns(declared))
     return {str: _TEXT, int: _COUNT, bool: _FLAG, float: pa.float64()}[declared]
+
+
+def _columns(record: type[Struct], last: str | None = None) -> dict[str, Any]:
+    """The record's fields, as far as `last`. Those that it has gained since are not in this version."""
+    count = record.__struct_fields__.index(last) + 1 if last else None
+    return {field.name: _arrow_type(field.type) for field in structs.fields(record)[:count]}
 
 
 TABLES = {
@@ -82,56 +102,9 @@ TABLES = {
         found_by=_TEXT,
         **{name: _arrow_type(KERNEL_FIELDS[name].type) for name in row_fields(SCAN_DETAIL)},
     ),
-    "problems": _table(
-        member=_TEXT,
-        section=_TEXT,
-        offset=_COUNT,
-        section_offset=_COUNT,
-        decoded_offset=_COUNT,
-        kind=_TEXT,
-        message=_TEXT,
-    ),
-    "verdicts": _table(
-        member=_TEXT,
-        gpu=_TEXT,
-        gpu_target=_TEXT,
-        verdict=_TEXT,
-        reason=_TEXT,
-        uses=_TEXTS,
-        min_driver=_COUNT,
-        has=_TEXTS,
-        searched=_TEXTS,
-        kernels=_TEXTS,
-        fix=_TEXT,
-        error=_TEXT,
-        variants=_COUNT,
-        decides=_FLAG,
-        jit_bytes=_COUNT,
-        package=_TEXT,
-        workaround=_TEXT,
-        gpu_bytes=_COUNT,
-        min_runtime=_TEXT,
-    ),
+    "problems": _table(**_columns(Location, last="decoded_offset"), kind=_TEXT, message=_TEXT),
+    "verdicts": _table(**_columns(Verdict, last="min_runtime")),
 }
-
-
-def batch(table: str, columns: Mapping[str, Sequence[Any]]) -> Any:
-    schema = TABLES[table]
-    return pa.record_batch([_column(columns[field.name], field.type) for field in schema], schema=schema)
-
-
-# What a column was before it existed, where that is known.
-_BEFORE = {"decides": True, "variants": 0}
-
-
-def widened(table: str, old: Any) -> Any:
-    """A batch of an earlier version, with the columns that were added since."""
-    schema, names = TABLES[table], old.schema.names
-    columns = [
-        old.column(each.name) if each.name in names else pa.array([_BEFORE.get(each.name)] * len(old), each.type)
-        for each in schema
-    ]
-    return pa.record_batch(columns, schema=schema)
 
 
 def _column(values: Sequence[Any], data_type: Any) -> Any:
@@ -139,26 +112,16 @@ def _column(values: Sequence[Any], data_type: Any) -> Any:
         return pa.array(values, data_type)
     except (OverflowError, pa.ArrowInvalid):
         # Only a damaged header gives a size past 63 bits. It is then unknown.
-        return pa.array(
-            [None] * len(values) if len(values) == 1 else [_column([each], data_type)[0].as_py() for each in values],
-            data_type,
-        )
+        known = [_column([value], data_type)[0].as_py() for value in values] if len(values) > 1 else [None]
+        return pa.array(known, data_type)
 
 
-LABEL_NAME = "gpubin-scan.json"
-# Outside the tables' folders, where no reader's glob meets a half-written file.
-_UNFINISHED = ".unfinished"
-# A table with no rows still needs a file, to give its columns.
-_EMPTY = "schema"
-_ROWS_IN_A_GROUP = 32 << 10
-
-
-class _FolderLabel(msgspec.Struct):
+class _FolderLabel(Struct):
     format: str
     version: int
 
 
-class Done(msgspec.Struct):
+class Done(Struct):
     """What an input's finished shards were made from."""
 
     stamp: str
@@ -245,7 +208,9 @@ def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -
                 break
             except (OSError, pa.ArrowException):
                 return None
-            writer.write_batch(widened(table, batch))
+            had = batch.schema.names
+            columns = [batch[name] if name in had else [_BEFORE.get(name)] * len(batch) for name in wanted.names]
+            writer.write_batch(pa.record_batch(columns, schema=wanted))
         proof = old.metadata.metadata or {}
         if b"gpubin.shards" in proof:
             # No file has a size of -1, so `done` refuses an input that has an unreadable shard.
@@ -286,21 +251,27 @@ def done(folder: str, key: str) -> Done | None:
 def keys(folder: str) -> set[str]:
     """Every input that has any shard."""
     tables = [os.path.join(folder, table) for table in TABLES]
-    names = {
-        name for table in tables if os.path.isdir(table) for name in os.listdir(table) if name.endswith(".parquet")
-    }
-    return {name.removesuffix(".parquet") for name in names} - {_EMPTY}
+    names = {name for table in filter(os.path.isdir, tables) for name in os.listdir(table)}
+    return {name.removesuffix(".parquet") for name in names if name.endswith(".parquet")} - {_EMPTY}
 
 
-def path_of(folder: str, key: str) -> str | None:
-    """None for an input that was never finished."""
-    try:
-        return str(pq.ParquetFile(_shard(folder, "inputs", key)).read(["path"])["path"][0].as_py())
-    except (OSError, pa.ArrowException, KeyError, IndexError):
-        return None
+def forget(folder: str, present: set[str], scanned: Sequence[str]) -> int:
+    """Drop inputs that are gone from the scanned folders, and what a killed run left of others. The rest stay."""
+    roots = tuple(os.path.join(escaped(os.path.realpath(root)), "") for root in scanned if os.path.isdir(root))
+    removed = 0
+    with writing(folder):
+        for key in keys(folder) - present:
+            try:
+                path = str(pq.ParquetFile(_shard(folder, "inputs", key)).read(["path"])["path"][0].as_py())
+            except (OSError, pa.ArrowException, KeyError, IndexError):
+                path = None  # It was never finished.
+            if path is None or path.startswith(roots):
+                _remove(folder, key, TABLES)
+                removed += path is not None
+    return removed
 
 
-def remove(folder: str, key: str, tables: Sequence[str] = tuple(TABLES)) -> None:
+def _remove(folder: str, key: str, tables: Iterable[str]) -> None:
     for table in tables:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(_shard(folder, table, key))
@@ -330,13 +301,15 @@ class Shards:
         return self._files.temporary(_shard(self._folder, table, self._key))
 
     def _flush(self, table: str) -> None:
+        schema, pending = TABLES[table], self._pending.pop(table)
+        batch = pa.record_batch([_column(pending[field.name], field.type) for field in schema], schema=schema)
         with writing(self._folder):
             if table not in self._writers:
-                self._writers[table] = pq.ParquetWriter(self._temporary(table), TABLES[table], compression="zstd")
-            self._writers[table].write_batch(batch(table, self._pending.pop(table)))
+                self._writers[table] = pq.ParquetWriter(self._temporary(table), schema, compression="zstd")
+            self._writers[table].write_batch(batch)
 
     def commit(self, row: Mapping[str, Any], finished: Done) -> None:
-        """`row` is the input's own."""
+        """`row` is the input's own. What it leaves out is unknown."""
         for table in list(self._pending):
             self._flush(table)
         with writing(self._folder):
@@ -344,12 +317,12 @@ class Shards:
                 writer.close()
             # Sizes catch a shard that was deleted, or lost in a power cut, without waiting for the disk at each one.
             sizes = {table: os.path.getsize(self._temporary(table)) for table in self._writers}
-            self.add("inputs", row)
+            self.add("inputs", {name: row.get(name) for name in TABLES["inputs"].names})
             self._flush("inputs")
             proof = {"gpubin.done": msgspec.json.encode(finished), "gpubin.shards": msgspec.json.encode(sizes)}
             self._writers["inputs"].add_key_value_metadata(proof)
             self._writers["inputs"].close()
-            remove(self._folder, self._key, ["inputs", *(TABLES.keys() - self._writers.keys())])
+            _remove(self._folder, self._key, ["inputs", *(TABLES.keys() - self._writers.keys())])
             self._files.commit()
 
     def close(self) -> None:

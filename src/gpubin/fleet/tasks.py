@@ -29,8 +29,6 @@ from gpubin.io.span import escaped
 from gpubin.loading.reader import Reader, vendors_in
 from gpubin.model import Gpu, Kernel, Location, Problem, ProblemKind
 
-_UNKNOWN = dict.fromkeys(("format", "unpacked_bytes", "gpu_bytes", "objects", "kernels", "vendors", "targets"))
-
 
 class ScanJob(Struct, frozen=True, kw_only=True):
     """What every input of a scan shares."""
@@ -88,11 +86,8 @@ def _task(file: DiskFile, path: str, inner_path: str | None) -> ScanTask:
 
 def _on_disk(root: str, seen: set[tuple[int, int]]) -> Iterator[ScanTask]:
     # A named thing that is no file still becomes an input, whose worker says what is wrong with it.
-    for found in (
-        inputs.files(root, seen, markers=folder_markers())
-        if os.path.isdir(root) or os.path.isfile(root)
-        else [DiskFile(root)]
-    ):
+    exists = os.path.isdir(root) or os.path.isfile(root)
+    for found in inputs.files(root, seen, markers=folder_markers()) if exists else [DiskFile(root)]:
         file = found if isinstance(found, DiskFile) else DiskFile(found.location.file)
         if not file.is_leftover:
             yield _task(file, os.path.realpath(file.path), file.path[len(root) :] or None)
@@ -128,8 +123,7 @@ def scan_one(job: ScanJob, task: ScanTask) -> ScanOutcome:
         return record_failure(job, task, "unreadable", task.failure)
     try:
         given = task.path if task.inner_path is None else Found(task.path, task.inner_path)
-        inventory = Inventory([given], job.options, jobs=1)
-        return _scanned(job, task, inventory)
+        return _scanned(job, task, Inventory([given], job.options, jobs=1))
     except InputError as error:
         return record_failure(job, task, "unreadable", str(error).removeprefix(f"{escaped(task.path)}: "))
 
@@ -151,7 +145,7 @@ def _scanned(job: ScanJob, task: ScanTask, inventory: Inventory) -> ScanOutcome:
             for judgement in read_and_judge(reader, job.gpus)[1]:
                 shards.add("verdicts", structs.asdict(explained(judgement).row))
         totals = {
-            "format": parts[0].packer or parts[0].format,
+            "format": parts[0].format,
             "unpacked_bytes": unpacked_size(parts),
             "gpu_bytes": sum(found.stored_bytes for found in objects),
             "objects": len(objects),
@@ -159,9 +153,7 @@ def _scanned(job: ScanJob, task: ScanTask, inventory: Inventory) -> ScanOutcome:
             "vendors": [vendor.name for vendor in vendors_in(inventory)],
             "targets": targets_of(objects),
         }
-        return _finish(
-            shards, task, _UNKNOWN | {"format": parts[0].packer} if parts[0].packer else totals, inventory.problems()
-        )
+        return _finish(shards, task, {"format": parts[0].packer} if parts[0].packer else totals, inventory.problems())
 
 
 def record_failure(job: ScanJob, task: ScanTask, kind: ProblemKind, message: str) -> ScanOutcome:
@@ -172,7 +164,7 @@ def record_failure(job: ScanJob, task: ScanTask, kind: ProblemKind, message: str
                 file=task.file, member=None, gpu=gpu.name, gpu_target=gpu.target, verdict="unknown", reason=message
             )
             shards.add("verdicts", structs.asdict(row))
-        return _finish(shards, task, _UNKNOWN, [Problem(Location(task.file), kind, message)])
+        return _finish(shards, task, {}, [Problem(Location(task.file), kind, message)])
 
 
 def _finish(shards: Shards, task: ScanTask, totals: dict[str, Any], problems: Sequence[Problem]) -> ScanOutcome:
@@ -180,12 +172,8 @@ def _finish(shards: Shards, task: ScanTask, totals: dict[str, Any], problems: Se
         shards.add("problems", problem_row(problem))
     # These may be faults of the machine, not of the input, so the next run tries again.
     passing = any(problem.kind in ("unreadable", "crashed") for problem in problems)
-    row = {
-        "path": task.file if task.is_copy else escaped(task.path),
-        "bytes": task.size,
-        "problems": len(problems),
-        **totals,
-    }
+    path = task.file if task.is_copy else escaped(task.path)
+    row = {"path": path, "bytes": task.size, "problems": len(problems), **totals}
     shards.commit(row, Done("" if passing else task.stamp, len(problems)))
     if not problems:
         return ScanOutcome(0, None)
@@ -194,9 +182,8 @@ def _finish(shards: Shards, task: ScanTask, totals: dict[str, Any], problems: Se
 
 
 def _kernel_columns(kernels: list[Kernel]) -> dict[str, Sequence[Any]]:
-    columns: dict[str, Sequence[Any]] = dict(
-        zip(Kernel.__struct_fields__, zip(*map(structs.astuple, kernels), strict=True), strict=True)
-    )
+    transposed = zip(*map(structs.astuple, kernels), strict=True)
+    columns: dict[str, Sequence[Any]] = dict(zip(Kernel.__struct_fields__, transposed, strict=True))
     columns["mix"] = [mix and structs.astuple(mix) for mix in columns["mix"]]
     return columns | {name: list(map(_as_tuples, columns[name])) for name in RECORD_LIST_FIELDS}
 
