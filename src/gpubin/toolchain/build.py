@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cause
 from gpubin.inventory.select import Patterns
-from gpubin.io.output import PendingFiles, StrPath, path_list, refuse_inputs, refuse_replacing, writing
+from gpubin.io.output import PendingFiles, StrPath, path_list, refuse_inputs, refuse_replacing, start_of, writing
 from gpubin.io.span import escaped
 from gpubin.parallel.program import run_program
 from gpubin.parallel.threads import job_count
@@ -239,11 +239,8 @@ def _compile(
     told = _run(command, job, scratch)
     seconds = round(time.perf_counter() - start, 4)
 
-    files = {}
-    for entry in os.scandir(made):
-        if entry.is_file() and (recipe.save_temps or entry.name == name):
-            with open(entry.path, "rb") as file:
-                files[entry.name] = file.read()
+    wanted = [entry for entry in os.scandir(made) if entry.is_file() and (recipe.save_temps or entry.name == name)]
+    files = {entry.name: start_of(entry.path, -1) for entry in wanted}
     try:
         code, note = images.confirmed(job, files.pop(name, b""))
     except RefusedError as error:

@@ -62,10 +62,9 @@ class CompileRecipe(NamedTuple):
     save_temps: bool
 
 
-def check_build_id(kind: str) -> str:
+def check_build_id(kind: str) -> None:
     if not _BUILD_ID.fullmatch(kind):
         raise UsageError(f"{kind!r} is not a kind of build id; use sha1, md5, fast, uuid, none, or 0x and hex digits")
-    return kind
 
 
 def choose(given: Sequence[str], vendors: Collection[str]) -> dict[str, str]:
@@ -153,14 +152,10 @@ def command(recipe: CompileRecipe, source: str, target: str, output: str, depend
         report += ["--keep", "--keep-dir", os.path.dirname(output)]
     else:
         # In a device-only compile, clang 22's driver drops -MD.
-        inner = ("-dependency-file", depends, "-MT", "x", "-sys-header-deps")
-        report = [
-            "-v",
-            "--print-rocm-search-dirs",
-            *(word for each in inner for word in ("-Xclang", each)),
-            "-x",
-            "hip",
-        ]
+        report = ["-v", "--print-rocm-search-dirs"]
+        for word in ("-dependency-file", depends, "-MT", "x", "-sys-header-deps"):
+            report += ["-Xclang", word]
+        report += ["-x", "hip"]
         report += ["-save-temps=obj"] if recipe.save_temps else []
     return [recipe.compilers[vendor], *arguments(recipe, target), *report, source, "-o", output]
 

@@ -49,10 +49,8 @@ def confirmed(job: CompileJob, output: bytes) -> tuple[bytes, str | None]:
 
 def is_code_for(target: str, path: str) -> bool:
     """Whether a file is one code object of the kind that this target gets."""
-    as_file, start = (
-        registry.index().kinds[_KINDS[target[:2]]].as_file,
-        Span.of(start_of(path, 1 << 20), Location(path)),
-    )
+    as_file = registry.index().kinds[_KINDS[target[:2]]].as_file
+    start = Span.of(start_of(path, 1 << 20), Location(path))
     return as_file is not None and as_file(start, start.peek(64), Limits().meter(start)) is not None
 
 

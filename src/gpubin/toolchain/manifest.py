@@ -66,6 +66,7 @@ class _ManifestFile(NamedTuple):
 class _Definition(NamedTuple):
     name: str
     hash: str
+    library: str
     location: Location
     codec: str
     params: tuple[Param, ...] | None
@@ -98,25 +99,21 @@ def manifest(
         raise _refusal([f"{folder} holds no .hsaco files"], check)
 
     try:
-        defined = {library: _definitions(library, files, limits) for library in every_library}
+        defined = [definition for library in every_library for definition in _definitions(library, files, limits)]
     except ReadError as error:
         raise _refusal([str(error)], check) from None
     allowed = {name: _authorities(name, general, rules) for name in files}
-    accepted: dict[str, list[tuple[str, _Definition]]] = {name: [] for name in files}
-    for library, found in defined.items():
-        for definition in found:
-            if library in allowed[definition.name]:
-                accepted[definition.name].append((library, definition))
+    accepted: dict[str, list[_Definition]] = {name: [] for name in files}
+    for definition in defined:
+        if definition.library in allowed[definition.name]:
+            accepted[definition.name].append(definition)
+    pinned = [definition for name in files for definition in accepted[name]]
 
-    hashes = {name: {each.hash for _, each in found} for name, found in accepted.items()}
+    hashes = {name: {definition.hash for definition in accepted[name]} for name in files}
     advice = {name: _advice(name, allowed[name], defined, rules) for name in files if not hashes[name]}
     replacements = {name: _sha256(file) for name, file in files.items()}
-    faults = [
-        fault
-        for name, file in files.items()
-        for fault in _faults(name, file, [each for _, each in accepted[name]], limits)
-    ]
-    warnings = list(dict.fromkeys(_unreadable_by_d4r(each for found in accepted.values() for _, each in found)))
+    faults = [fault for name, file in files.items() for fault in _faults(name, file, accepted[name], limits)]
+    warnings = list(dict.fromkeys(_unreadable_by_d4r(pinned)))
     if advice and not check:
         raise _refusal([f"no DLL defines {name}: {text}" for name, text in advice.items()], check)
     changed = {} if stored is None else dict(_changes(stored, hashes, replacements, advice))
@@ -128,9 +125,8 @@ def manifest(
     elif stored.hashes and not stored.replacements:
         warnings.append(f"{path} records no hashes of the replacements, so only the PTX was compared")
     pins: dict[tuple[str, str], dict[str, None]] = {}
-    for name, definers in accepted.items():
-        for library, definition in definers:
-            pins.setdefault((name, definition.hash), {})[escaped(library)] = None
+    for definition in pinned:
+        pins.setdefault((definition.name, definition.hash), {})[escaped(definition.library)] = None
     rows = [Pin(name=name, hash=digest, libraries=tuple(pins[name, digest])) for name, digest in sorted(pins)]
     return Manifest(path=escaped(path), rows=tuple(rows), changed=changed, warnings=(*faults, *warnings))
 
@@ -183,10 +179,8 @@ def _authorities(name: str, general: Sequence[str], rules: Sequence[tuple[str, s
     return [library for library in general if not any(same_file(library, owner) for _, owner in rules)]
 
 
-def _advice(
-    name: str, allowed: Sequence[str], defined: Mapping[str, list[_Definition]], rules: Sequence[tuple[str, str]]
-) -> str:
-    elsewhere = [library for library, found in defined.items() if any(each.name == name for each in found)]
+def _advice(name: str, allowed: Sequence[str], defined: list[_Definition], rules: Sequence[tuple[str, str]]) -> str:
+    elsewhere = [definition.library for definition in defined if definition.name == name]
     if fnmatch.fnmatchcase(name, RR_NAMES):
         how = "with --rr-dll"
     elif _is_owned(name, rules):
@@ -226,10 +220,7 @@ def _unreadable_by_d4r(found: Iterable[_Definition]) -> Iterator[str]:
 
 
 def _changes(
-    stored: _ManifestFile,
-    hashes: Mapping[str, set[str]],
-    replacements: Mapping[str, str],
-    advice: Mapping[str, str],
+    stored: _ManifestFile, hashes: Mapping[str, set[str]], replacements: Mapping[str, str], advice: Mapping[str, str]
 ) -> Iterator[tuple[str, str]]:
     for name in sorted({*stored.hashes, *hashes}):
         found = []
@@ -301,32 +292,28 @@ def fnv1a_64(data: bytes) -> int:
     return int(fnv_c.fnv1a_64(data))
 
 
-def _definitions(path: str, names: Collection[str], limits: Limits) -> list[_Definition]:
+def _definitions(path: str, names: Collection[str], limits: Limits) -> Iterator[_Definition]:
     """Where the library defines these kernels. Raises `ReadError` if any PTX in it cannot be read.
 
     d4r's loader is more lenient than the walk: it takes any kind-1 entry of any fatbinary, wherever it lies.
     """
-    found, decoder = [], Decoder()
+    decoder = Decoder()
     with contextlib.closing(Inventory([path], Options(limits=limits), None)) as inventory:
         for entry in _ptx_entries(inventory):
-            span = entry.stream.span
-            decoded = decoder.decode(entry.stream)
+            location, decoded = entry.stream.span.location(), decoder.decode(entry.stream)
             module = decoded[entry.start or 0 :][: entry.decoded_size].tobytes().rstrip(b"\0")
             if defined := sorted(ptx.entry_names(module).intersection(names)):
-                digest, params = f"{fnv1a_64(module):016x}", _params(Span.of(module, span.location()), limits)
-                found += [
-                    _Definition(name, digest, span.location(), entry.stream.codec, params.get(name)) for name in defined
-                ]
-    return found
+                digest, params = f"{fnv1a_64(module):016x}", _params(Span.of(module, location), limits)
+                for name in defined:
+                    yield _Definition(name, digest, path, location, entry.stream.codec, params.get(name))
 
 
 def _params(module: Span, limits: Limits) -> dict[str, tuple[Param, ...] | None]:
     try:
-        return {
-            kernel.name: kernel.params for kernel in ptx.read(module, Detail(params=True), limits.meter(module)).kernels
-        }
+        contents = ptx.read(module, Detail(params=True), limits.meter(module))
     except ReadError:
         return {}
+    return {kernel.name: kernel.params for kernel in contents.kernels}
 
 
 def _ptx_entries(inventory: Inventory) -> Iterator[Entry]:
@@ -342,9 +329,8 @@ def _ptx_entries(inventory: Inventory) -> Iterator[Entry]:
             continue
         entries = [entry for container in _fatbins(part.span) for entry in _entries(container, inventory.limits)]
         budget = Budget(inventory.limits, part.size)
-        for entry, fits in zip(
-            entries, budget.admit([(each.stream.span.size, each.stream.size) for each in entries]), strict=True
-        ):
+        admitted = budget.admit([(entry.stream.span.size, entry.stream.size) for entry in entries])
+        for entry, fits in zip(entries, admitted, strict=True):
             inventory.limits.check_unit(entry.stream.span.location(), entry.stream.size)
             if not fits:
                 raise budget.refusal(entry.stream.span.location())

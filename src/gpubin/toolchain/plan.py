@@ -106,10 +106,8 @@ def plan(sources: Sequence[str], wanted: Sequence[str], folder: str, layout: str
                 continue
             job = CompileJob(source, target, os.path.join(folder, target.partition(":")[0], name))
             if (other := jobs.setdefault(job.path, job)) is not job:
-                advice = (
-                    "file names keep no feature but xnack" if other.source == source else "the sources share a stem"
-                )
-                raise UsageError(f"{other} and {job} would both be written to {job.path}: {advice}")
+                why = "file names keep no feature but xnack" if other.source == source else "the sources share a stem"
+                raise UsageError(f"{other} and {job} would both be written to {job.path}: {why}")
     return list(jobs.values()), notes
 
 

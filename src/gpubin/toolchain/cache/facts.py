@@ -27,6 +27,7 @@ _TICK_NS = 10_000_000
 # Raise this whenever a new kind of input is tracked, so that entries recorded without it are not served.
 _RULES = "3"
 _REDIRECTION = re.compile(r">+\s*(?:\"[^\"]*\"|'[^']*'|\S+)")
+_VARIABLE = re.compile(r"\$(?:ENV)?\{?'?([A-Z_][A-Z0-9_]*)\b")
 _SHELL_OWN = {"PATH", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "_"}
 _DEBUG_INFO = ("-debug-info-kind", "-fcoverage-mapping", "-generate-line-info", "--generate-line-info")
 _IN_GCC = ("lib*/gcc*/*/*/crtbegin.o", "lib*/*-*-*/gcc/*/*/crtbegin.o", "include/c++/*", "*-*-*/include/c++/*")
@@ -57,9 +58,7 @@ def _program(path: str) -> str:
         status = os.stat(path)
     except OSError:
         return ""
-    if status.st_size <= _HASHED_PROGRAM_BYTES:
-        return _file(path)
-    return _identity(status)
+    return _file(path) if status.st_size <= _HASHED_PROGRAM_BYTES else _identity(status)
 
 
 def _identity(status: os.stat_result) -> str:
@@ -157,9 +156,8 @@ class Recorder:
             inputs.check_assembler_reads_nothing(told.steps, scratch)
 
         debug = any(word.startswith(_DEBUG_INFO) or word in ("-g", "-G") for word in words)
-        relative = not all(
-            map(os.path.isabs, [*files, *filter(os.path.isfile, found.places), *told.search, *told.unplaced])
-        )
+        paths = [*files, *filter(os.path.isfile, found.places), *told.search, *told.unplaced]
+        relative = not all(map(os.path.isabs, paths))
         names = {
             "rules": ["version"],
             "program": programs,
@@ -234,9 +232,7 @@ def _toolchain(compiler: str, told: Transcript) -> tuple[list[str], list[str], l
             continue
         programs.append(path)
         text = _REDIRECTION.sub(" ", script_text(path))
-        variables += [
-            name for name in re.findall(r"\$(?:ENV)?\{?'?([A-Z_][A-Z0-9_]*)\b", text) if name not in _SHELL_OWN
-        ]
+        variables += set(_VARIABLE.findall(text)) - _SHELL_OWN
         for word in _program_names(text):
             if found := shutil.which(word):
                 pending.append(found)
@@ -262,7 +258,11 @@ def _installations(told: Transcript, words: Sequence[str]) -> list[str]:
 
     There is no specification: these are the paths that clang's driver tries. One too many costs a needless compile.
     """
-    found = set(_shadowing_programs(told))
+    found: set[str] = set()
+    # nvcc looks for gcc on a PATH of its own, which starts with its own folders.
+    if path := told.settings.get("PATH"):
+        names = [glob.escape(step[0]) for step in told.steps if os.sep not in step[0]]
+        found.update(_under(path.split(os.pathsep), names))
     if told.homes:
         systems = _values(words, "-isysroot", "--sysroot") or [os.sep]
         prefixes = [*systems, *(os.path.join(each, "usr") for each in systems), *map(os.path.dirname, told.homes)]
@@ -272,13 +272,6 @@ def _installations(told: Transcript, words: Sequence[str]) -> list[str]:
     # After /opt/rocm, clang tries the /opt/rocm-VERSION with the highest number.
     found.update(f"{glob.escape(root)}-*" for root in told.rocm if root.endswith("/opt/rocm"))
     return sorted(found)
-
-
-def _shadowing_programs(told: Transcript) -> Iterator[str]:
-    """nvcc looks for gcc on a PATH of its own, which starts with its own folders."""
-    if path := told.settings.get("PATH"):
-        names = [glob.escape(step[0]) for step in told.steps if os.sep not in step[0]]
-        yield from _under(path.split(os.pathsep), names)
 
 
 def _under(folders: Sequence[str], tails: Sequence[str]) -> Iterator[str]:
