@@ -77,7 +77,7 @@ def _starts_tar(stored: ByteReader) -> bool:
 
 
 def _compressed_member(span: Span, reading: Reading) -> Iterator[Member]:
-    name = os.path.splitext(reading.location.name)[0]
+    name = os.path.splitext(os.path.basename(reading.location.path.rpartition("!")[2]))[0]
     data = streams.decoded(SpanReader(span), reading.budget.spend)
     yield Member(name, 0, 0, lambda location: reading.held(data, location))
 

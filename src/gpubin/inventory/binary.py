@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias, TypeVar, cast
 
 from gpubin.errors import UsageError, as_error
@@ -43,10 +43,8 @@ class Inventory:
         self, inputs: Sequence[Given], options: Options, jobs: int | None, admits: Admits | None = None
     ) -> None:
         for given in inputs:
-            if isinstance(given, str):
-                check_input(given)
-            elif isinstance(given, Found):
-                check_input(given.path)
+            if isinstance(given, str | Found):
+                check_input(given if isinstance(given, str) else given.path)
             elif isinstance(given, Process):
                 mappings(given.pid)
         self.inputs = inputs
@@ -59,7 +57,6 @@ class Inventory:
         self._walk = Walk(options, self._workers, self._kept_sources, self._show_part).parts(inputs, admits)
         self._walk_lock = threading.RLock()
         self._parts: list[Part] = []
-        self._moved: MovedCode | None = None
         self._numbers = itertools.count(1)
         self._later_problems: dict[Problem, None] = {}
         self._decoding: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -81,7 +78,7 @@ class Inventory:
         self.on_progress(f"reading {part.location.path}")
 
     def titles(self) -> list[str]:
-        return [escaped(given) if isinstance(given, str) else title(given) for given in self.inputs]
+        return list(map(title, self.inputs))
 
     def notes(self) -> list[str]:
         """What users should know about the parts read so far, although it is no fault."""
@@ -140,9 +137,8 @@ class Inventory:
         for container in part.containers:
             stored = _stored_sizes(container.entries)
             for entry in container.entries:
-                container.objects.append(
-                    CodeObject(self, entry, next(self._numbers), container.found_by, stored[entry])
-                )
+                number = next(self._numbers)
+                container.objects.append(CodeObject(self, entry, number, container.found_by, stored[entry]))
             part.problems += dict.fromkeys(entry.problem for entry in container.entries if entry.problem)
         self._parts.append(part)
 
@@ -152,20 +148,19 @@ class Inventory:
 
     def moved_containers(self, part: Part) -> list[Container]:
         """What the archives among the inputs hold for a library whose code was moved, where its loader looks."""
-        return self._moved_code().containers(part) if part.moved_to else []
+        return self._moved_code.containers(part) if part.moved_to else []
 
+    @cached_property
     def _moved_code(self) -> "MovedCode":
         from gpubin.inventory.moved import MovedCode
 
-        if self._moved is None:
-            self._moved = MovedCode(self._parts if self._closed else list(self.parts()))
-        return self._moved
+        return MovedCode(self._parts if self._closed else list(self.parts()))
 
     def problems(self) -> list[Problem]:
         """Everything met so far, in an order that does not depend on the threads. Finishes the walk."""
         parts = self._parts if self._closed else list(self.parts())
         found = [problem for part in parts for problem in part.problems]
-        found += filter(None, (self._moved_code().problem(part) for part in parts if part.moved_to))
+        found += filter(None, (self._moved_code.problem(part) for part in parts if part.moved_to))
         later = sorted(self._later_problems, key=_place)
         return list(dict.fromkeys([*found, *later]))
 

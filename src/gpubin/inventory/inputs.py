@@ -16,6 +16,7 @@ from gpubin.io.span import escaped, saved_text
 from gpubin.model import Location, Problem
 
 _MAPPING = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) (\S+) \S+ \S+ (\d+) +(/.*?)( \(deleted\))?$")
+_REPLACED = "it was deleted or replaced after the process mapped it"
 _NOT_FILES = ("/dev/", "/SYSV", "/[", "/anon_hugepage")
 
 
@@ -69,9 +70,9 @@ class DiskFile(NamedTuple):
 
 
 def title(given: Given) -> str:
-    """What messages and rows call an input that is not a path."""
-    if isinstance(given, Found):
-        return escaped(given.path)
+    """What messages and rows call an input."""
+    if isinstance(given, str | Found):
+        return escaped(given if isinstance(given, str) else given.path)
     if isinstance(given, Process):
         return f"process {given.pid}"
     return STANDARD_INPUT if isinstance(given, Piped) else "<bytes>"
@@ -99,9 +100,8 @@ def mappings(pid: int) -> bytes:
     except FileNotFoundError:
         raise InputError(f"there is no process {pid}") from None
     except OSError as error:
-        raise InputError(
-            f"process {pid}: cannot read its mappings: {cause(error)}; run as its user, or as root"
-        ) from None
+        advice = "run as its user, or as root"
+        raise InputError(f"process {pid}: cannot read its mappings: {cause(error)}; {advice}") from None
     if not found:
         raise InputError(f"process {pid} maps nothing: it has ended, or is a kernel thread")
     return found
@@ -120,11 +120,7 @@ def mapped_files(pid: int, seen: set[tuple[int, int]]) -> Iterator[DiskFile | Pr
             continue
         found = _reachable(pid, name, inode, addresses, deleted)
         if found is None:
-            why = (
-                "it was deleted or replaced after the process mapped it"
-                if deleted
-                else "it cannot be reached from here"
-            )
+            why = _REPLACED if deleted else "it cannot be reached from here"
             yield Problem(Location(escaped(name)), "unreadable", f"{why}; root can read the mapped copy")
         elif stat.S_ISREG(found[1].st_mode) and (identity := (found[1].st_dev, found[1].st_ino)) not in seen:
             seen.add(identity)
@@ -221,9 +217,8 @@ def _as_one(folder: str, identity: tuple[int, int], marker: str) -> Iterator[Dis
     yield from (each for each in found if isinstance(each, Problem) or each.is_leftover)
     inside = [each for each in found if isinstance(each, DiskFile) and not each.is_leftover]
     times = max((file.times for file in inside), key=lambda times: times[1], default=(0, 0))
-    yield DiskFile(
-        folder, sum(file.size for file in inside), times, identity, None, marker, tuple(file.path for file in inside)
-    )
+    size, contents = sum(file.size for file in inside), tuple(file.path for file in inside)
+    yield DiskFile(folder, size, times, identity, marker=marker, contents=contents)
 
 
 def from_list(data: bytes, name: str) -> list[str]:

@@ -37,9 +37,8 @@ class MovedCode:
 
     def _index(self, part: Part) -> None:
         if part.parent is None:
-            self._files[
-                part.identity if part.identity and part.identity[1] else os.path.realpath(part.location.file)
-            ] = part
+            identity = part.identity
+            self._files[identity if identity and identity[1] else os.path.realpath(part.location.file)] = part
         else:
             self._members[part.parent, _inner_path(part)] = part
             if _is_installed(part):
@@ -100,18 +99,11 @@ class MovedCode:
     def _manifest(self, part: Part, rules: Outsourcing) -> dict[str, str]:
         if part not in self._manifests:
             try:
-                self._manifests[part] = rules.read_manifest(self._contents(part))
+                self._manifests[part] = rules.read_manifest(_manifest_bytes(part))
             except (ReadError, OSError, ValueError):
                 # The loader finds no archive through it either, and the library's problem names it.
                 self._manifests[part] = {}
         return self._manifests[part]
-
-    def _contents(self, part: Part) -> bytes:
-        if part.problems or part.size > _LARGEST_MANIFEST:
-            return b""
-        if part.parent is None:
-            return start_of(part.location.file, _LARGEST_MANIFEST)
-        return part.kept_text() or b""
 
     def problem(self, library: Part) -> Problem | None:
         reference = library.moved_to
@@ -121,12 +113,16 @@ class MovedCode:
         message = f"its GPU code was moved to a {reference.archive} ({where}); "
         if (held := self._held.get(reference.name)) is None:
             return Problem(library.location, "missing", message + "add that archive to the inputs")
-        expected = ", ".join(_resolved(library, path) for path in reference.search_paths) or "no path"
-        if replacing := held.rules.replaced_by():
-            expected = replacing
+        searched = ", ".join(_resolved(library, path) for path in reference.search_paths) or "no path"
         stray = next(iter(held.containers)).location.path
-        message += f"{stray} holds it, but the loader looks at {expected}"
+        message += f"{stray} holds it, but the loader looks at {held.rules.replaced_by() or searched}"
         return Problem(library.location, "missing", message)
+
+
+def _manifest_bytes(part: Part) -> bytes:
+    if part.problems or part.size > _LARGEST_MANIFEST:
+        return b""
+    return start_of(part.location.file, _LARGEST_MANIFEST) if part.parent is None else part.kept_text() or b""
 
 
 def _is_installed(member: Part) -> bool:

@@ -1,5 +1,6 @@
 """What the walk finds: parts (files and members), their containers, and the code objects in those."""
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -104,8 +105,6 @@ class Part(Struct, eq=False):
     """A member that says where other files are, as zlib packs it."""
 
     def kept_text(self) -> bytes | None:
-        import zlib
-
         return None if self.packed_text is None else zlib.decompress(self.packed_text)
 
     def forget_bytes(self, *, close: bool) -> None:
@@ -149,6 +148,11 @@ class Part(Struct, eq=False):
         return self if self.parent is None else self.parent.root
 
     @property
+    def depth(self) -> int:
+        """How many archives are around it."""
+        return 0 if self.parent is None else self.parent.depth + 1
+
+    @property
     def library(self) -> "Part":
         """The part that users think of as one library: the static archive for an object in one, else itself."""
         return self.parent.library if self.parent is not None and self.parent.is_library_archive else self
@@ -172,7 +176,7 @@ class _Input(Protocol):
 class CodeObject:
     """One image for one target. The attributes cost nothing; the methods decode, and raise if that fails."""
 
-    __slots__ = ("_entry", "_kind", "_owner", "_vendor", "found_by", "id", "kind", "stored_bytes", "target")
+    __slots__ = ("_entry", "_kind", "_owner", "found_by", "id", "kind", "stored_bytes", "target", "vendor")
 
     def __init__(self, owner: _Input, entry: Entry, number: int, found_by: FoundBy, stored_bytes: int) -> None:
         index = registry.index()
@@ -180,7 +184,7 @@ class CodeObject:
         self._owner = owner
         self._entry = entry
         self._kind = index.kinds[entry.kind]
-        self._vendor = vendor.name if vendor else None
+        self.vendor = vendor.name if vendor else None
         self.id = number
         self.kind = entry.kind
         self.target = entry.target
@@ -235,10 +239,6 @@ class CodeObject:
     def version(self) -> str | None:
         return self._entry.version
 
-    @property
-    def vendor(self) -> str | None:
-        return self._vendor
-
     def read(self) -> bytes:
         """The decoded bytes. LTO-IR and entries of an unknown layout come as stored."""
         return self._owner.with_payload(self, decoding.all_bytes)
@@ -260,9 +260,8 @@ class CodeObject:
         """The kernels, and with `functions` the device functions too. Empty for a kind that we cannot see into."""
         if not has_readable_kernels(self):
             return []
-        detail = with_launch(
-            Detail(params=params, functions=functions, mix=mix, occupancy=occupancy), block, dynamic_shared
-        )
+        detail = Detail(params=params, functions=functions, mix=mix, occupancy=occupancy)
+        detail = with_launch(detail, block, dynamic_shared)
         return self._owner.with_payload(self, partial(decoding.contents, detail)).kernels
 
     def build(self) -> BuildInfo:

@@ -32,6 +32,13 @@ class Span:
     def of(cls, data: Buffer, origin: Location) -> "Span":
         return cls(Source(data), origin)
 
+    @classmethod
+    def of_file(cls, path: str, origin: Location) -> "Span":
+        try:
+            return cls(Source.from_path(path), origin)
+        except OSError as error:
+            raise ReadError(origin, f"cannot open: {cause(error)}") from None
+
     def __reduce__(self) -> tuple[object, ...]:
         """Another process gets the file if it can open it, and otherwise a copy of this range alone."""
         if not self.source.can_be_reopened:

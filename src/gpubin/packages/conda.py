@@ -58,32 +58,20 @@ def _installed(tree: Readable, folder: str) -> Iterator[Package]:
     inside, meta, info = tree.names(folder), posixpath.join(folder, "conda-meta"), posixpath.join(folder, "info")
     for file in tree.names(meta) if "conda-meta" in inside else ():
         if file.endswith(".json"):
-            found = _read(tree, f"{meta}/{file}")
+            # Conda takes every JSON file directly in conda-meta for a package.
+            record, receipt = f"{meta}/{file}", f"{meta}/gpubin/{file}"
             name, version, *_ = [*file.removesuffix(".json").rsplit("-", 2), ""]
-            yield Package(
-                manager=CONDA,
-                name=(found and found.name) or name,
-                version=(found and found.version) or version,
-                build=found.build if found else "",
-                base=folder,
-                paths=list(map(normal, found.files or [entry.path for entry in found.entries])) if found else None,
-                record=f"{meta}/{file}",
-                # Conda takes every JSON file directly in conda-meta for a package.
-                receipt=f"{meta}/gpubin/{file}",
-            )
+            paths, build = None, ""
+            if found := _read(tree, record):
+                name, version, build = found.name or name, found.version or version, found.build
+                paths = list(map(normal, found.files or [entry.path for entry in found.entries]))
+            yield Package(CONDA, name, version, folder, paths, record, receipt, build)
     packed = tree.names(info) if "info" in inside else []
     lists = [f"{info}/{name}" for name in ("paths.json", "files") if name in packed]
     if lists and "index.json" in packed and (index := _read(tree, f"{info}/index.json")):
-        paths = [entry.path for entry in (_read(tree, f"{info}/paths.json") or _CondaRecord()).entries]
-        yield Package(
-            manager=CONDA,
-            name=index.name,
-            version=index.version,
-            base=folder,
-            paths=list(map(normal, paths or read_text(tree, f"{info}/files").splitlines())),
-            record=lists[0],
-            receipt=f"{info}/{marker.NAME}",
-        )
+        listed = [entry.path for entry in (_read(tree, f"{info}/paths.json") or _CondaRecord()).entries]
+        paths = list(map(normal, listed or read_text(tree, f"{info}/files").splitlines()))
+        yield Package(CONDA, index.name, index.version, folder, paths, lists[0], f"{info}/{marker.NAME}")
 
 
 def _is_installed(package: Package) -> bool:

@@ -27,21 +27,16 @@ def _stanzas(text: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _installed(tree: Readable, folder: str) -> Iterator[Package]:
-    def package(name: str, version: str, paths: list[str], record: str, receipt: str) -> Package:
-        return Package(
-            manager=DPKG, name=name, version=version, base=folder, paths=paths, record=record, receipt=receipt
-        )
-
     inside, control = tree.names(folder), posixpath.join(folder, "DEBIAN")
     for name, version, _ in _stanzas(read_text(tree, f"{control}/control")) if "DEBIAN" in inside else ():
         paths = [found[2] for found in _SUM.finditer(read_text(tree, f"{control}/md5sums"))]
-        yield package(name, version, paths, f"{control}/control", f"{control}/{_RECEIPT}")
+        yield Package(DPKG, name, version, folder, paths, f"{control}/control", f"{control}/{_RECEIPT}")
     state = posixpath.join(folder, "var/lib/dpkg")
     lists = set(tree.names(f"{state}/info")) if "var" in inside else set()
     for name, version, machine in _stanzas(read_text(tree, f"{state}/status")) if lists else ():
         for stem in (f"{state}/info/{stem}" for stem in (name, f"{name}:{machine}") if f"{stem}.list" in lists):
             paths = [path.removeprefix("/") for path in read_text(tree, f"{stem}.list").splitlines()]
-            yield package(name, version, paths, f"{stem}.list", f"{stem}.{_RECEIPT}")
+            yield Package(DPKG, name, version, folder, paths, f"{stem}.list", f"{stem}.{_RECEIPT}")
 
 
 def _sums_of(package: Package) -> str:
@@ -70,10 +65,9 @@ def _update(tree: Tree, package: Package, changes: Mapping[str, FileChange]) -> 
         write_text(tree, _sums_of(package), more + _SUM.sub(line, sums))
     if package.record.endswith("/control"):
         saved = sum(_kibibytes(change.old) - _kibibytes(change.new) for change in changes.values())
-        old = read_text(tree, package.record)
-        write_text(
-            tree, package.record, _INSTALLED_SIZE.sub(lambda found: f"{found[1]}{max(int(found[2]) - saved, 1)}", old)
-        )
+        control = read_text(tree, package.record)
+        control = _INSTALLED_SIZE.sub(lambda found: f"{found[1]}{max(int(found[2]) - saved, 1)}", control)
+        write_text(tree, package.record, control)
     elif (gone := {path for path, change in changes.items() if change.new is None}) or added:
         paths = [*(package.paths or ()), *added]
         write_text(tree, package.record, "".join(f"/{path}\n" for path in paths if path not in gone))

@@ -7,8 +7,9 @@ import shlex
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpubin.errors import RefusedError
+from gpubin.errors import refusal
 from gpubin.io.span import escaped
+from gpubin.iterables import grouped
 from gpubin.packages import dpkg, marker, pip
 from gpubin.packages.conda import CONDA
 from gpubin.packages.dpkg import DPKG
@@ -21,15 +22,12 @@ _MOST_LINKS = 16
 # pip comes first, because the others list its records.
 _MANAGERS = (PIP, CONDA, DPKG)
 RECORDS = re.compile(f"(?:{'|'.join([*(manager.records for manager in _MANAGERS), re.escape(marker.NAME)])})$")
+_PIP_INSTALL = "install --force-reinstall --no-deps"
 # For the activated environment, for a named one, and what joins a name to a version.
 _REINSTALLERS = {
     "conda": ("conda install --force-reinstall", "conda install --prefix {} --force-reinstall", "="),
     "dpkg": ("apt-get install --reinstall", "apt-get install --reinstall", "="),
-    "pip": (
-        "pip install --force-reinstall --no-deps",
-        "{}/bin/python -m pip install --force-reinstall --no-deps",
-        "==",
-    ),
+    "pip": (f"pip {_PIP_INSTALL}", f"{{}}/bin/python -m pip {_PIP_INSTALL}", "=="),
     "uv": ("uv pip install --reinstall --no-deps", "uv pip install --python {} --reinstall --no-deps", "=="),
 }
 
@@ -141,9 +139,9 @@ def refuse_damage(tree: Tree, changes: Mapping[str, FileChange], place: str = ""
     wrong, vouched = _compared(claims, installed, by_key)
     for claim, listed in wrong.items():
         if claim.key not in vouched and (old := by_key[claim.key].old) and listed.size == old.size:
-            raise RefusedError(
-                f"nothing was written, because {place}{claim.package.path(claim.name)} has the size that its package "
-                f"records and another hash, so it may be damaged; install or download {claim.package.title} again"
+            raise refusal(
+                f"{place}{claim.package.path(claim.name)} has the size that its package records and another hash, "
+                f"so it may be damaged; install or download {claim.package.title} again"
             )
     return len(vouched)
 
@@ -168,9 +166,8 @@ def update(
     claims = list(_claims(tree, packages, changes))
     owned = {claim.key for claim in claims if not claim.is_link}
     loose = [path for path, change in changes.items() if change.is_code and tree.key(path) not in owned]
-    if whole := is_package and next(
-        (package for package in packages[::-1] if package.paths is not None and not package.base), None
-    ):
+    at_the_top = (package for package in packages[::-1] if package.paths is not None and not package.base)
+    if whole := is_package and next(at_the_top, None):
         claims += [_Claim(whole, path, tree.key(path), False) for path in loose]
     # A record that is wrong where another is right shows which package overwrote which, so it stays wrong. Otherwise a
     # file of another size was changed on purpose, as by patchelf. With no size, that cannot be told from damage.
@@ -182,12 +179,9 @@ def update(
     owners: dict[Hashable, Package] = {}
     written: dict[Package, dict[str, FileChange]] = {}
     for package in packages:
-        own = {claim.name: by_key[claim.key] for claim in claims if claim.package is package}
-        files = {
-            claim.name: claim.key
-            for claim in claims
-            if claim.package is package and not claim.is_link and by_key[claim.key].is_code
-        }
+        own_claims = [claim for claim in claims if claim.package is package]
+        own = {claim.name: by_key[claim.key] for claim in own_claims}
+        files = {claim.name: claim.key for claim in own_claims if not claim.is_link and by_key[claim.key].is_code}
         owners |= dict.fromkeys(files.values(), package)
         own |= _records_within(tree, package, written)
         if own and not all(tree.may_write(path or "", package.base) for path in (package.record, package.receipt)):
@@ -266,16 +260,13 @@ def _update_package(
 
 def _extend_receipt(tree: Tree, path: str, run: Run, changes: Mapping[str, FileChange], like: str) -> None:
     if (receipt := marker.read(tree, path)).is_too_new:
-        raise RefusedError(f"nothing was written, because a newer gpubin wrote {path}; update gpubin")
+        raise refusal(f"a newer gpubin wrote {path}; update gpubin")
     tree.write(path, marker.extended(receipt, run, changes), like)
 
 
 def _leave_beside(tree: Tree, loose: Mapping[str, FileChange], run: Run) -> None:
-    by_folder: dict[str, dict[str, FileChange]] = {}
-    for path, change in loose.items():
-        by_folder.setdefault(posixpath.dirname(path), {})[posixpath.basename(path)] = change
-    for folder, own in by_folder.items():
+    for folder, files in grouped(loose, posixpath.dirname).items():
+        own = {posixpath.basename(file): loose[file] for file in files}
         path = posixpath.join(folder, marker.NAME)
         if any(change.removed for change in own.values()) or tree.read(path):
-            like = posixpath.join(folder, next(iter(own)))
-            _extend_receipt(tree, path, run, own, like)
+            _extend_receipt(tree, path, run, own, like=files[0])

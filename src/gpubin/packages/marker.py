@@ -1,5 +1,6 @@
 """`gpubin-prune.json`: the receipt for what was done to a package's files. docs/formats.md describes it."""
 
+import json
 from collections.abc import Mapping
 from typing import Literal
 
@@ -82,8 +83,6 @@ class _Rest(Struct):
 
 def read(tree: Readable, path: str) -> Receipt:
     """Empty if there is none that can be read."""
-    import json
-
     try:
         document = json.loads(read_text(tree, path))
         if (version := msgspec.convert(document, _Header).version) > _VERSION:
@@ -98,8 +97,6 @@ def read(tree: Readable, path: str) -> Receipt:
 
 def extended(receipt: Receipt, run: Run, changes: Mapping[str, FileChange]) -> bytes:
     """The last run stands at the top. Giving it again, to finish one that was cut short, changes nothing."""
-    import json
-
     files, first = dict(receipt.files), receipt.version_1
     for path, change in changes.items():
         name, old, new = escaped(path), change.old, change.new

@@ -75,7 +75,7 @@ class Listed(NamedTuple):
         return not own or self.digest in (own, base64_of(own))
 
 
-class Package(Struct, frozen=True, eq=False, kw_only=True):
+class Package(Struct, frozen=True, eq=False):
     manager: "Manager"
     name: str
     version: str

@@ -127,16 +127,7 @@ def _in_site(tree: Readable, site: str, inside: list[str]) -> Iterator[Package]:
             # Distributions leave out the list of files, and record only the top folders.
             modules = [] if paths else read_text(tree, f"{folder}/top_level.txt").split()
         name, version = found
-        yield Package(
-            manager=PIP,
-            name=name,
-            version=version,
-            base=site,
-            paths=paths,
-            record=record,
-            receipt=receipt,
-            modules=modules,
-        )
+        yield Package(PIP, name, version, site, paths, record, receipt, modules=modules)
 
 
 def _listed(tree: Readable, package: Package) -> dict[str, Listed]:
@@ -144,9 +135,8 @@ def _listed(tree: Readable, package: Package) -> dict[str, Listed]:
     for path, written, size, *_ in ([*row, "", ""] for row in _rows(tree, package.record)):
         algorithm, _mark, digest = written.partition("=")
         if algorithm in _ALGORITHMS:
-            found[normal(path)] = Listed(
-                algorithm, digest.rstrip("="), int(size) if re.fullmatch(r"[0-9]{1,20}", size) else None
-            )
+            known_size = int(size) if re.fullmatch(r"[0-9]{1,20}", size) else None
+            found[normal(path)] = Listed(algorithm, digest.rstrip("="), known_size)
     return found
 
 

@@ -16,9 +16,9 @@ from gpubin.archives.oci.manifest import ChosenImage, LayerName
 from gpubin.archives.tar import looks_like_tar
 from gpubin.archives.tar import read as tar_read
 from gpubin.archives.tar.read import BLOCK, TarEntry, Unpacking, installed_name
-from gpubin.errors import LimitError, ReadError, cause
+from gpubin.errors import LimitError, ReadError
 from gpubin.io import streams
-from gpubin.io.source import CHUNK, Source
+from gpubin.io.source import CHUNK
 from gpubin.io.span import Span, escaped
 from gpubin.io.streams import ByteReader, StreamReader
 from gpubin.model import Location, Problem
@@ -214,10 +214,10 @@ def open_files(paths: list[str], folder: str, location: Location) -> tuple[dict[
     for path in paths:
         name = escaped(os.path.relpath(path, folder)).replace(os.sep, "/")
         try:
-            spans[name] = Span(Source.from_path(path), location.inside(name))
+            spans[name] = Span.of_file(path, location.inside(name))
             spans[name].source.release_descriptor()
-        except OSError as error:
-            problems.append(Problem(location.inside(name), "unreadable", f"cannot open: {cause(error)}"))
+        except ReadError as error:
+            problems.append(error.problem)
     return spans, problems
 
 

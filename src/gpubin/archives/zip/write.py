@@ -55,10 +55,11 @@ def repack(span: Span, repacking: Repacking) -> list[Piece]:
 
 
 def _written(span: Span, members: _Members, repacking: Repacking, *, hard: bool) -> list[Piece]:
-    location, written = span.location(), {}
-    changed = [info for info in members if members[info] is not None]
-    packed = ordered_map(lambda info: compress(info, chunks(members[info] or ()), hard=hard), changed, repacking.jobs)
-    for info, (new, source) in zip(changed, packed, strict=True):
+    def packed(info: zipfile.ZipInfo) -> tuple[zipfile.ZipInfo, Source]:
+        return compress(info, chunks(members[info] or ()), hard=hard)
+
+    location, changed, written = span.location(), [info for info in members if members[info] is not None], {}
+    for info, (new, source) in zip(changed, ordered_map(packed, changed, repacking.jobs), strict=True):
         written[info] = new, repacking.kept(source, location)
     return write([written.get(info) or (info, zip_read.stored_data(span, info, location)) for info in members])
 

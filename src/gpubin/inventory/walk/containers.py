@@ -14,6 +14,7 @@ from gpubin.inventory.objects import Container, Part
 from gpubin.io import codecs
 from gpubin.io.limits import Limits, Meter
 from gpubin.io.span import Span
+from gpubin.iterables import grouped
 from gpubin.model import FoundBy, Problem
 from gpubin.vendors.entry import Entry
 from gpubin.vendors.interface import Bare, ContainerFormat, Finder, Signature
@@ -53,7 +54,7 @@ def locate(part: Part, span: Span, head: bytes, options: Options, *, must_be_who
             if must_be_whole and not part.problems:
                 _note_missing_end(part, span, sections)
             if options.search or options.deep_search:
-                _search_between(part, span, sections, known, meter, options.deep_search)
+                _search_between(part, span, sections, known, meter, "deep" if options.deep_search else "usual")
     except ReadError as error:
         part.problems.append(error.problem)
     part.containers.sort(key=lambda container: container.span.start)
@@ -84,9 +85,9 @@ def _search_after_bare_object(part: Part, span: Span, head: bytes, meter: Meter)
     except ReadError:
         # Reading the object itself reports it.
         return
-    more = search(span.sub(end), meter, part.problems, found_by="search", reach="usual")
+    more = _search(part, span.sub(end), "search", meter, "usual")
     if more and (first := kind.as_file(span.sub(0, end), head, meter)):
-        part.containers = [around(first, "file"), *more]
+        part.containers = [_around(first, "file"), *more]
 
 
 def _read_gpu_file(part: Part, span: Span, head: bytes, meter: Meter) -> bool:
@@ -97,16 +98,16 @@ def _read_gpu_file(part: Part, span: Span, head: bytes, meter: Meter) -> bool:
         return True
     for kind in index.kinds.values():
         if kind.as_file and (bare := kind.as_file(span, head, meter)):
-            part.containers.append(around(bare, "file"))
+            part.containers.append(_around(bare, "file"))
             return True
     return False
 
 
 def _read_run(part: Part, span: Span, found_by: FoundBy, meter: Meter) -> list[Container]:
-    found, stopped = read_run(span, found_by, meter, part.problems)
+    found, stopped = _read_in_turn(part, span, found_by, meter)
     if stopped < span.size:
         # After damage, the containers further on can still be found by their signatures.
-        found += search(span.sub(stopped), meter, part.problems, found_by=found_by, reach="containers")
+        found += _search(part, span.sub(stopped), found_by, meter, "containers")
     part.containers += found
     part.gpu_sections.append(span)
     return found
@@ -134,12 +135,11 @@ def _read_sections(part: Part, span: Span, sections: list[Section], meter: Meter
     emptied = _read_reference(part, span, sections)
     by_prefix = {form.image_section_prefix: form for form in index.containers if form.image_section_prefix}
     prefixes = tuple(by_prefix)
-    wanted = {section for section in sections if section.name in index.sections or section.name.startswith(prefixes)}
+    named = (section for section in sections if section.name in index.sections or section.name.startswith(prefixes))
+    wanted = {section for section in named if section.size}
     known: list[Section] = []
     images: dict[ContainerFormat, list[tuple[str, Span]]] = {}
-    for section in sorted(
-        (each for each in wanted if each.size), key=lambda each: (each.offset, -each.size, each.name)
-    ):
+    for section in sorted(wanted, key=lambda section: (section.offset, -section.size, section.name)):
         if known and section.offset < known[-1].offset + known[-1].size:
             if section[1:] != known[-1][1:]:
                 message = f"section {section.name} overlaps {known[-1].name}; their shared bytes were read once"
@@ -157,8 +157,8 @@ def _read_sections(part: Part, span: Span, sections: list[Section], meter: Meter
         elif section.name not in emptied:
             for container in _read_run(part, data, "section", meter):
                 container.relocatable |= index.sections[section.name]
-    for form, named in images.items():
-        for entries, awaits_link in form.from_image_sections(named) if form.from_image_sections else ():
+    for form, named_images in images.items():
+        for entries, awaits_link in form.from_image_sections(named_images) if form.from_image_sections else ():
             part.containers.append(Container(None, entries[0].stream.span, "section", entries, awaits_link))
     return known
 
@@ -177,7 +177,7 @@ def _read_reference(part: Part, span: Span, sections: list[Section]) -> frozense
 
 
 def _search_between(
-    part: Part, span: Span, sections: list[Section], known: list[Section], meter: Meter, deep: bool
+    part: Part, span: Span, sections: list[Section], known: list[Section], meter: Meter, reach: Reach
 ) -> None:
     ordered = sorted((section for section in sections if section.size), key=lambda section: section.offset)
     offsets = [section.offset for section in ordered]
@@ -191,10 +191,7 @@ def _search_between(
 
     starts = [0, *(section.offset + section.size for section in known)]
     for start, end in zip(starts, [*(section.offset for section in known), span.size], strict=True):
-        gap = span.sub(start, end - start)
-        part.containers += search(
-            gap, meter, part.problems, found_by="search", reach="deep" if deep else "usual", place=in_section
-        )
+        part.containers += _search(part, span.sub(start, end - start), "search", meter, reach, in_section)
 
 
 def _format_at(span: Span) -> ContainerFormat | None:
@@ -221,7 +218,7 @@ def _read_container(
     return container, problem
 
 
-def read_run(span: Span, found_by: FoundBy, meter: Meter, problems: list[Problem]) -> tuple[list[Container], int]:
+def _read_in_turn(part: Part, span: Span, found_by: FoundBy, meter: Meter) -> tuple[list[Container], int]:
     """Containers that follow one another with zeros between, and the offset at which reading had to stop."""
     found: list[Container] = []
     offset = 0
@@ -233,11 +230,11 @@ def read_run(span: Span, found_by: FoundBy, meter: Meter, problems: list[Problem
                 raise remainder.damage(f"expected a fatbinary or bundle; the last {remainder.size:,} bytes are not one")
             container, problem = _read_container(form, remainder, found_by, meter)
         except ReadError as error:
-            problems.append(error.problem)
+            part.problems.append(error.problem)
             return found, span.size if isinstance(error, LimitError) else offset + 1
         found += _split_by_label(container) if container.is_outsourced else [container]
         if problem is not None:
-            problems.append(problem)
+            part.problems.append(problem)
             if problem.kind == "damaged" and form.signature is not None:
                 # Its length is in doubt, so the next container may start anywhere after the last good entry.
                 images = [entry.stream.span for entry in container.entries]
@@ -252,13 +249,11 @@ def read_run(span: Span, found_by: FoundBy, meter: Meter, problems: list[Problem
 
 def _split_by_label(archive: Container) -> list[Container]:
     """Each label stands for one container of the library that the code was moved out of."""
-    by_label: dict[str | None, list[Entry]] = {}
-    for entry in archive.entries:
-        by_label.setdefault(entry.label, []).append(entry)
+    by_label = grouped(archive.entries, lambda entry: entry.label)
     return [Container(archive.format, archive.span, archive.found_by, entries) for entries in by_label.values()]
 
 
-def around(bare: Bare, found_by: FoundBy) -> Container:
+def _around(bare: Bare, found_by: FoundBy) -> Container:
     """A container for an object that has none."""
     return Container(None, bare.entry.stream.span, found_by, [bare.entry], bare.relocatable)
 
@@ -283,12 +278,11 @@ def _signatures(index: registry.Index, reach: Reach) -> dict[Signature, list[Fin
     return found
 
 
-def search(
+def _search(
+    part: Part,
     span: Span,
-    meter: Meter,
-    problems: list[Problem],
-    *,
     found_by: FoundBy,
+    meter: Meter,
     reach: Reach,
     place: Callable[[Span], Span] = lambda hit: hit,
 ) -> list[Container]:
@@ -304,17 +298,16 @@ def search(
             for hit, signature in _hits(window, signatures):
                 if base + hit < position:
                     continue
-                start = _start(span, taken, base + hit, signatures[signature])
-                if start is not None and (
-                    container := _validate(place(span.sub(start)), signatures[signature], found_by, meter)
-                ):
+                finders = signatures[signature]
+                start = _start(span, taken, base + hit, finders)
+                if start is not None and (container := _validate(place(span.sub(start)), finders, found_by, meter)):
                     found.append(container)
                     position = taken = start + container.span.size
                 else:
                     meter.spend_miss()
             position = max(position, base + _WINDOW)
     except ReadError as error:
-        problems.append(error.problem)
+        part.problems.append(error.problem)
     return found
 
 
@@ -359,7 +352,7 @@ def _validate(span: Span, finders: list[Finder], found_by: FoundBy, meter: Meter
             return container if problem is None and _believable(container) else None
         for finder in finders:
             if (bare := finder.read(span, meter)) and bare.entry.problem is None:
-                return around(bare, found_by)
+                return _around(bare, found_by)
     except ReadError:
         pass
     return None

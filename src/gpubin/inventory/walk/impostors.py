@@ -28,6 +28,8 @@ _SHARED_ENDINGS = ("obj", "co")
 _ONE_FORMAT = ("whl", "conda", "deb")
 # Linkers accept an empty file as a library with no members.
 _MAY_BE_EMPTY = ("a", "lib")
+# A tar with no members is two blocks of zeros.
+_MAY_BE_ZEROS = ("tar",)
 # Container runtimes mount the host's driver over empty files, which stay behind in a committed image.
 _MOUNT_POINT = re.compile(r"lib.*\.so\.\d{3}\.\d+(?:\.\d+)?")
 _LINK_AS_TEXT = re.compile(rb"[\w./+-]+\.\w+")
@@ -61,10 +63,6 @@ def fault(span: Span, head: bytes, path: str, ending: str) -> str | None:
 
 def _file_name(path: str) -> str:
     return path.rpartition("/")[2].rpartition("\\")[2].lower()
-
-
-# A tar with no members is two blocks of zeros.
-_MAY_BE_ZEROS = ("tar",)
 
 
 def _cause(span: Span, head: bytes, ending: str) -> str | None:

@@ -1,6 +1,7 @@
 """Going through files, pipes, processes and the archives in them. A fault becomes a problem of the part that has it."""
 
 import re
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -14,13 +15,13 @@ from gpubin.archives import formats
 from gpubin.archives.interface import Archive, Listing, Member, Reading, Settled
 from gpubin.errors import DamageError, ReadError, cause
 from gpubin.inventory import inputs
-from gpubin.inventory.inputs import Admits, DiskFile, Found, Given, Options, Piped, Process, unreadable
+from gpubin.inventory.inputs import Admits, DiskFile, Found, Given, Options, Piped, Process
 from gpubin.inventory.objects import Part
 from gpubin.inventory.walk import impostors
 from gpubin.inventory.walk.containers import locate, may_hold_container, starts_code
 from gpubin.io.limits import Budget
 from gpubin.io.output import LEFTOVER
-from gpubin.io.source import KeptSources, Source, hold
+from gpubin.io.source import KeptSources, hold
 from gpubin.io.span import Span, escaped
 from gpubin.io.streams import StreamReader
 from gpubin.model import Location, Problem
@@ -62,25 +63,23 @@ class Walk:
         self, options: Options, workers: Workers, kept_sources: KeptSources, progress: Callable[[Part], object]
     ) -> None:
         self._options = options
+        self._open = partial(open_part, options=options)
         self._workers = workers
-        self._jobs = workers.jobs
         self._kept_sources = kept_sources
         self._progress = progress
 
     def parts(self, given: Sequence[Given], admits: Admits | None) -> Generator[Part, None, None]:
         """Every file and member, each archive before its members, in an order that depends on the input alone."""
         openings, ahead = tee(roots(given, self._options, admits))
-        work = partial(open_part, options=self._options)
         on_disk = (opening for opening in ahead if opening.is_on_disk)
-        with closing(self._workers.map(work, on_disk, _weight, ahead=_BATCHES_AHEAD)) as opened:
+        with closing(self._workers.map(self._open, on_disk, _weight, ahead=_BATCHES_AHEAD)) as opened:
             for opening in openings:
-                yield from self._expanded(next(opened) if opening.is_on_disk else work(opening), opening, None, 0)
+                yield from self._expanded(next(opened) if opening.is_on_disk else self._open(opening), opening, None)
 
     def _opened(self, openings: list[Opening]) -> Iterator[Part]:
-        work = partial(open_part, options=self._options)
-        return heavy_first_map(work, openings, self._jobs, lambda opening: opening.part.size >= _HEAVY)
+        return heavy_first_map(self._open, openings, self._workers.jobs, lambda opening: opening.part.size >= _HEAVY)
 
-    def _expanded(self, part: Part, opening: Opening, budget: Budget | None, depth: int) -> Iterable[Part]:
+    def _expanded(self, part: Part, opening: Opening, budget: Budget | None) -> Iterable[Part]:
         """An opened part, and all that is in it."""
         self._progress(part)
         if part.span is None and opening.listing is None:
@@ -90,18 +89,18 @@ class Walk:
             self._keep(part)
             self._charge(part, budget)
             return _forgiven([part], opening)
-        reading = reading_of(part, budget, self._options, named=opening.named, jobs=self._jobs)
+        reading = reading_of(part, budget, self._options, named=opening.named, jobs=self._workers.jobs)
         listing = partial(part.archive.members, part.span) if part.span else opening.listing
         assert listing is not None
-        members = self._listed(part, listing, reading, depth)
+        members = self._listed(part, listing, reading)
         if part.archive.sequential:
-            inside = self._as_they_arrive(part, members, budget, depth)
+            inside = self._as_they_arrive(part, members, budget)
         elif opening.named:
             # Its first rows can be printed while its later members are still being read.
             self._keep(part)
-            return self._with_members(part, list(members), budget, depth)
+            return self._with_members(part, list(members), budget)
         else:
-            inside = list(self._with_members(part, list(members), budget, depth))[1:]
+            inside = list(self._with_members(part, list(members), budget))[1:]
         if part.parent is None or part.hidden or any(member.containers or member.moved_to for member in inside):
             self._keep(part)
         else:
@@ -118,10 +117,10 @@ class Walk:
             part.problems.append(Problem(part.location, "unreadable", message))
 
     def _listed(
-        self, parent: Part, listing: Callable[[Reading], Listing], reading: Reading, depth: int
+        self, parent: Part, listing: Callable[[Reading], Listing], reading: Reading
     ) -> Iterator[Member | Settled]:
         try:
-            self._options.limits.check_depth(parent.location, depth)
+            self._options.limits.check_depth(parent.location, parent.depth)
             for listed in listing(reading):
                 if isinstance(listed, Problem):
                     parent.problems.append(listed)
@@ -130,45 +129,38 @@ class Walk:
         except ReadError as error:
             parent.problems.append(error.problem)
 
-    def _with_members(self, parent: Part, listed: list[Member | Settled], budget: Budget, depth: int) -> Iterator[Part]:
+    def _with_members(self, parent: Part, listed: list[Member | Settled], budget: Budget) -> Iterator[Part]:
         openings = list(self._admitted(parent, [member for member in listed if isinstance(member, Member)], budget))
         yield parent
         for opening, part in zip(openings, self._opened(openings), strict=True):
-            yield from self._expanded(part, opening, budget, depth + 1)
+            yield from self._expanded(part, opening, budget)
 
-    def _as_they_arrive(
-        self, parent: Part, members: Iterator[Member | Settled], budget: Budget, depth: int
-    ) -> list[Part]:
+    def _as_they_arrive(self, parent: Part, members: Iterator[Member | Settled], budget: Budget) -> list[Part]:
         """A later entry can replace an earlier one, so nothing is final until the archive has ended."""
         trees: dict[int, list[Part]] = {}
         for member in members:
             if isinstance(member, Settled):
-                return self._settled(parent, trees, member, budget, depth)
+                return self._settled(parent, trees, member, budget)
             for opening in self._admitted(parent, [member], budget):
-                trees[member.position] = list(
-                    self._expanded(open_part(opening, self._options), opening, budget, depth + 1)
-                )
+                trees[member.position] = list(self._expanded(self._open(opening), opening, budget))
         return [part for tree in trees.values() for part in tree]
 
-    def _settled(
-        self, parent: Part, trees: dict[int, list[Part]], settled: Settled, budget: Budget, depth: int
-    ) -> list[Part]:
+    def _settled(self, parent: Part, trees: dict[int, list[Part]], settled: Settled, budget: Budget) -> list[Part]:
         found = []
         for position, name in settled.visible:
             tree, location = trees[position], parent.location.inside(name)
             if tree[0].location != location:
-                tree = self._renamed(tree, location, name, budget, depth)
+                tree = self._renamed(tree, location, name, budget)
             tree[0].packed_share, tree[0].is_linked_to = settled.packed_sizes[position], position in settled.linked_to
             found += tree
         for position in settled.hidden:
             trees[position][0].packed_share = settled.packed_sizes[position]
-        parent.hidden = [
-            trees[position] for position in settled.hidden if any(part.containers for part in trees[position])
-        ]
+        hidden = [trees[position] for position in settled.hidden]
+        parent.hidden = [tree for tree in hidden if any(part.containers for part in tree)]
         parent.notes = (settled.remark,) if settled.remark else ()
         return found
 
-    def _renamed(self, tree: list[Part], location: Location, name: str, budget: Budget, depth: int) -> list[Part]:
+    def _renamed(self, tree: list[Part], location: Location, name: str, budget: Budget) -> list[Part]:
         """A link gave the file another name. Every place in it carries the name, so it is read anew."""
         old = tree[0]
         if old.span is None:
@@ -176,7 +168,7 @@ class Walk:
             return tree
         part = Part(location, old.size, parent=old.parent, position=old.position, is_borrowed=True)
         opening = Opening(part, partial(old.span.relocated, location), inner_path=name)
-        return list(self._expanded(open_part(opening, self._options), opening, budget, depth + 1))
+        return list(self._expanded(self._open(opening), opening, budget))
 
     def _admitted(self, parent: Part, members: list[Member], budget: Budget) -> Iterator[Opening]:
         """An opening for each member. Those that are over a limit are already refused."""
@@ -272,8 +264,6 @@ def open_part(opening: Opening, options: Options) -> Part:
             if ending and not is_known and (fault := impostors.fault(span, head, path, ending)):
                 part.problems.append(Problem(part.location, "damaged", fault))
         if part.parent is not None and part.size <= _LARGEST_RECORD and _RECORDS.search(opening.inner_path):
-            import zlib
-
             part.packed_text = zlib.compress(span.read(), 1)
     except ReadError as error:
         part.problems.append(error.problem)
@@ -314,13 +304,12 @@ def roots(given: Sequence[Given], options: Options, admits: Admits | None) -> It
         elif isinstance(one, Piped):
             yield _piped(one.file, options)
         elif isinstance(one, Process):
-            yield from (_on_disk(file, "", markers) for file in inputs.mapped_files(one.pid, seen))
+            yield from map(_on_disk, inputs.mapped_files(one.pid, seen))
         elif isinstance(one, Found):
             for file in inputs.files(one.path, seen, markers=markers):
-                yield structs.replace(_on_disk(file, "", markers), inner_path=one.inner_path)
+                yield structs.replace(_on_disk(file), inner_path=one.inner_path)
         else:
-            files = inputs.files(one, seen, admits=admits, markers=markers)
-            yield from (_on_disk(file, one, markers) for file in files)
+            yield from (_on_disk(file, one) for file in inputs.files(one, seen, admits=admits, markers=markers))
 
 
 def _piped(file: BinaryIO, options: Options) -> Opening:
@@ -341,7 +330,7 @@ def _piped(file: BinaryIO, options: Options) -> Opening:
     return Opening(part, partial(reading_of(part, budget, options, named=True).held, reader, part.location), named=True)
 
 
-def _on_disk(file: DiskFile | Problem, given: str, markers: dict[str, Archive]) -> Opening:
+def _on_disk(file: DiskFile | Problem, given: str = "") -> Opening:
     if isinstance(file, Problem):
         return Opening(Part(file.location, 0, problems=[file]), None)
     location = Location(escaped(file.name or file.path))
@@ -349,14 +338,7 @@ def _on_disk(file: DiskFile | Problem, given: str, markers: dict[str, Archive]) 
     if file.is_leftover:
         return Opening(Part(location, 0, is_leftover=True), None)
     inner_path = file.path[len(given) :] if given else ""
-    if file.marker is not None and (from_folder := markers[file.marker].from_folder):
-        part.archive = markers[file.marker]
-        return Opening(part, None, named, inner_path, partial(from_folder, list(file.contents), file.path))
-    return Opening(part, partial(_open_file, file.path, location), named, inner_path, is_on_disk=True)
-
-
-def _open_file(path: str, location: Location) -> Span:
-    try:
-        return Span(Source.from_path(path), location)
-    except OSError as error:
-        raise ReadError(location, unreadable(path, error).message) from None
+    part.archive = folder_markers()[file.marker] if file.marker else None
+    if part.archive and part.archive.from_folder:
+        return Opening(part, None, named, inner_path, partial(part.archive.from_folder, list(file.contents), file.path))
+    return Opening(part, partial(Span.of_file, file.path, location), named, inner_path, is_on_disk=True)
