@@ -12,10 +12,10 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias, TypeVar, cast
 
 from gpubin.errors import UsageError, as_error
-from gpubin.inventory import decoding
-from gpubin.inventory.decoding import DecodeTask, Payload
+from gpubin.inventory import payloads
 from gpubin.inventory.inputs import Admits, Found, Given, Options, Piped, Process, check_input, mappings, title
 from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, has_readable_kernels, with_launch
+from gpubin.inventory.payloads import DecodeTask, Payload
 from gpubin.inventory.select import Patterns, selector
 from gpubin.inventory.walk.walk import Walk
 from gpubin.io.codecs import Stream
@@ -72,7 +72,7 @@ class Inventory:
         with self._walk_lock:
             self._walk.close()
         self._kept_sources.close()
-        decoding.free_buffers()
+        payloads.free_buffers()
 
     def _show_part(self, part: Part) -> None:
         self.on_progress(f"reading {part.location.path}")
@@ -174,7 +174,7 @@ class Inventory:
     def with_payload(self, found: CodeObject, work: Callable[[Payload], R]) -> R:
         """Do `work` on one object's decoded bytes, and raise if that fails."""
         self._check_open()
-        [decoded] = decoding.decode(DecodeTask([(entry_of(found), work)], self.limits))
+        [decoded] = payloads.decode(DecodeTask([(entry_of(found), work)], self.limits))
         self._later_problems.update(dict.fromkeys(decoded.problems))
         if decoded.failure is not None:
             raise as_error(decoded.failure)
@@ -208,9 +208,9 @@ class Inventory:
                 # The other cores would be idle while the first large file is opened.
                 files = [given for given in self.inputs if isinstance(given, str) and os.path.isfile(given)]
                 self._workers.prepare(sum(map(os.path.getsize, files)))
-            results = self._workers.map(decoding.decode_and_forget, tasks(), decoding.weight)
+            results = self._workers.map(payloads.decode_and_forget, tasks(), payloads.weight)
         else:
-            results = ordered_map(decoding.decode, tasks(), self.jobs, decoding.weight)
+            results = ordered_map(payloads.decode, tasks(), self.jobs, payloads.weight)
         self._decoding.add(results)
         try:
             for outcomes in results:
@@ -230,7 +230,7 @@ class Inventory:
 
     def contents(self, wanted: Iterable[CodeObject], detail: Detail) -> Iterator[tuple[CodeObject, Contents]]:
         """The kernels of each object that has readable ones."""
-        return self.parsed(wanted, partial(decoding.contents, detail))
+        return self.parsed(wanted, partial(payloads.contents, detail))
 
     def parsed(self, wanted: Iterable[CodeObject], work: Callable[[Payload], R]) -> Iterator[tuple[CodeObject, R]]:
         """What `work` makes of each object that has readable kernels, unless it fails."""

@@ -11,8 +11,8 @@ from gpubin import registry
 from gpubin.archives.interface import Archive
 from gpubin.errors import UsageError
 from gpubin.hosts.interface import HostFormat, Strippable
-from gpubin.inventory import decoding
-from gpubin.inventory.decoding import Payload
+from gpubin.inventory import payloads
+from gpubin.inventory.payloads import Payload
 from gpubin.io.span import Span
 from gpubin.model import BuildInfo, Detail, FoundBy, Kernel, Location, Problem
 from gpubin.vendors.entry import Entry
@@ -196,7 +196,7 @@ class CodeObject:
 
     @property
     def location(self) -> Location:
-        return decoding.location_of(self._entry)
+        return payloads.location_of(self._entry)
 
     @property
     def file(self) -> str:
@@ -241,11 +241,11 @@ class CodeObject:
 
     def read(self) -> bytes:
         """The decoded bytes. LTO-IR and entries of an unknown layout come as stored."""
-        return self._owner.with_payload(self, decoding.all_bytes)
+        return self._owner.with_payload(self, payloads.all_bytes)
 
     def sha256(self) -> str:
         """The hash of the file that `extract` writes: the decoded bytes, less the NULs that end PTX."""
-        return self._owner.with_payload(self, decoding.sha256)
+        return self._owner.with_payload(self, payloads.sha256)
 
     def kernels(
         self,
@@ -262,11 +262,11 @@ class CodeObject:
             return []
         detail = Detail(params=params, functions=functions, mix=mix, occupancy=occupancy)
         detail = with_launch(detail, block, dynamic_shared)
-        return self._owner.with_payload(self, partial(decoding.contents, detail)).kernels
+        return self._owner.with_payload(self, partial(payloads.contents, detail)).kernels
 
     def build(self) -> BuildInfo:
         """How it was built. Every field is empty for a kind that we cannot see into."""
-        return self._owner.with_payload(self, decoding.build) if self._kind.build else BuildInfo()
+        return self._owner.with_payload(self, payloads.build) if self._kind.build else BuildInfo()
 
 
 def with_launch(detail: Detail, block: int | None, dynamic_shared: int) -> Detail:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from gpubin.errors import InputError, MissingExtraError, RefusedError, UsageError
 from gpubin.inventory.binary import Inventory, opened
-from gpubin.inventory.decoding import file_bytes
 from gpubin.inventory.names import demangle, name_matcher, template_name
 from gpubin.inventory.objects import CodeObject
+from gpubin.inventory.payloads import file_bytes
 from gpubin.io.units import listed
 from gpubin.launch.arguments import Array, bind, memories
 from gpubin.launch.interface import GUARD, Launch, LaunchError, Origin, extent, source_name

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from gpubin import registry
 from gpubin.errors import ReadError
-from gpubin.inventory import decoding
+from gpubin.inventory import payloads
 from gpubin.inventory.binary import Inventory
-from gpubin.inventory.decoding import Payload
 from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels, kind_of
+from gpubin.inventory.payloads import Payload
 from gpubin.io.codecs import decode_start
 from gpubin.loading.gpus import distinct_gpus
 from gpubin.model import Contents, Detail, Version
@@ -154,7 +154,7 @@ def _essentials(contents: Contents, every_kernel: bool) -> Learned:
 
 
 def _learn(every_kernel: bool, payload: Payload) -> Learned:
-    return _essentials(decoding.contents(Detail(resources=False), payload), every_kernel)
+    return _essentials(payloads.contents(Detail(resources=False), payload), every_kernel)
 
 
 def _sample_of(containers: Sequence[Objects]) -> set[CodeObject]:

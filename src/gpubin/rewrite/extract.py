@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from gpubin.errors import OutputError, UsageError
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
-from gpubin.inventory.decoding import Payload, file_bytes
 from gpubin.inventory.objects import CodeObject, kind_of
+from gpubin.inventory.payloads import Payload, file_bytes
 from gpubin.inventory.select import Patterns
 from gpubin.io.output import StrPath, refuse_inputs, safe_name, write_file, writing
 from gpubin.io.span import escaped

@@ -14,7 +14,7 @@ from msgspec import Struct
 from gpubin.analysis.check.judgement import Judgement
 from gpubin.analysis.check.passes import judge
 from gpubin.errors import refusal
-from gpubin.inventory import decoding
+from gpubin.inventory import payloads
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.objects import CodeObject, Part, entry_of, unpacked_size
 from gpubin.io.output import is_within, writing
@@ -166,7 +166,7 @@ def _identity(inventory: Inventory, image: CodeObject) -> _Key:
 
 
 def _hashes(inventory: Inventory, wanted: Iterable[CodeObject]) -> Counter[_Key]:
-    digests = inventory.map(sorted(wanted, key=lambda image: image.id), decoding.sha256)
+    digests = inventory.map(sorted(wanted, key=lambda image: image.id), payloads.sha256)
     return Counter((*_identity(inventory, image), digest) for image, digest in digests)
 
 

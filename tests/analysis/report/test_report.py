@@ -34,13 +34,13 @@ def test_an_input_is_never_overwritten(tmp_path):
 
 
 def test_each_object_is_decoded_once(tmp_path, monkeypatch):
-    calls, original = Counter(), gpubin.inventory.decoding.contents
+    calls, original = Counter(), gpubin.inventory.payloads.contents
 
     def counting(detail, payload):
         calls[payload.entry] += 1
         return original(detail, payload)
 
-    monkeypatch.setattr("gpubin.inventory.decoding.contents", counting)
+    monkeypatch.setattr("gpubin.inventory.payloads.contents", counting)
     written(tmp_path, demo_wheel())
     assert list(calls.values()) == [1, 1, 1]
 

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from gpubin import registry
 from gpubin.errors import UnsupportedError, UsageError
-from gpubin.inventory import decoding
+from gpubin.inventory import payloads
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import demangle, name_matcher
 from gpubin.inventory.objects import CodeObject, kind_of
@@ -87,9 +87,9 @@ def _holders(inventory: Inventory, name: str, target: Patterns) -> dict[str, dic
     return exact or loose
 
 
-def _read(names: set[str], payload: decoding.Payload) -> tuple[list[Kernel], BuildInfo]:
-    kernels = decoding.contents(_EVERYTHING, payload).kernels
-    return [kernel for kernel in kernels if kernel.name in names], decoding.build(payload)
+def _read(names: set[str], payload: payloads.Payload) -> tuple[list[Kernel], BuildInfo]:
+    kernels = payloads.contents(_EVERYTHING, payload).kernels
+    return [kernel for kernel in kernels if kernel.name in names], payloads.build(payload)
 
 
 def _described(
@@ -126,9 +126,9 @@ def _folded(rows: Iterator[ShownKernel]) -> list[ShownKernel]:
     return [structs.replace(same[0], copies=len(same)) for same in grouped(rows, identity).values()]
 
 
-def disassemble(kernel: Kernel, payload: decoding.Payload) -> Listing:
+def disassemble(kernel: Kernel, payload: payloads.Payload) -> Listing:
     entry = payload.entry
-    listing, location = registry.index().kinds[entry.kind].listing, decoding.location_of(entry)
+    listing, location = registry.index().kinds[entry.kind].listing, payloads.location_of(entry)
     if listing is None:
         raise UnsupportedError(location, f"{entry.kind} code cannot be disassembled")
     return listing(payload.span.loaded(), kernel, entry.target, partial(tools.run_on, location))

@@ -8,9 +8,9 @@ from msgspec import Struct
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
-from gpubin.inventory.decoding import debug_bytes
 from gpubin.inventory.names import stable_name, template_name
 from gpubin.inventory.objects import CodeObject, has_readable_kernels, package_size
+from gpubin.inventory.payloads import debug_bytes
 from gpubin.io.units import apportion, format_size
 from gpubin.model import Contents, Detail, Kernel, Problem
 

@@ -11,10 +11,10 @@ from gpubin.cli import common
 from gpubin.cli.output import formats, kerneltable, terminal
 from gpubin.cli.output.formats import Batch, Encoded
 from gpubin.fields import NUMBERS, reading_for, row_fields
-from gpubin.inventory import decoding
+from gpubin.inventory import payloads
 from gpubin.inventory.binary import Binary, inventory_of
-from gpubin.inventory.decoding import Payload
 from gpubin.inventory.objects import ORIGIN_FIELDS, has_readable_kernels, origin_row, with_launch
+from gpubin.inventory.payloads import Payload
 from gpubin.inventory.where import Condition
 from gpubin.model import Detail, Kernel
 
@@ -112,7 +112,7 @@ def _encode(form: str, detail: Detail, batch: Batch) -> Encoded:
 
 
 def _read_and_encode(form: str, detail: Detail, origin: Mapping[str, Any], payload: Payload) -> Encoded:
-    return _encode(form, detail, Batch(decoding.contents(detail, payload).kernels, origin))
+    return _encode(form, detail, Batch(payloads.contents(detail, payload).kernels, origin))
 
 
 def _with_nulls(batch: Batch, detail: Detail) -> Batch:

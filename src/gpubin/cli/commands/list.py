@@ -9,7 +9,7 @@ from typing import Any
 from gpubin.cli import common
 from gpubin.cli.output import formats, table
 from gpubin.cli.output.table import Column
-from gpubin.inventory import decoding
+from gpubin.inventory import payloads
 from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.objects import OBJECT_FIELDS, object_row
 from gpubin.model import BuildInfo
@@ -58,9 +58,9 @@ def _more_fields(args: argparse.Namespace) -> list[str]:
     return [*(["sha256"] if args.sha256 else []), *(BuildInfo.__struct_fields__ if args.build else [])]
 
 
-def _decoded_fields(sha256: bool, build: bool, payload: decoding.Payload) -> dict[str, Any]:
-    row = {"sha256": decoding.sha256(payload)} if sha256 else {}
-    return row | formats.as_row(decoding.build(payload)) if build else row
+def _decoded_fields(sha256: bool, build: bool, payload: payloads.Payload) -> dict[str, Any]:
+    row = {"sha256": payloads.sha256(payload)} if sha256 else {}
+    return row | formats.as_row(payloads.build(payload)) if build else row
 
 
 def _source_lines(row: table.Row) -> list[str]:

@@ -6,14 +6,14 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import gpubin
-from gpubin.inventory import decoding
+from gpubin.inventory import payloads
 from gpubin.inventory.binary import inventory_of
 from gpubin.model import Detail
 from tests.support.builders import cuda, hosts
 from tests.support.builders.raw import noise
 from tests.support.cli import SAMPLES, save
 
-READ = partial(decoding.contents, Detail(params=True, code_hash=True))
+READ = partial(payloads.contents, Detail(params=True, code_hash=True))
 
 
 def tasks_of(binary):
@@ -28,9 +28,9 @@ def test_threads_and_spawned_processes_agree(tmp_path):
     with gpubin.open([wheel, SAMPLES / "amd/devz22.hipfb", SAMPLES / "cuda/concat_size.fatbin"]) as binary:
         tasks = tasks_of(binary)
         with ThreadPoolExecutor(2) as pool:
-            threaded = list(pool.map(decoding.decode, tasks))
+            threaded = list(pool.map(payloads.decode, tasks))
         with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-            assert list(pool.map(decoding.decode, tasks)) == threaded
+            assert list(pool.map(payloads.decode, tasks)) == threaded
         assert binary.problems == []
     outcomes = [decoded for task in threaded for decoded in task]
     assert [kernel.name for decoded in outcomes[:2] for kernel in decoded.result.kernels] == ["add_one"] * 2
@@ -44,6 +44,6 @@ def test_a_task_names_its_file_and_notices_a_change(tmp_path):
     with gpubin.open(path) as binary:
         [sent] = map(pickle.dumps, tasks_of(binary))
     assert len(sent) < 2000
-    assert decoding.decode(pickle.loads(sent))[0].result.kernels[0].code_bytes == 100_000
+    assert payloads.decode(pickle.loads(sent))[0].result.kernels[0].code_bytes == 100_000
     path.write_bytes(b"shorter")
-    assert "changed while it was being read" in decoding.decode(pickle.loads(sent))[0].failure.message
+    assert "changed while it was being read" in payloads.decode(pickle.loads(sent))[0].failure.message
