@@ -10,7 +10,7 @@ import struct
 import sys
 from collections import defaultdict
 
-from gpubin.vendors.amd.mix import ENCODINGS, by_leading_bits, opcode_mask
+from gpubin.vendors.amd.mix import by_leading_bits, encodings
 
 # The first processor of a line is swept. The others have the same instructions, or some of them.
 FAMILIES = (
@@ -73,7 +73,7 @@ def disassembler(llvm, processor, features):
 
 def sweep(decode, generation, encoding):
     """The opcodes of each class, and under `literal` those that always have one."""
-    found, owners, mask = defaultdict(list), by_leading_bits(generation), opcode_mask(encoding)
+    found, owners, mask = defaultdict(list), by_leading_bits(generation), encoding.mask
     for opcode in range(mask + 1):
         word = int(encoding.prefix.ljust(32, "0"), 2) | opcode << encoding.shift
         if opcode & ~mask or owners[word >> 23] != encoding:
@@ -104,7 +104,7 @@ def main(library):
         # Without this feature LLVM does not decode the instructions on half registers, such as v_mov_b16.
         decode = disassembler(llvm, names.split()[0], b"+real-true16" if generation >= 11 else b"")
         print(f'\n[[family]]\nprocessors = "{names}"\ngeneration = {generation}')
-        for encoding in ENCODINGS[generation]:
+        for encoding in encodings(generation):
             for name, opcodes in sorted(sweep(decode, generation, encoding).items()):
                 print(f'{encoding.name}.{name} = "{ranges(opcodes)}"')
 

@@ -22,6 +22,12 @@ def gpu_table(vendor: str, name: str = "gpus") -> dict[str, Any]:
 
 
 @cache
+def by_processor(vendor: str, name: str) -> dict[str, dict[str, Any]]:
+    """For a table of families that each list their processors."""
+    return {each: family for family in gpu_table(vendor, name)["family"] for each in family["processors"].split()}
+
+
+@cache
 def catalogue(vendor: str) -> Catalogue:
     table = gpu_table(vendor, "products")
     products = [

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpubin.model import Mix
-from gpubin.vendors.tables import gpu_table
+from gpubin.vendors.tables import by_processor, gpu_table
 
 Array: TypeAlias = NDArray[Any]
 
@@ -31,95 +31,24 @@ _PROLOGUE = 64
 
 
 class Encoding(NamedTuple):
-    """How a generation lays out the first dword of an instruction."""
+    """A row of encodings.toml."""
 
     name: str
     prefix: str
-    """The leading bits, at most nine. A longer prefix wins over a shorter one."""
     shift: int
-    width: int
-    """The field that holds the opcode. For flat memory it also spans the segment: flat, scratch or global."""
+    mask: int
     dwords: int
-    """Without a literal or any other extension."""
 
 
-_COMMON = (
-    Encoding("vop2", "0", 25, 6, 1),
-    Encoding("vop1", "0111111", 9, 8, 1),
-    Encoding("vopc", "0111110", 17, 8, 1),
-    Encoding("sop2", "10", 23, 7, 1),
-    Encoding("sopk", "1011", 23, 5, 1),
-    Encoding("sop1", "101111101", 8, 8, 1),
-    Encoding("sopc", "101111110", 16, 7, 1),
-    Encoding("sopp", "101111111", 16, 7, 1),
-)
-_RDNA = (
-    *_COMMON,
-    Encoding("vop3", "110101", 16, 10, 2),
-    Encoding("vop3p", "11001100", 16, 7, 2),
-    Encoding("ds", "110110", 18, 8, 2),
-    Encoding("exp", "111110", 0, 0, 2),
-)
-_RDNA3 = (
-    *_RDNA,
-    Encoding("vopd", "110010", 17, 9, 2),
-    Encoding("vinterp", "11001101", 16, 7, 2),
-    Encoding("ldsdir", "11001110", 20, 2, 1),
-)
-ENCODINGS = {
-    9: (
-        *_COMMON,
-        Encoding("smem", "110000", 18, 8, 2),
-        Encoding("exp", "110001", 0, 0, 2),
-        Encoding("vop3", "110100", 16, 10, 2),
-        Encoding("vintrp", "110101", 16, 2, 1),
-        Encoding("ds", "110110", 17, 8, 2),
-        Encoding("flat", "110111", 14, 11, 2),
-        Encoding("mubuf", "111000", 18, 7, 2),
-        Encoding("mtbuf", "111010", 15, 4, 2),
-        Encoding("mimg", "111100", 18, 7, 2),
-    ),
-    10: (
-        *_RDNA,
-        Encoding("vintrp", "110010", 16, 2, 1),
-        Encoding("flat", "110111", 14, 11, 2),
-        Encoding("mubuf", "111000", 18, 8, 2),
-        Encoding("mtbuf", "111010", 16, 3, 2),
-        Encoding("mimg", "111100", 18, 7, 2),
-        Encoding("smem", "111101", 18, 8, 2),
-    ),
-    11: (
-        *_RDNA3,
-        Encoding("flat", "110111", 16, 9, 2),
-        Encoding("mubuf", "111000", 18, 8, 2),
-        Encoding("mtbuf", "111010", 15, 4, 2),
-        Encoding("mimg", "111100", 18, 8, 2),
-        Encoding("smem", "111101", 18, 8, 2),
-    ),
-    12: (
-        *_RDNA3,
-        Encoding("vbuffer", "110001", 14, 8, 3),
-        Encoding("vimage", "110100", 14, 8, 3),
-        Encoding("vsample", "111001", 14, 8, 3),
-        Encoding("vflat", "11101100", 14, 8, 3),
-        Encoding("vscratch", "11101101", 14, 8, 3),
-        Encoding("vglobal", "11101110", 14, 8, 3),
-        Encoding("smem", "111101", 13, 6, 2),
-    ),
-}
-# On gfx9 and gfx10 two cache flags lie between the segment and the opcode of a flat instruction.
-_FLAGS_IN_FLAT_OPCODE = 0b1100
-
-
-def opcode_mask(encoding: Encoding) -> int:
-    mask = (1 << encoding.width) - 1
-    return mask & ~_FLAGS_IN_FLAT_OPCODE if (encoding.name, encoding.shift) == ("flat", 14) else mask
+def encodings(generation: int) -> list[Encoding]:
+    groups = gpu_table("amd", "encodings")["group"]
+    return [Encoding(**row) for group in groups if generation in group["generations"] for row in group["encodings"]]
 
 
 def by_leading_bits(generation: int) -> list[Encoding | None]:
     """The encoding for each value of the top nine bits."""
     found: list[Encoding | None] = [None] * 512
-    for encoding in sorted(ENCODINGS[generation], key=lambda each: len(each.prefix)):
+    for encoding in sorted(encodings(generation), key=lambda each: len(each.prefix)):
         count = 512 >> len(encoding.prefix)
         first = int(encoding.prefix, 2) * count
         found[first : first + count] = [encoding] * count
@@ -148,19 +77,14 @@ def _opcodes(listed: str) -> list[int]:
 
 
 @cache
-def _families() -> dict[str, dict[str, Any]]:
-    return {name: each for each in gpu_table("amd", "opcodes")["family"] for name in each["processors"].split()}
-
-
-@cache
 def _rules(processor: str) -> _Rules:
-    family = _families()[processor]
+    family = by_processor("amd", "opcodes")[processor]
     generation = family["generation"]
     # Key 0 stands for leading bits that belong to no encoding.
     classes, dwords, forms, bases = [_UNKNOWN], [1], [_FIXED], {}
-    for encoding in ENCODINGS[generation]:
+    for encoding in encodings(generation):
         base = bases[encoding] = len(classes)
-        count = 1 << encoding.width
+        count = encoding.mask + 1
         classes += [_UNKNOWN] * count
         dwords += [encoding.dwords] * count
         forms += [(_FORMS if generation == 9 else _RDNA_FORMS).get(encoding.name, _FIXED)] * count
@@ -171,17 +95,14 @@ def _rules(processor: str) -> _Rules:
                     dwords[base + opcode], forms[base + opcode] = encoding.dwords + 1, _FIXED
                 else:
                     classes[base + opcode] = _CLASSES.index(name)
-    fields = [
-        (each.shift, opcode_mask(each), bases[each]) if each else (0, 0, 0) for each in by_leading_bits(generation)
-    ]
+    fields = [(each.shift, each.mask, bases[each]) if each else (0, 0, 0) for each in by_leading_bits(generation)]
     shifts, masks, starts = np.array(fields, np.uint32).T.copy()
     extends = np.zeros(512, bool)
     extends[[_LITERAL, _DPP16, *([_SDWA] if generation < 11 else []), *(_DPP8 if generation > 9 else [])]] = True
-    by_key = [np.array(each, np.uint8) for each in (classes, dwords, forms)]
+    class_of, dwords_of, form_of = np.array([classes, dwords, forms], np.uint8)
     in_buffers = generation < 11 and not processor.startswith(("gfx94", "gfx95", "gfx9-4"))
-    return _Rules(
-        generation, shifts, masks, starts, by_key[0], by_key[1], by_key[2], extends, in_buffers, processor == "gfx950"
-    )
+    is_scaled = processor == "gfx950"
+    return _Rules(generation, shifts, masks, starts, class_of, dwords_of, form_of, extends, in_buffers, is_scaled)
 
 
 def _extra_dwords(words: Array, forms: Array, rules: _Rules) -> Array:
@@ -217,7 +138,7 @@ def _scratch_descriptor(prologue: list[int], generation: int) -> int:
 
 def count(code: memoryview, processor: str, *, is_kernel: bool, has_stack: bool) -> Mix | None:
     """None for a processor whose instructions are not in the tables: not even their number can be told."""
-    if processor not in _families():
+    if processor not in by_processor("amd", "opcodes"):
         return None
     rules = _rules(processor)
     words = np.frombuffer(code, "<u4", len(code) // 4)

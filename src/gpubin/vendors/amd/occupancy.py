@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 from gpubin.io.units import counted
 from gpubin.model import Kernel, Occupancy
+from gpubin.vendors.tables import by_processor
 
 
 class _Limits(NamedTuple):
+    """A row of simds.toml."""
+
     waves: int
     registers: int
     granule: int
-    """Both count registers of the native wave size."""
     wave: int
-    shared: int
-    """For the four SIMDs of a compute unit, or on RDNA of a workgroup processor."""
-    shared_per_block: int
+    shared_kib: int
+    block_kib: int
     barriers: int
 
 
@@ -28,18 +29,6 @@ class _WaveNeeds(NamedTuple):
     wave: int
 
 
-_KIB = 1024
-_FAMILIES = {
-    "900 902 904 906 908 909 90c 9-generic": _Limits(10, 256, 4, 64, 64 * _KIB, 64 * _KIB, 16),
-    "90a 940 941 942": _Limits(8, 512, 8, 64, 64 * _KIB, 64 * _KIB, 16),
-    "950": _Limits(8, 512, 8, 64, 160 * _KIB, 160 * _KIB, 16),
-    "1010 1011 1012 1013 10-1-generic": _Limits(20, 1024, 8, 32, 128 * _KIB, 64 * _KIB, 32),
-    "1030 1031 1032 1033 1034 1035 1036 10-3-generic 1102 1103 1150 1152 1153": _Limits(
-        16, 1024, 16, 32, 128 * _KIB, 64 * _KIB, 32
-    ),
-    "1100 1101 1151 1200 1201": _Limits(16, 1536, 24, 32, 128 * _KIB, 64 * _KIB, 32),
-}
-_LIMITS = {f"gfx{name}": limits for names, limits in _FAMILIES.items() for name in names.split()}
 _SIMDS = 4
 _LARGEST_BLOCK = 1024
 # Waves, and the most scalar registers that allow them. RDNA gives every wave a full set.
@@ -47,7 +36,7 @@ _SCALAR_STEPS = {10: 80, 9: 88, 8: 100}
 
 
 def occupancy(kernel: Kernel, target: str, block: int | None, dynamic_shared: int) -> Occupancy | None:
-    limits = _LIMITS.get(target.partition(":")[0])
+    limits = _limits(target.partition(":")[0])
     registers, scalars, shared = kernel.registers, kernel.scalar_registers, kernel.shared_bytes
     if limits is None or registers is None or scalars is None or shared is None:
         return None
@@ -64,6 +53,12 @@ def occupancy(kernel: Kernel, target: str, block: int | None, dynamic_shared: in
     return _occupancy(limits, needs, required or most, assumed)
 
 
+@lru_cache(maxsize=256)
+def _limits(processor: str) -> _Limits | None:
+    family = by_processor("amd", "simds").get(processor)
+    return _Limits(**family["limits"]) if family else None
+
+
 def _bounds(limits: _Limits, needs: _WaveNeeds) -> dict[str, int]:
     """The waves per SIMD that each resource allows."""
     granule = limits.granule * limits.wave // needs.wave
@@ -71,7 +66,7 @@ def _bounds(limits: _Limits, needs: _WaveNeeds) -> dict[str, int]:
     by_slots = _SIMDS * limits.waves // per_block
     # A block of one wave needs no barrier.
     blocks = by_slots if per_block == 1 else min(by_slots, limits.barriers)
-    by_shared = 0 if needs.shared > limits.shared_per_block else limits.shared // max(needs.shared, 1)
+    by_shared = 0 if needs.shared > limits.block_kib * 1024 else limits.shared_kib * 1024 // max(needs.shared, 1)
     return {
         "registers": limits.registers // limits.granule // max(1, -(-needs.registers // granule)),
         "scalar registers": next(
@@ -124,7 +119,7 @@ def _hint(limits: _Limits, needs: _WaveNeeds, limited_by: tuple[str, ...], waves
         changes.append(counted(needs.scalars - new.scalars, "fewer scalar register"))
     if bounds["shared"] <= waves:
         blocks = waves * _SIMDS // -(-new.block // new.wave) + 1
-        new = new._replace(shared=min(limits.shared // blocks, limits.shared_per_block))
+        new = new._replace(shared=min(limits.shared_kib * 1024 // blocks, limits.block_kib * 1024))
         changes.append(counted(needs.shared - new.shared, "fewer shared byte"))
     after = min(_bounds(limits, new).values())
     return f"{' and '.join(changes)}: {counted(after, 'wave')}"

@@ -7,6 +7,7 @@ import re
 
 from gpubin.io.span import Span, saved_text
 from gpubin.vendors.nvidia.targets import number
+from gpubin.vendors.tables import gpu_table
 
 # Groups are made atomic rather than possessive, which Python before 3.11.5 gets wrong.
 _GAP = rb"(?>(?:\s++|//[^\r\n]*+|/\*.*?\*/)*)"
@@ -21,19 +22,6 @@ _OPTIX_NAME = rb"_(?:optix_\w|_(?:raygen|closesthit|anyhit|miss|intersection|\w{
 _STEP = 1 << 20
 FOR_OPTIX = "optix"
 """The packaging of a module that OptiX compiles, with messages of its own."""
-
-# From the "Target ISA notes" of https://docs.nvidia.com/cuda/parallel-thread-execution/
-_FIRST_CAPABILITY = {
-    53: rb"(?:add|sub|mul|fma)(?:\.\w+)*\.f16(?:x2)?\s",
-    60: rb"(?:atom|red)(?:\.\w+)*\.f64\s",
-    61: rb"dp[24]a\.",
-    70: rb"w?mma\.|match\.a|nanosleep\.|(?:ld|st|atom)\.(?:acquire|release|relaxed)\.",
-    75: rb"ldmatrix\.|movmatrix\.|tanh\.approx|mma\.[\w.]*\.m16n8k8\.",
-    80: rb"cp\.async|mbarrier\.|redux\.|\w+(?:\.\w+)*\.(?:bf16|tf32)|mma\.[\w.]*\.(?:m16n8k(?:16|32|64)|f64)\b",
-    89: rb"(?:cvt|mma)\.[\w.]*\.e[45]m[23]",
-    90: rb"wgmma\.|cp\.(?:reduce\.)?async\.bulk|barrier\.cluster|griddepcontrol\.|stmatrix\.|elect\.|mapa\.|multimem\.",
-    100: rb"tcgen05\.|clusterlaunchcontrol\.|st\.bulk|\w+(?:\.\w+)*\.(?:f32x2|e2m[13]|e3m2|ue8m0)",
-}
 
 
 def is_for_optix(code: bytes) -> bool:
@@ -79,5 +67,6 @@ def target_in(names: bytes) -> str | None:
 
 def uses_newer_instructions(ptx: memoryview, device: str) -> bool:
     """Instructions that an older GPU lacks show that it was left out on purpose."""
-    newer = [pattern for first, pattern in _FIRST_CAPABILITY.items() if first > number(device)]
+    patterns = gpu_table("nvidia", "ptx")["new_instructions"]
+    newer = [pattern.encode() for first, pattern in patterns.items() if int(first) > number(device)]
     return bool(newer) and re.search(rb"[\s{](?:" + b"|".join(newer) + b")", ptx) is not None

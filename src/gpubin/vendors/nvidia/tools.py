@@ -14,6 +14,7 @@ from gpubin.model import Instruction, Kernel, Location, Version
 from gpubin.vendors.entry import Addition
 from gpubin.vendors.interface import Image
 from gpubin.vendors.nvidia import compat, ptx, targets
+from gpubin.vendors.tables import gpu_table
 from gpubin.vendors.tools import Listing, Order, Precompiler, Release, Run, Tool
 
 _INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]{4,})\*/\s+(\S.*)")
@@ -28,23 +29,6 @@ _CONSTANT_MOVE = re.compile(r"((?:@\S+ )?(?:MOV R\d+|IMAD\.MOV\.U32 R\d+, RZ, RZ
 _PTX_NUMBERING = re.compile(r"(\bBB|__BB|__local_depot|\bprototype_|\$str|__unnamed_)[\d_$]*")
 _PTX_DEBUG = re.compile(r"\.loc\s|\$?L_*(?:tmp|func_begin|func_end)\d+:")
 
-# Stored options come from the input, and ptxas has some that read and write files. Only these, which shape the code or
-# the messages, are passed on. Each is listed by its long and its short name.
-_WITH_VALUE = """
-    opt-level O Ofast-compile Ofc maxrregcount fmad def-load-cache dlcm def-store-cache dscm force-load-cache flcm
-    force-store-cache fscm allow-expensive-optimizations maxntid minnctapersm register-usage-level regUsageLevel
-    device-function-maxrregcount func-maxrregcount position-independent-code pic split-compile machine m entry e
-    sanitize abi-compile abi
-"""
-_SWITCHES = """
-    verbose v device-debug g generate-line-info lineinfo dont-merge-basicblocks no-bb-merge return-at-end ret-end
-    disable-optimizer-constants disable-optimizer-consts disable-warnings w warning-as-error Werror
-    warn-on-spills warn-spills warn-on-local-memory-usage warn-lmem-usage warn-on-double-precision-use warn-double-usage
-    suppress-stack-size-warning suppress-double-demote-warning suppress-debug-info preserve-relocs sp-bounds-check
-    suppress-async-bulk-multicast-advisory-warning suppress-sparse-mma-advisory-info override-directive-values
-    legacy-bar-warp-wide-behavior make-errors-visible-at-exit g-tensor-memory-access-check g-tmem-access-check
-    gno-tensor-memory-access-check gno-tmem-access-check
-"""
 _FOR_A_LINK = ("compile-only", "c", "extensible-whole-program", "ewp")
 _NEEDS_LINK = "it needs a device link"
 # The last release of each major version that has a package name of its own.
@@ -175,6 +159,8 @@ def _package(order: Order) -> str | None:
 
 
 def _arguments(options: str | None, target: str) -> list[str] | str:
+    """Stored options come from the input, so only those that the table lists are passed on."""
+    allowed = gpu_table("nvidia", "ptx")["options"]
     flags, words = [], iter((options or "").split())
     for word in words:
         flag, equals, value = re.sub(r"^-([Om])(\d+)$", r"-\1=\2", word).partition("=")
@@ -183,9 +169,9 @@ def _arguments(options: str | None, target: str) -> list[str] | str:
             return f"{_NEEDS_LINK}: it was built with {flag}"
         if name in ("arch", "gpu-name"):
             value = value or next(words, "")
-        elif name in _WITH_VALUE.split():
+        elif name in allowed["with_value"]:
             flags.append(f"{flag}={value or next(words, '')}")
-        elif name in _SWITCHES.split():
+        elif name in allowed["switches"]:
             flags.append(flag + equals + value)
         else:
             return f"its stored option {word!r} is not one that gpubin passes to ptxas"
