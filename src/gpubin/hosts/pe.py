@@ -18,6 +18,7 @@ _CHECKSUM_OFFSET = 64
 _SECTION = struct.Struct("<8sIIII16x")
 _IMPORT = struct.Struct("<12xI4x")
 _MOST_IMPORTS = 4096
+_IMPORTS, _CERTIFICATES = 1, 4
 # x86, x86-64, ARM, ARM64, ARM64EC and ARM64X.
 _MACHINES = {0x14C, 0x8664, 0x1C4, 0xAA64, 0xA641, 0xA64E}
 
@@ -76,8 +77,7 @@ def _string_table(span: Span, offset: int) -> bytes:
 def dependencies(span: Span) -> Dependencies:
     """The DLLs that an image imports. Those that it loads with a delay may never be needed, and are left out."""
     optional = _optional_header(span)
-    # The import table is the second data directory.
-    imports = int.from_bytes(optional.peek(4, 120 if optional.peek(2) == b"\x0b\x02" else 104), "little")
+    imports = int.from_bytes(_directory(optional, _IMPORTS)[:4], "little")
     if not imports:
         return Dependencies()
     count = span.unpack(_FILE_HEADER, _file_header_offset(span) or 0, "COFF header")[1]
@@ -100,10 +100,9 @@ def dependencies(span: Span) -> Dependencies:
     return Dependencies(needed=tuple(needed))
 
 
-def _is_signed(span: Span) -> bool:
-    optional = _optional_header(span)
-    # The certificate table is the fifth data directory. A 64-bit header is 16 bytes longer before them.
-    return optional.peek(8, 144 if optional.peek(2) == b"\x0b\x02" else 128).strip(b"\0") != b""
+def _directory(optional: Span, number: int) -> bytes:
+    """The address and size of a data directory. A 64-bit header is 16 bytes longer before them."""
+    return optional.peek(8, (112 if optional.peek(2) == b"\x0b\x02" else 96) + 8 * number)
 
 
 def _optional_header(span: Span) -> Span:
@@ -126,7 +125,8 @@ def _with_checksum(span: Span, edits: list[Edit]) -> list[Edit]:
 
 
 def _lost_signature(span: Span) -> str:
-    return "its signature no longer holds" if _is_signed(span) else "any catalogue signature of it no longer holds"
+    is_signed = any(_directory(_optional_header(span), _CERTIFICATES))
+    return "its signature no longer holds" if is_signed else "any catalogue signature of it no longer holds"
 
 
 IMAGE = HostFormat(

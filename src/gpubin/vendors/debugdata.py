@@ -1,9 +1,13 @@
 """The debug sections of a GPU's ELF file, which both vendors fill with DWARF: reading them, and emptying them."""
 
+import math
+
 from gpubin.hosts import dwarf
 from gpubin.hosts.elf import read as elf
+from gpubin.hosts.elf.edit.draft import Draft
 from gpubin.hosts.interface import is_debug_section
 from gpubin.io.limits import Meter
+from gpubin.io.pieces import edited, joined
 from gpubin.io.span import Span
 
 _SHF_COMPRESSED = 0x800
@@ -60,7 +64,7 @@ def stripped(span: Span, meter: Meter, empty_types: frozenset[int] = frozenset()
         return None
     if file.header.e_type == elf.ET_REL:
         return "that a device link has yet to read"
-    if span.peek(2, 4) != b"\x02\x01" or any(headers[index].sh_flags & elf.SHF_ALLOC for index in debug):
+    if span.peek(2, 4) != b"\x02\x01" or any(headers[index].is_loaded for index in debug):
         return "with an unusual layout"
 
     header, segments, no_bytes = file.header, file.segments(), {0, elf.SHT_NOBITS, *empty_types}
@@ -71,22 +75,12 @@ def stripped(span: Span, meter: Meter, empty_types: frozenset[int] = frozenset()
     cuts = _cuts(used, [(headers[i].sh_offset, headers[i].sh_size) for i in debug], alignments)
     if not cuts:
         return None
-
-    def moved(offset: int) -> int:
-        return offset - sum(min(size, offset - start) for start, size in cuts if start < offset)
-
-    data = bytearray(span.view())
-    elf.HEADER64.pack_into(data, 0, *header._replace(e_phoff=moved(header.e_phoff), e_shoff=moved(header.e_shoff)))
-    data[9:16] = span.read(9, 7)
-    for index, each in enumerate(headers):
-        new = each._replace(sh_offset=moved(each.sh_offset), sh_size=0 if index in debug else each.sh_size)
-        elf.SECTION64.pack_into(data, header.e_shoff + index * elf.SECTION64.size, *new)
-    for index, segment in enumerate(segments):
-        place = header.e_phoff + index * elf.SEGMENT64.size
-        elf.SEGMENT64.pack_into(data, place, *segment._replace(p_offset=moved(segment.p_offset)))
-    for start, size in reversed(cuts):
-        del data[start : start + size]
-    return bytes(data)
+    draft = Draft(span)
+    for index in debug:
+        draft.sections[index] = headers[index]._replace(sh_size=0)
+    for start, size in cuts:
+        draft.free(start, start + size, size)
+    return joined(edited(span, draft.edits()))
 
 
 def _is_debug(name: bytes) -> bool:
@@ -99,7 +93,7 @@ def _cuts(used: list[_Range], debug: list[_Range], alignments: list[_Range]) -> 
     cuts, end = [], 0
     for start, size in sorted(each for each in used if each[1]):
         if any(end <= offset < start for offset, length in debug if length):
-            step = max([8, *(alignment for offset, alignment in alignments if offset >= start)])
+            step = math.lcm(8, *(alignment for offset, alignment in alignments if alignment and offset >= start))
             if start - end >= step:
                 cuts.append((end, (start - end) // step * step))
         end = max(end, start + size)

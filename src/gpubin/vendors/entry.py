@@ -1,19 +1,19 @@
 """What a container's table says about each code object, and what its writer is asked to change."""
 
-import struct
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from gpubin.io.codecs import Stream
 from gpubin.io.source import Buffer
+from gpubin.io.span import Span
 from gpubin.model import Kind, Problem
 from gpubin.vendors import history
 from gpubin.vendors.history import History
 
 EM_CUDA = 190
 EM_AMDGPU = 224
-_FATBIN_MAGIC = b"\x50\xed\x55\xba"
+FATBIN_MAGIC = b"\x50\xed\x55\xba"
 _MACHINES: dict[int, Kind] = {EM_CUDA: "cubin", EM_AMDGPU: "amdgpu"}
 _MAGICS: dict[bytes, Kind] = {
     b"BC\xc0\xde": "bitcode",
@@ -60,16 +60,17 @@ class Entry(Struct, eq=False):
         return self.stream.size if self.start is None else self.size
 
 
+def unsupported(stream: Stream, where: Span, message: str, flags: int | None = None) -> Entry:
+    """Stands for bytes in a form that is not known, which are handed out as stored."""
+    problem = Problem(where.location(), "unsupported", message)
+    return Entry("unknown", None, stream, flags=flags, opaque=True, problem=problem)
+
+
 def payload_kind(head: bytes) -> Kind | None:
     """The kind of code that begins with these bytes, of which 20 are enough."""
     if head.startswith(b"\x7fELF") and len(head) >= 20:
-        return _MACHINES.get(struct.unpack_from("<H", head, 18)[0])
+        return _MACHINES.get(int.from_bytes(head[18:20], "little"))
     return _MAGICS.get(head[:4])
-
-
-def is_nested_container(head: bytes) -> bool:
-    """LLVM's containers can wrap a whole fatbinary, where they target NVIDIA."""
-    return head.startswith(_FATBIN_MAGIC)
 
 
 def code_hash(code: Buffer) -> str:

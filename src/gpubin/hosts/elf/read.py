@@ -15,6 +15,7 @@ from gpubin.io.span import Span, align_up, text
 MAGIC = b"\x7fELF"
 ET_REL, ET_EXEC, ET_DYN = 1, 2, 3
 SHT_SYMTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 7, 8, 9, 11
+SYMBOL_TABLES = (SHT_SYMTAB, SHT_DYNSYM)
 SHF_ALLOC, SHF_EXECINSTR = 2, 4
 PT_NULL, PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_PHDR, PT_GNU_PROPERTY = 0, 1, 2, 3, 4, 6, 0x6474E553
 DT_NEEDED, DT_STRTAB, DT_SONAME = 1, 5, 14
@@ -199,15 +200,17 @@ class Elf:
         own_name = file_name_at(names, values[DT_SONAME]) if DT_SONAME in values else None
         return Dependencies(own_name, tuple(file_name_at(names, at) for tag, at in entries if tag == DT_NEEDED))
 
+    def contents(self, section: SectionHeader, what: str) -> Span:
+        return self.span.sub(section.sh_offset, section.sh_size, what)
+
     def whole_rows(self, layout: struct.Struct, offset: int, size: int, what: str) -> Span:
         return self.span.sub(offset, size - size % layout.size, what)
 
     def rows(self, layout: struct.Struct, table: SectionHeader, what: str) -> Iterator[tuple[Any, ...]]:
         return layout.iter_unpack(self.whole_rows(layout, table.sh_offset, table.sh_size, what).view())
 
-    def symbols(self, offset: int, size: int) -> list[Symbol]:
-        layout = self._layout(SYMBOL64, "IIIBBH")
-        rows = layout.iter_unpack(self.whole_rows(layout, offset, size, "symbol table").view())
+    def symbols(self, table: SectionHeader) -> list[Symbol]:
+        rows = self.rows(self._layout(SYMBOL64, "IIIBBH"), table, "symbol table")
         return list(rows) if self.wide else [(row[0], row[3], row[4], row[5], row[1], row[2]) for row in rows]
 
     def symbol_bytes(self, table_offset: int, index: int) -> bytes:

@@ -17,7 +17,7 @@ from gpubin.io.span import Span, align_up, text
 from gpubin.model import Problem
 from gpubin.vendors import history
 from gpubin.vendors.amd import targets
-from gpubin.vendors.entry import Entry, Revision, is_nested_container, payload_kind
+from gpubin.vendors.entry import FATBIN_MAGIC, Entry, Revision, payload_kind
 from gpubin.vendors.interface import ContainerFormat, signature
 
 MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
@@ -115,7 +115,8 @@ def describe(entry_id: str, head: bytes | None, stream: Stream) -> Entry:
     kind = None if head is None else payload_kind(head)
     if entry_id.startswith("sycl-") and kind not in ("amdgpu", "cubin"):
         entry.kind, entry.target = "sycl", entry.target or entry_id.split("-")[1] or None
-    elif head and is_nested_container(head):
+    elif head and head.startswith(FATBIN_MAGIC):
+        # LLVM's containers can wrap a whole fatbinary, where they target NVIDIA.
         entry.nested = True
     elif kind is not None:
         entry.kind = kind

@@ -16,7 +16,7 @@ from gpubin.io.pieces import Piece, joined
 from gpubin.io.span import Span
 from gpubin.model import Problem
 from gpubin.vendors.amd import bundle
-from gpubin.vendors.entry import Entry, Revision
+from gpubin.vendors.entry import Entry, Revision, unsupported
 from gpubin.vendors.interface import ContainerFormat, signature
 
 MAGIC = b"CCOB"
@@ -30,29 +30,32 @@ _SMALL = 1 << 20
 
 class CcobHeader(NamedTuple):
     version: int
-    codec: str
-    size: int
-    total_size: int | None
-    plain_size: int
-    hash: bytes
+    method: int
+    size: int = 0
+    """0 for a version that we do not know."""
+    total_size: int | None = None
+    plain_size: int = 0
+    hash: bytes = b""
+
+    @property
+    def codec(self) -> str:
+        return _CODECS.get(self.method, "unsupported") if self.size else "unsupported"
+
+    def stream(self, span: Span) -> codecs.Stream:
+        return codecs.Stream(span.sub(self.size), self.codec, self.plain_size, self.hash)
 
 
-def header(span: Span) -> CcobHeader | None:
-    """None for a version that we do not know."""
+def header(span: Span) -> CcobHeader:
     _, version, method = span.unpack(_START, 0, "CCOB header")
     if version not in _SIZES:
-        return None
+        return CcobHeader(version, method)
     *total, plain_size, digest = span.unpack(_SIZES[version], _START.size, "CCOB header")
     size = _START.size + _SIZES[version].size
-    return CcobHeader(
-        version, _CODECS.get(method, "unsupported"), size, total[0] if total else None, plain_size, digest
-    )
+    return CcobHeader(version, method, size, total[0] if total else None, plain_size, digest)
 
 
 def extent(span: Span, meter: Meter) -> int:
     found = header(span)
-    if found is None:
-        return span.size
     if found.total_size is not None:
         if found.total_size < found.size:
             raise span.damage(f"CCOB declares a total size of {found.total_size} bytes, less than its header")
@@ -76,15 +79,13 @@ def extent(span: Span, meter: Meter) -> int:
 
 def entries(span: Span, meter: Meter) -> Iterator[Entry]:
     found = header(span)
-    if found is None or found.codec == "unsupported":
-        _, version, method = span.unpack(_START, 0, "CCOB header")
-        what = f"version {version}" if found is None else f"compression method {method}"
-        problem = UnsupportedError(span.location(), f"CCOB has unknown {what}").problem
-        stream = codecs.Stream(span, "unsupported", found.plain_size if found else 0)
-        yield Entry("unknown", None, stream, flags=method, opaque=True, problem=problem)
+    if found.codec == "unsupported":
+        what = f"compression method {found.method}" if found.size else f"version {found.version}"
+        stream = codecs.Stream(span, "unsupported", found.plain_size)
+        yield unsupported(stream, span, f"CCOB has unknown {what}", found.method)
         return
 
-    stream = codecs.Stream(span.sub(found.size), found.codec, found.plain_size, found.hash)
+    stream = found.stream(span)
     # The walk applies the limits later, so thousands of small bombs must cost only their tables here.
     small = stream.size <= min(_SMALL, meter.limits.max_unit_bytes, span.size * meter.limits.max_ratio)
     start = codecs.Decoder().decode(stream) if small else codecs.decode_start(stream, _TABLE_BYTES)
@@ -110,9 +111,9 @@ def _described(rows: list[bundle.Row], plain: Span, stream: codecs.Stream, found
         yield entry
 
 
-def write(plain: bytes, version: int = 3, codec: str = "zstd") -> list[Piece]:
+def write(plain: bytes, version: int) -> list[Piece]:
     """Compress a finished bundle."""
-    return _around(plain, codecs.encode(plain, codec), version, codec)
+    return _around(plain, codecs.encode(plain, "zstd"), version, "zstd")
 
 
 def _around(plain: bytes, stored: bytes, version: int, codec: str) -> list[Piece]:
@@ -127,9 +128,9 @@ def _around(plain: bytes, stored: bytes, version: int, codec: str) -> list[Piece
 def rewrite(span: Span, listed: Sequence[Entry], revision: Revision, meter: Meter) -> list[Piece]:
     """As `bundle.rewrite`, in the same version and codec, so that the same runtimes read it."""
     found = header(span)
-    if found is None:
+    if not found.size:
         raise UnsupportedError(span.location(), "CCOB has an unknown version")
-    stream = codecs.Stream(span.sub(found.size), found.codec, found.plain_size, found.hash)
+    stream = found.stream(span)
     plain = Span.of(codecs.Decoder().decode(stream), span.location())
     new = joined(bundle.rewrite(plain, listed, revision, meter))
     if all(revision.keep) and not revision.replaced and not revision.added:

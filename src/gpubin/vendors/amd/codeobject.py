@@ -9,18 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from gpubin.hosts import dwarf
-from gpubin.hosts.elf.read import (
-    PT_NOTE,
-    SHT_DYNSYM,
-    SHT_NOTE,
-    SHT_SYMTAB,
-    STT_FUNC,
-    STT_OBJECT,
-    SYMBOL64,
-    Elf,
-    SectionHeader,
-    notes,
-)
+from gpubin.hosts.elf import read as elf
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, text
 from gpubin.model import BuildInfo, Contents, Debug, Detail, Kernel, Mix, Param
@@ -31,7 +20,7 @@ from gpubin.vendors.entry import EM_AMDGPU, Entry, code_hash, payload_kind
 _HSA = 64
 _METADATA, _V2_METADATA, _ISA_NAME = (b"AMDGPU", 32), (b"AMD", 10), (b"AMD", 11)
 # Code object v2 gave kernels a symbol type of their own.
-_WANTED_SYMBOLS = {STT_OBJECT, STT_FUNC, 10}
+_WANTED_SYMBOLS = {elf.STT_OBJECT, elf.STT_FUNC, 10}
 _DESCRIPTOR = struct.Struct("<III44xH6x")
 _WAVE32 = 1 << 10
 
@@ -49,89 +38,98 @@ _ROCM = re.compile(r"\broc-(\d+(?:\.\d+)+)")
 Place = tuple[int, int, int]
 
 
-def _open(span: Span) -> Elf:
-    elf = Elf(span)
-    if elf.header.e_machine != EM_AMDGPU:
-        raise span.damage(f"not an AMD code object: its ELF machine is {elf.header.e_machine}")
-    elf.check_tables()
-    return elf
+def _open(span: Span) -> elf.Elf:
+    file = elf.Elf(span)
+    if file.header.e_machine != EM_AMDGPU:
+        raise span.damage(f"not an AMD code object: its ELF machine is {file.header.e_machine}")
+    file.check_tables()
+    return file
 
 
-def _notes(elf: Elf, sections: Sequence[SectionHeader], meter: Meter) -> Iterator[tuple[tuple[bytes, int], Span]]:
-    ranges = [(section.sh_offset, section.sh_size) for section in sections if section.sh_type == SHT_NOTE]
-    ranges = ranges or [(each.p_offset, each.p_filesz) for each in elf.segments() if each.p_type == PT_NOTE]
+def _notes(
+    file: elf.Elf, sections: Sequence[elf.SectionHeader], meter: Meter
+) -> Iterator[tuple[tuple[bytes, int], Span]]:
+    ranges = [(section.sh_offset, section.sh_size) for section in sections if section.sh_type == elf.SHT_NOTE]
+    ranges = ranges or [(each.p_offset, each.p_filesz) for each in file.segments() if each.p_type == elf.PT_NOTE]
     for offset, size in dict.fromkeys(ranges):
-        section = elf.span.sub(offset, size, "note section")
+        section = file.span.sub(offset, size, "note section")
         meter.spend(size)
         if size and section.skip_zeros(0) >= size:
             raise section.damage("a note section is zeroed")
-        for owner, note_type, body in notes(section.loaded()):
+        for owner, note_type, body in elf.notes(section.loaded()):
             meter.spend_record()
             yield (owner, note_type), body
 
 
-def _identify(elf: Elf, noted: str | None, isa_name: str | None) -> tuple[str | None, str | None]:
-    """The target and the code object version. Hand-written notes misstate the version, so the header decides that."""
-    header = elf.header
+def _identify(
+    file: elf.Elf, sections: Sequence[elf.SectionHeader], record: type[metadata.TargetNote], meter: Meter
+) -> tuple[str | None, str | None, list[metadata.KernelNote]]:
+    """The target, the code object version, and as much about the kernels as `record` has room for."""
+    noted = isa_name = None
+    described: list[metadata.KernelNote] = []
+    # A device link can leave several notes, each with some of the kernels.
+    for kind, body in _notes(file, sections, meter):
+        if kind == _METADATA:
+            note = metadata.unpack(body, record, "metadata note")
+            noted = noted or note.target
+            described += note.kernels if isinstance(note, metadata.Note) else ()
+        elif kind == _V2_METADATA and issubclass(record, metadata.Note):
+            described += metadata.unpack_v2(body)
+        elif kind == _ISA_NAME:
+            isa_name = text(body.peek(256).rstrip(b"\0"))
+    header = file.header
     hsa = header.ei_osabi == _HSA
     flagged = targets.from_flags(header.e_flags, with_features=hsa and header.ei_abiversion >= 2)
     # The ISA name comes last: v2 calls gfx906 with xnack "gfx907".
     target = (noted and targets.from_id(noted)) or flagged or (isa_name and targets.from_id(isa_name)) or None
-    return target, str(header.ei_abiversion + 2) if hsa else None
+    # Hand-written notes misstate the version, so the header decides that.
+    return target, str(header.ei_abiversion + 2) if hsa else None, described
 
 
 def read_target(span: Span, meter: Meter) -> tuple[str | None, str | None]:
     """The target and the code object version, without decoding the kernels' metadata."""
-    elf = _open(span)
-    noted = isa_name = None
-    for kind, body in _notes(elf, elf.section_headers(), meter):
-        if kind == _METADATA:
-            noted = noted or metadata.unpack(body, metadata.TargetNote, "metadata note").target
-        elif kind == _ISA_NAME:
-            isa_name = text(body.peek(256).rstrip(b"\0"))
-    return _identify(elf, noted, isa_name)
+    file = _open(span)
+    return _identify(file, file.section_headers(), metadata.TargetNote, meter)[:2]
 
 
-def _check_symbols(elf: Elf, sections: Sequence[SectionHeader], meter: Meter) -> None:
+def _check_symbols(file: elf.Elf, sections: Sequence[elf.SectionHeader], meter: Meter) -> None:
     """The notes alone would still list every kernel, but a runtime finds them by their symbols."""
     for table in sections:
-        if table.sh_type not in (SHT_SYMTAB, SHT_DYNSYM) or table.sh_size < 2 * SYMBOL64.size:
+        if table.sh_type not in elf.SYMBOL_TABLES or table.sh_size < 2 * elf.SYMBOL64.size:
             continue
         meter.spend_record()
         # Only the first symbol is meant to be blank.
-        for index in (1, table.sh_size // SYMBOL64.size - 1):
-            if not any(elf.symbol_bytes(table.sh_offset, index)):
-                raise elf.span.damage("a symbol table is zeroed, in whole or in part", table.sh_offset)
+        for index in (1, table.sh_size // elf.SYMBOL64.size - 1):
+            if not any(file.symbol_bytes(table.sh_offset, index)):
+                raise file.span.damage("a symbol table is zeroed, in whole or in part", table.sh_offset)
         if table.sh_link < len(sections):
-            strings = sections[table.sh_link]
-            names = elf.span.sub(strings.sh_offset, strings.sh_size, "symbol names")
+            names = file.contents(sections[table.sh_link], "symbol names")
             if names.size != 1 and not any(names.peek(64)):
                 raise names.damage("the symbols' names are zeroed or missing")
 
 
 class _Symbols:
-    def __init__(self, elf: Elf, sections: Sequence[SectionHeader], meter: Meter, *, everything: bool) -> None:
+    def __init__(self, file: elf.Elf, sections: Sequence[elf.SectionHeader], meter: Meter, *, everything: bool) -> None:
         self.code: dict[str, Place] = {}
         self.descriptors: dict[str, Place] = {}
         self.has_data = False
-        self._span, self._sections = elf.span, sections
+        self._span, self._sections = file.span, sections
         # The dynamic table has every kernel and is several times smaller. Only the full one has device functions.
-        order = (SHT_SYMTAB, SHT_DYNSYM) if everything else (SHT_DYNSYM, SHT_SYMTAB)
+        order = (elf.SHT_SYMTAB, elf.SHT_DYNSYM) if everything else (elf.SHT_DYNSYM, elf.SHT_SYMTAB)
         table = next((section for wanted in order for section in sections if section.sh_type == wanted), None)
         if table is None:
             return
         if table.sh_link >= len(sections):
-            raise elf.span.damage("the symbol table refers to a string table that does not exist")
-        strings = sections[table.sh_link]
-        names = elf.span.read(strings.sh_offset, strings.sh_size, "symbol names") + b"\0"
+            raise file.span.damage("the symbol table refers to a string table that does not exist")
+        names = file.contents(sections[table.sh_link], "symbol names").read() + b"\0"
         code, find, spent = self.code, names.find, 0
-        for start, info, _, section, value, size in elf.symbols(table.sh_offset, table.sh_size):
+        for start, info, _, section, value, size in file.symbols(table):
             if not section or info & 15 not in _WANTED_SYMBOLS:
                 continue
             name = names[start : find(0, start)]
             if (spent := spent + len(name)) > meter.left:
                 break
-            if info & 15 != STT_OBJECT:
+            if info & 15 != elf.STT_OBJECT:
                 code[name.decode("utf-8", "backslashreplace")] = (section, value, size)
             elif name[-3:] != b".kd":
                 # The compiler marks every object with this variable, whether or not there is any code.
@@ -152,27 +150,14 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
     # In a large compressed bundle the kind was inferred from the id. The bytes have the last word.
     if payload_kind(span.peek(20)) in ("bitcode", "spirv"):
         return Contents(None, [], has_data=True)
-    elf = _open(span.loaded() if detail.code_hash or detail.mix else span)
-    sections = elf.section_headers()
-    _check_symbols(elf, sections, meter)
-    noted = isa_name = None
-    described: list[metadata.KernelNote] = []
-    # A device link can leave several notes, each with some of the kernels.
-    for kind, body in _notes(elf, sections, meter):
-        if kind == _METADATA:
-            record = metadata.NoteWithArguments if detail.params else metadata.Note
-            note = metadata.unpack(body, record, "metadata note")
-            noted = noted or note.target
-            described += note.kernels
-        elif kind == _V2_METADATA:
-            described += metadata.unpack_v2(body)
-        elif kind == _ISA_NAME:
-            isa_name = text(body.peek(256).rstrip(b"\0"))
-
-    symbols = _Symbols(elf, sections, meter, everything=detail.functions or not described)
+    file = _open(span.loaded() if detail.code_hash or detail.mix else span)
+    sections = file.section_headers()
+    _check_symbols(file, sections, meter)
+    record = metadata.NoteWithArguments if detail.params else metadata.Note
+    target, version, described = _identify(file, sections, record, meter)
+    symbols = _Symbols(file, sections, meter, everything=detail.functions or not described)
     if not described:
         described = [_from_descriptor(name, symbols.bytes_at(place)) for name, place in symbols.descriptors.items()]
-    target, version = _identify(elf, noted, isa_name)
     processor = (target or "").partition(":")[0]
     kernels = [_kernel(note, True, processor, symbols, detail, meter) for note in described]
     if detail.functions:
@@ -307,18 +292,18 @@ def masked(code: memoryview, getpc: re.Pattern[bytes]) -> bytearray | None:
 
 
 def debug(span: Span, _: Entry, meter: Meter) -> tuple[Debug | None, int]:
-    elf = Elf(span)
-    if b".debug_line\0" not in elf.section_names():
+    file = elf.Elf(span)
+    if b".debug_line\0" not in file.section_names():
         return "none", 0
-    sections = DebugSections(elf, meter)
+    sections = DebugSections(file, meter)
     if abbreviations := sections.get(".debug_abbrev"):
         return "full" if dwarf.describes_variables(abbreviations) else "lineinfo", sections.size()
-    is_compressed = b".debug_abbrev\0" in elf.section_names()
+    is_compressed = b".debug_abbrev\0" in file.section_names()
     return None if is_compressed else "lineinfo", sections.size()
 
 
 def build(span: Span, entry: Entry, meter: Meter) -> BuildInfo:
-    sections = DebugSections(Elf(span), meter)
+    sections = DebugSections(elf.Elf(span), meter)
     level, size = debug(span, entry, meter)
     return BuildInfo(
         toolkit=_compiler(_strings(sections.get(".comment"))),

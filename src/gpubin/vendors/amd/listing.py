@@ -6,7 +6,7 @@ The instructions' syntax: https://llvm.org/docs/AMDGPUInstructionSyntax.html
 import re
 
 from gpubin.errors import UnsupportedError
-from gpubin.hosts.elf.read import SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, Elf, string_at
+from gpubin.hosts.elf.read import STT_FUNC, SYMBOL_TABLES, Elf, string_at
 from gpubin.io.span import Span, text
 from gpubin.model import Instruction, Kernel
 from gpubin.vendors.amd import targets
@@ -50,10 +50,10 @@ def _place(span: Span, name: str) -> tuple[str, int, int]:
     elf = Elf(span)
     sections = elf.section_headers()
     for table in sections:
-        if table.sh_type not in (SHT_SYMTAB, SHT_DYNSYM) or table.sh_link >= len(sections):
+        if table.sh_type not in SYMBOL_TABLES or table.sh_link >= len(sections):
             continue
-        names = span.read(sections[table.sh_link].sh_offset, sections[table.sh_link].sh_size, "symbol names")
-        code = [each for each in elf.symbols(table.sh_offset, table.sh_size) if each[1] & 15 in (STT_FUNC, _V2_KERNEL)]
+        names = elf.contents(sections[table.sh_link], "symbol names").read()
+        code = [each for each in elf.symbols(table) if each[1] & 15 in (STT_FUNC, _V2_KERNEL)]
         for offset, _, _, index, start, size in code:
             if 0 < index < len(sections) and names.startswith(f"{name}\0".encode(), offset):
                 section = sections[index]

@@ -6,12 +6,11 @@ Specification: https://clang.llvm.org/docs/ClangOffloadPackager.html
 import struct
 from collections.abc import Iterator
 
-from gpubin.errors import UnsupportedError
 from gpubin.io.codecs import Stream
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span, text
 from gpubin.vendors.amd import bundle
-from gpubin.vendors.entry import Entry
+from gpubin.vendors.entry import Entry, unsupported
 from gpubin.vendors.interface import ContainerFormat
 
 MAGIC = b"\x10\xff\x10\xad"
@@ -31,8 +30,7 @@ def extent(span: Span, meter: Meter) -> int:
 def entries(span: Span, meter: Meter) -> Iterator[Entry]:
     _, version, _, offset, count = span.unpack(_HEADER, 0, "offload binary header")
     if version not in _STRING_RECORDS:
-        problem = UnsupportedError(span.location(), f"offload binary has unknown version {version}").problem
-        yield Entry("unknown", None, Stream.plain(span), opaque=True, problem=problem)
+        yield unsupported(Stream.plain(span), span, f"offload binary has unknown version {version}")
         return
     # In version 1 the last field is the size of the only entry.
     table = span.read(offset, (count if version > 1 else 1) * _ENTRY.size, "offload binary table")

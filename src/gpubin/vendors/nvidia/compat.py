@@ -42,13 +42,11 @@ def fit(target: str, device: str, toolkit: Version | None = None) -> Fit:
         return Fit(None, f"{target} may or may not load on {device}: 10.1 was renamed 11.0")
     if suffix:
         return _specific_fit(target, _THOR if built == _OLD_THOR else built, suffix, gpu)
-    if not is_cubin:
-        return (
-            Fit(True, distance=gpu - built)
-            if gpu > built
-            else Fit(False, f"{target} needs {capability(built)} or newer")
-        )
-    return _cubin_fit(target, built, gpu, toolkit)
+    if is_cubin:
+        return _cubin_fit(target, built, gpu, toolkit)
+    if gpu < built:
+        return Fit(False, f"{target} needs {capability(built)} or newer")
+    return Fit(True, distance=gpu - built)
 
 
 def _specific_fit(target: str, built: int, suffix: str, gpu: int) -> Fit:
@@ -63,12 +61,8 @@ def _specific_fit(target: str, built: int, suffix: str, gpu: int) -> Fit:
 
 def _cubin_fit(target: str, built: int, gpu: int, toolkit: Version | None) -> Fit:
     if gpu // 10 != built // 10 or gpu < built:
-        reach = (
-            capability(built)
-            if _is_tegra(built)
-            else f"{built // 10}.x" + (f" from {capability(built)}" if built % 10 else "")
-        )
-        return Fit(False, f"{target} runs only on {reach}")
+        reach = f"{built // 10}.x" + (f" from {capability(built)}" if built % 10 else "")
+        return Fit(False, f"{target} runs only on {capability(built) if _is_tegra(built) else reach}")
     if built == _OLD_THOR:
         return Fit(None, f"{target} may or may not load on {capability(gpu)}: 10.1 was renamed 11.0")
     if gpu == _ORIN and (toolkit is None or toolkit[0] >= 13):
@@ -217,9 +211,7 @@ def need(image: Image) -> DriverNeed:
 
 def _runtime_need(image: Image) -> DriverNeed | None:
     """The runtime that registers an image is from the image's toolkit, and refuses an older driver before it loads."""
-    toolkit = image.toolkit
-    if image.kind == "ptx" and image.version is not None:
-        toolkit = _ptx_release(_version(image.version))[0]
+    toolkit = first_release_for(image.version) if image.kind == "ptx" and image.version is not None else image.toolkit
     if toolkit is None or not image.registered:
         return None
     return DriverNeed(*_toolkit_floor(toolkit), f"the CUDA {toolkit[0]} runtime", _RUNTIME_TOO_NEW)

@@ -8,17 +8,17 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpubin.errors import DamageError, ReadError, UnsupportedError
+from gpubin.errors import DamageError, ReadError
 from gpubin.io.codecs import Decoder, Stream, encode, encode_within, tighten
 from gpubin.io.limits import Meter
 from gpubin.io.pieces import Piece, Zeros, joined, length, split
 from gpubin.io.span import Span, align_up, text
 from gpubin.model import Kind, Problem
 from gpubin.vendors import history
-from gpubin.vendors.entry import Entry, Revision
+from gpubin.vendors.entry import FATBIN_MAGIC, Entry, Revision, unsupported
 from gpubin.vendors.interface import ContainerFormat, Image, signature
 
-MAGIC = b"\x50\xed\x55\xba"
+MAGIC = FATBIN_MAGIC
 HEADER = struct.Struct("<4sHHQ")
 ENTRY = struct.Struct("<HHIQIIHHIIIQQQ")
 _GROUP_TABLE = struct.Struct("<II")
@@ -58,6 +58,9 @@ class EntryHeader(NamedTuple):
     decoded_size: int
 
 
+_BLANK = EntryHeader._make(ENTRY.unpack(bytes(ENTRY.size)))._replace(version=ENTRY_VERSION)
+
+
 def extent(span: Span, meter: Meter) -> int:
     _, version, header_size, size = span.unpack(HEADER, 0, "fatbinary header")
     if header_size < HEADER.size:
@@ -72,10 +75,8 @@ def records(span: Span, meter: Meter) -> Iterator[tuple[EntryHeader, Span]]:
         meter.spend(ENTRY.size)
         header = EntryHeader._make(span.unpack(ENTRY, offset, "entry header"))
         if header.header_size < ENTRY.size:
-            unread = span.size - offset
-            raise span.damage(
-                f"entry declares a header of {header.header_size} bytes; {unread:,} were not read", offset
-            )
+            message = f"entry declares a header of {header.header_size} bytes; {span.size - offset:,} were not read"
+            raise span.damage(message, offset)
         yield header, span.sub(offset, header.header_size + header.payload_size, "entry")
         offset += header.header_size + header.payload_size
 
@@ -83,8 +84,7 @@ def records(span: Span, meter: Meter) -> Iterator[tuple[EntryHeader, Span]]:
 def entries(span: Span, meter: Meter) -> Iterator[Entry]:
     version = span.unpack(HEADER, 0, "fatbinary header")[1]
     if version != 1:
-        problem = UnsupportedError(span.location(), f"fatbinary has unknown version {version}").problem
-        yield Entry("unknown", None, Stream.plain(span), opaque=True, problem=problem)
+        yield unsupported(Stream.plain(span), span, f"fatbinary has unknown version {version}")
         return
     for number, (header, record) in enumerate(records(span, meter)):
         found = record_entries(header, record)
@@ -105,8 +105,7 @@ def record_entries(header: EntryHeader, record: Span) -> list[Entry]:
     """The objects in one entry: several for a group, otherwise one."""
     stream, problem = payload(header, record)
     if header.version != ENTRY_VERSION:
-        problem = Problem(record.location(), "unsupported", f"entry has unknown version {header.version:#06x}")
-        return [Entry("unknown", None, stream, flags=header.flags, opaque=True, problem=problem)]
+        return [unsupported(stream, record, f"entry has unknown version {header.version:#06x}", header.flags)]
     if header.kind != GROUP:
         entry = _entry(header, stream, record)
         entry.problem = problem or entry.problem
@@ -164,8 +163,7 @@ def payload(header: EntryHeader, record: Span) -> tuple[Stream, Problem | None]:
 
 def _entry(header: EntryHeader, stream: Stream, record: Span) -> Entry:
     if header.kind not in _KINDS:
-        problem = Problem(record.location(), "unsupported", f"entry has unknown kind {header.kind}")
-        return Entry("unknown", None, stream, flags=header.flags, opaque=True, problem=problem)
+        return unsupported(stream, record, f"entry has unknown kind {header.kind}", header.flags)
     kind, prefix = _KINDS[header.kind]
     suffix = "a" if header.flags & ARCH_SPECIFIC else "f" if header.flags & FAMILY_SPECIFIC else ""
     entry = Entry(kind, f"{prefix}_{header.sm}{suffix}" if header.sm else None, stream, flags=header.flags)
@@ -187,7 +185,7 @@ def write_entry(
     prefix, _, number = target.partition("_")
     kind, sm = PTX if prefix == "compute" else CUBIN, int(number.rstrip("af"))
     flags = _WIDE | _LINUX | {"a": ARCH_SPECIFIC, "f": FAMILY_SPECIFIC}.get(number[-1], 0)
-    flags |= {"lz4": LZ4, "zstd": ZSTD}.get(codec, 0) | (_MERCURY if kind == CUBIN and sm >= 100 else 0)
+    flags |= _MERCURY if kind == CUBIN and sm >= 100 else 0
     if kind == PTX:
         image += b"\0"
     options = b""
@@ -195,24 +193,26 @@ def write_entry(
         # The zero byte ends an empty string of options, and is not counted in the length.
         options = struct.pack("<IIx", ENTRY.size + 8, len(compat)) + compat
         options += bytes(-len(options) % 8)
-    stored, compressed = encode(image, codec), codec != "none"
-    header = EntryHeader(
-        kind=kind,
-        version=ENTRY_VERSION,
-        header_size=ENTRY.size + len(options),
+    header = _BLANK._replace(kind=kind, major=version[0], minor=version[1], sm=sm, flags=flags)
+    return _laid_out(_followed_by(header, options), options, encode(image, codec), codec, len(image))
+
+
+def _followed_by(header: EntryHeader, options: bytes) -> EntryHeader:
+    """A header that has only these bytes after its fixed part."""
+    size, offset = ENTRY.size + len(options), ENTRY.size if options else 0
+    return header._replace(header_size=size, options_offset=offset, identifier_offset=0, identifier_size=0)
+
+
+def _laid_out(header: EntryHeader, rest: Piece, stored: bytes, codec: str, decoded_size: int) -> list[Piece]:
+    """An entry around a new payload. `rest` is what follows the fixed part of its header."""
+    compressed = codec != "none"
+    header = header._replace(
         payload_size=align_up(len(stored), 8),
         compressed_size=len(stored) if compressed else 0,
-        options_offset=ENTRY.size if options else 0,
-        minor=version[1],
-        major=version[0],
-        sm=sm,
-        identifier_offset=0,
-        identifier_size=0,
-        flags=flags,
-        key=0,
-        decoded_size=len(image) if compressed else 0,
+        flags=header.flags & ~(LZ4 | ZSTD) | {"lz4": LZ4, "zstd": ZSTD}.get(codec, 0),
+        decoded_size=decoded_size if compressed else 0,
     )
-    return [ENTRY.pack(*header), options, stored, Zeros(-len(stored) % 8)]
+    return [ENTRY.pack(*header), rest, stored, Zeros(-len(stored) % 8)]
 
 
 def write(entry_pieces: Sequence[Piece]) -> list[Piece]:
@@ -286,19 +286,8 @@ def _revised_entry(header: EntryHeader, record: Span, image: bytes | None, codec
         stored = tighter
     else:
         return [record]
-    header = _holding(header, stored, new_codec, stream.size if image is None else len(image))
     rest = record.sub(ENTRY.size, header.header_size - ENTRY.size)
-    return [ENTRY.pack(*header), rest, stored, Zeros(-len(stored) % 8)]
-
-
-def _holding(header: EntryHeader, stored: bytes, codec: str, decoded_size: int) -> EntryHeader:
-    compressed = codec != "none"
-    return header._replace(
-        payload_size=align_up(len(stored), 8),
-        compressed_size=len(stored) if compressed else 0,
-        flags=header.flags & ~(LZ4 | ZSTD) | {"lz4": LZ4, "zstd": ZSTD}.get(codec, 0),
-        decoded_size=decoded_size if compressed else 0,
-    )
+    return _laid_out(header, rest, stored, new_codec, stream.size if image is None else len(image))
 
 
 def _revised_group(
@@ -314,14 +303,8 @@ def _revised_group(
         data += bytes(-len(data) % 8)
     hard = not members.keys().isdisjoint(revision.codecs)
     stored = encode_within(data, stream.codec, header.payload_size, hard=hard)
-    header = _holding(header, stored, stream.codec, len(data))._replace(
-        header_size=ENTRY.size + _GROUP_TABLE.size + len(table),
-        options_offset=ENTRY.size,
-        identifier_offset=0,
-        identifier_size=0,
-    )
-    opening = ENTRY.pack(*header) + _GROUP_TABLE.pack(len(members), _GROUP_TABLE.size + len(table)) + table
-    return [opening, stored, Zeros(-len(stored) % 8)]
+    options = _GROUP_TABLE.pack(len(members), _GROUP_TABLE.size + len(table)) + table
+    return _laid_out(_followed_by(header, options), options, stored, stream.codec, len(data))
 
 
 FORMAT = ContainerFormat(

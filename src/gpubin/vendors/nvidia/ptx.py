@@ -67,18 +67,12 @@ class _Function(NamedTuple):
     end: int
 
 
-class Block(NamedTuple):
-    """The room that one variable takes."""
-
-    size: int
-    alignment: int
-
-
 class Body(NamedTuple):
     name: bytes
     start: int
     end: int
-    own: Sequence[Block]
+    own: Sequence[_Variable]
+    """The shared variables that it declares."""
 
 
 def _number(digits: bytes) -> int:
@@ -193,14 +187,8 @@ def _params(function: _Function, span: Span, known: dict[bytes, list[_Variable]]
     return tuple(params)
 
 
-def _shared_in(source: bytes, start: int, end: int, span: Span) -> list[tuple[bytes, Block]]:
-    variables = (each for found in _SHARED.findall(source, start, end) for each in _variables(found, span))
-    return [(each.name, Block(each.size, each.alignment)) for each in variables]
-
-
-def _body(source: bytes, function: _Function, span: Span) -> Body:
-    own = [block for _, block in _shared_in(source, function.start, function.end, span)]
-    return Body(function.name, function.start, function.end, own)
+def _shared_in(source: bytes, start: int, end: int, span: Span) -> list[_Variable]:
+    return [variable for found in _SHARED.findall(source, start, end) for variable in _variables(found, span)]
 
 
 def _triple(numbers: list[int] | None) -> tuple[int, int, int] | None:
@@ -227,8 +215,8 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
     version, target = _VERSION.search(outside), _TARGET_LINE.search(outside)
     if not (version or functions):
         raise span.damage("not PTX: there is no .version line and no function")
-    bodies = {function: _body(source, function, span) for function in functions}
-    module = dict(_shared_in(re.sub(rb"\.extern\s[^;]*+", b"", outside), 0, len(outside), span))
+    bodies = {f: Body(f.name, f.start, f.end, _shared_in(source, f.start, f.end, span)) for f in functions}
+    module = _shared_in(re.sub(rb"\.extern\s[^;]*+", b"", outside), 0, len(outside), span)
     shared = SharedMemory(source, module, (bodies[each] for each in functions if not each.is_kernel), meter)
 
     kernels = []
@@ -295,11 +283,11 @@ class SharedMemory:
     What a function reaches is worked out once, however many call it. Sets of variables are the bits of an integer.
     """
 
-    def __init__(self, source: bytes, module: Mapping[bytes, Block], callees: Iterable[Body], meter: Meter) -> None:
+    def __init__(self, source: bytes, module: Iterable[_Variable], callees: Iterable[Body], meter: Meter) -> None:
         self._source, self._meter = source, meter
         # A variable of the module is like a function that has one variable and calls nothing.
-        self._bodies = {name: Body(name, 0, 0, [block]) for name, block in module.items()}
-        self._bodies |= {body.name: body for body in callees if body.name not in module}
+        self._bodies = {variable.name: Body(variable.name, 0, 0, [variable]) for variable in module}
+        self._bodies |= {body.name: body for body in callees if body.name not in self._bodies}
         self._owners = [body for body in self._bodies.values() if body.own]
         self._bits = {body.name: bit for bit, body in enumerate(self._owners)}
         self._reached: dict[bytes, int] = {}
@@ -321,13 +309,13 @@ class SharedMemory:
         if (end, rest) not in self._ends:
             self._meter.spend(rest.bit_length() // 8)
             owners = (self._owners[bit.start()] for bit in _SET_BIT.finditer(f"{rest:b}"[::-1]))
-            self._ends[end, rest] = self._place(end, [block for owner in owners for block in owner.own])
+            self._ends[end, rest] = self._place(end, [variable for owner in owners for variable in owner.own])
         return self._ends[end, rest]
 
-    def _place(self, end: int, blocks: Sequence[Block]) -> int:
-        self._meter.spend(_PLACING * len(blocks))
-        for block in blocks:
-            end = align_up(end, block.alignment) + block.size
+    def _place(self, end: int, variables: Sequence[_Variable]) -> int:
+        self._meter.spend(_PLACING * len(variables))
+        for variable in variables:
+            end = align_up(end, variable.alignment) + variable.size
         return end
 
     def _named_in(self, body: Body) -> list[bytes]:

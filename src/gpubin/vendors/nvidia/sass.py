@@ -17,7 +17,7 @@ from functools import cache, cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from gpubin.hosts.elf.read import SHT_REL, SHT_RELA, SHT_SYMTAB, Elf, string_at
+from gpubin.hosts.elf.read import SHT_REL, SHT_RELA, SHT_SYMTAB, Elf, SectionHeader, string_at
 from gpubin.io.limits import Meter
 from gpubin.model import Mix
 from gpubin.vendors.entry import code_hash
@@ -98,13 +98,12 @@ class _BankContents:
         self.strings = b""
         table = next((header for header in self.headers if header.sh_type == SHT_SYMTAB), None)
         if table and table.sh_link < len(self.headers) and elf.wide:
-            strings = self.headers[table.sh_link]
-            self.symbols = self._rows(table.sh_offset, table.sh_size, _SYMBOL)
-            self.strings = elf.span.read(strings.sh_offset, strings.sh_size, "symbol names")
+            self.symbols = self._rows(table, _SYMBOL)
+            self.strings = elf.contents(self.headers[table.sh_link], "symbol names").read()
 
-    def _rows(self, offset: int, size: int, layout: struct.Struct) -> list[tuple[int, ...]]:
-        self.meter.spend(size)
-        return list(layout.iter_unpack(self.elf.span.read(offset, size - size % layout.size, "section")))
+    def _rows(self, table: SectionHeader, layout: struct.Struct) -> list[tuple[int, ...]]:
+        self.meter.spend(table.sh_size)
+        return list(self.elf.rows(layout, table, "section"))
 
     def _name(self, symbol: int) -> bytes:
         start = self.symbols[symbol][0]
@@ -114,7 +113,7 @@ class _BankContents:
         """The section, place, symbol and addend of each. A function's own name is left out."""
         for header in self.headers:
             if header.sh_type in _RELOCATION and header.sh_info in sections:
-                for place, symbol, *addend in self._rows(header.sh_offset, header.sh_size, _RELOCATION[header.sh_type]):
+                for place, symbol, *addend in self._rows(header, _RELOCATION[header.sh_type]):
                     if symbol < len(self.symbols):
                         own = self.symbols[symbol][1] == header.sh_info
                         yield header.sh_info, place, b"" if own else self._name(symbol), sum(addend)

@@ -77,8 +77,7 @@ class References:
         self._edits: dict[int, bytes] = {}
 
     def edits(self) -> list[Edit]:
-        tables = (elf.SHT_SYMTAB, elf.SHT_DYNSYM)
-        inside = {index: self._symbols(row) for index, row in enumerate(self._sections) if row.sh_type in tables}
+        inside = {at: self._symbols(row) for at, row in enumerate(self._sections) if row.sh_type in elf.SYMBOL_TABLES}
         for section in self._sections:
             if section.sh_type == elf.SHT_RELA and section.sh_size:
                 if section.sh_info == self._index:
@@ -111,7 +110,7 @@ class References:
         found = {}
         if self._index >= 0xFF00:
             raise NotProvedError("it has too many sections")
-        for number, (*_, section, value, size) in enumerate(self._elf.symbols(table.sh_offset, table.sh_size)):
+        for number, (*_, section, value, size) in enumerate(self._elf.symbols(table)):
             if section != self._index:
                 continue
             found[number], offset = value, value - self._base
@@ -170,7 +169,7 @@ class References:
                 continue
             if not section.is_loaded or section.sh_type in _NOT_PROGRAM_DATA:
                 continue
-            data = self._elf.span.read(section.sh_offset, section.sh_size, "section")
+            data = self._elf.contents(section, "section").read()
             for address in moved:
                 position = -1
                 while (position := data.find(_WORD.pack(address)[:4], position + 1)) >= 0:
@@ -288,7 +287,7 @@ def _direct_use(
     for section in sections:
         if not section.sh_flags & elf.SHF_EXECINSTR or section.sh_type == elf.SHT_NOBITS:
             continue
-        code = file.span.sub(section.sh_offset, section.sh_size, "code section")
+        code = file.contents(section, "code section")
         for offset in range(0, code.size, _WINDOW):
             window = code.peek(_WINDOW + 16, offset)
             for address, lowest, highest in uses(window, section.sh_addr + offset, got, floor, starts):

@@ -303,7 +303,7 @@ def _suits_patchelf(draft: Draft, moving: list[int], offset: int) -> bool:
 
 
 def _move(draft: Draft, indexes: list[int], place: Place) -> int:
-    """Move the sections as one block, which keeps the distances between them and the alignment of section."""
+    """Move the sections as one block, which keeps the distances between them and the alignment of each."""
     moving = [draft.sections[index] for index in indexes]
     first, size = moving[0], max(section.end for section in moving) - moving[0].sh_offset
     padding = (first.sh_addr - place.address) % max(8, *(section.sh_addralign for section in moving))
@@ -329,9 +329,8 @@ def _symbols_in(draft: Draft, indexes: list[int]) -> list[tuple[int, int]]:
     """The file offset and value of each symbol's address in these sections."""
     found = []
     for table in draft.elf.section_headers():
-        if table.sh_type in (elf.SHT_SYMTAB, elf.SHT_DYNSYM):
-            symbols = draft.elf.symbols(table.sh_offset, table.sh_size)
-            for number, (_, info, _, section, value, _) in enumerate(symbols):
+        if table.sh_type in elf.SYMBOL_TABLES:
+            for number, (_, info, _, section, value, _) in enumerate(draft.elf.symbols(table)):
                 # Linkers give `__ehdr_start` the first section's index, though it lies before that section.
                 if section not in indexes or value < draft.sections[section].sh_addr:
                     continue

@@ -81,7 +81,7 @@ def _remove_headers(draft: Draft, going: set[int]) -> None:
     """A section that a staying symbol names keeps its index: an empty header stands in for any that goes before."""
     highest = 0
     for index, table in enumerate(draft.elf.section_headers()):
-        if table.sh_type in (elf.SHT_SYMTAB, elf.SHT_DYNSYM) and index not in going:
+        if table.sh_type in elf.SYMBOL_TABLES and index not in going:
             data = draft.elf.whole_rows(elf.SYMBOL64, table.sh_offset, table.sh_size, "symbol table")
             highest = max([highest, *(used for used in set(data.view().cast("H")[3::12]) if used < _SHN_LORESERVE)])
     staying = [index for index in range(len(draft.sections)) if index not in going or index <= highest]
