@@ -3,13 +3,14 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
 from gpubin import registry
+from gpubin.iterables import grouped
 from gpubin.loading.gpus import vendor_of
 from gpubin.loading.holdings import UNNAMED, Census, Code, Copies, Holding, Shape
 from gpubin.loading.select import RANKS, fit, is_loss, loads, overall
@@ -62,13 +63,24 @@ class _Side(Struct):
     exists: bool = False
 
 
-class _Family(Struct):
+class _Family(Struct, eq=False):
     """One library, or several that stand in for each other, in both builds."""
 
     old: _Side
     new: _Side
     names: list[str] = []
     fates: dict[_Fate, list[str]] = {}
+
+    def likeness(self) -> Hashable:
+        return frozenset(self.fates), self.old.containers, self.new.containers
+
+
+class _Result(NamedTuple):
+    old: Loads | None
+    new: Loads | None
+    stopped: list[_Fate]
+    was_pruned: bool
+    may_be_lost: bool
 
 
 class _Reach(NamedTuple):
@@ -85,19 +97,27 @@ def moves(
     pairs: Iterable[tuple[Holding | None, Holding | None]], gpus: Iterable[Gpu], blur: Blur
 ) -> Iterator[tuple[Gpu, list[Move]]]:
     families = _families(pairs, blur)
-    builds = {copies for family in families for fate in family.fates for copies in fate.old | fate.new}
-    shapes = {shape for copies in builds for shape, _ in copies}
-    shapes |= {had for family in families for side in (family.old, family.new) for had, _, _ in side.containers}
+    # Packages have thousands of files to which the same happens, and one is judged for the rest.
+    alike = list(grouped(families, _Family.likeness).values())
+    fates = {fate for first, *_ in alike for fate in first.fates}
+    shapes = {shape for fate in fates for copies in fate.old | fate.new for shape, _ in copies}
+    shapes |= {had for first, *_ in alike for had, _, _ in first.old.containers + first.new.containers}
     targets = list({code.target for shape in shapes for code in shape})
+    vanished = tuple({one for family in families if not family.new.exists for one in family.old.containers})
     for gpu in gpus:
-        vendor = vendor_of(gpu)
-        doubt: Loads = "none" if gpu.target in blur.ruled_out else "unknown"
-        cases = [
-            _moves(families, _Device(vendor, one, doubt, blur.containers))
-            for one in vendor.settings(gpu.target, targets)
-        ]
-        merged = (_under_any_setting(own) for own in zip(*cases, strict=True))
-        yield gpu, [move for move in merged if move.old or move.new or move.lost]
+        vendor, cases = vendor_of(gpu), []
+        for setting in vendor.settings(gpu.target, targets):
+            device = _Device(vendor, setting, "none" if gpu.target in blur.ruled_out else "unknown", blur.containers)
+            anything_left = any(_usable(_reach(fate.new, device)) for fate in fates)
+            cases.append([_judged(own[0], device, anything_left, _chances(vanished, device)[0]) for own in alike])
+        found = {}
+        for own, (old, new, stopped, was_pruned, may_be_lost) in zip(
+            alike, map(_under_any_setting, *cases), strict=True
+        ):
+            for family in own if old or new or was_pruned else ():
+                lost = [kernel for fate in stopped for kernel in family.fates[fate]] or [UNNAMED] * was_pruned
+                found[family] = Move(tuple(family.names), old, new, lost, may_be_lost)
+        yield gpu, [found[family] for family in families if family in found]
 
 
 def _families(pairs: Iterable[tuple[Holding | None, Holding | None]], blur: Blur) -> list[_Family]:
@@ -223,49 +243,39 @@ def _word(reaches: Iterable[_Reach | None]) -> Loads | None:
     return overall(words) if words else None
 
 
-def _moves(families: list[_Family], device: _Device) -> list[Move]:
-    anything_left = any(_usable(_reach(fate.new, device)) for family in families for fate in family.fates)
-    vanished = sum(_chances(family.old.containers, device)[0] for family in families if not family.new.exists)
-    found = []
-    for family in families:
-        stopped, removed, is_left, may_be_lost = [], [], False, False
-        for fate in family.fates:
-            was, now, arrived = _reach(fate.old, device), _reach(fate.new, device), _reach(fate.arrived, device)
-            is_left |= _usable(now) and not fate.is_filler
-            if was is None or not _usable(was) or fate.old == fate.new:
-                continue
-            if any(
-                other and not is_loss(was.verdict, other.verdict) for other in (arrived, _reach(fate.elsewhere, device))
-            ):
-                is_left |= not fate.is_filler
-            elif (now and _stops(was, now)) or (not now and arrived):
-                stopped.append(fate)
-            elif not now:
-                removed.append(fate)
-            elif device.by_target and now.at_most < was.at_most and not fate.is_filler:
-                # An image for the GPU went, and it may have been the only one of its container.
-                may_be_lost |= now.has_failing_copy
-        # Taking a library away is a removal, but one that stays with nothing for the GPU has lost it.
-        if not anything_left or (family.new.kernels and not is_left):
-            stopped += removed
-        own = [fate for fate in stopped if not fate.is_filler] or ([] if is_left or anything_left else stopped)
-        lost = [kernel for fate in own for kernel in family.fates[fate]]
-        if not lost and _was_pruned_of(family, device, vanished):
-            lost = [UNNAMED]
-        old = _word(_reach(fate.old, device) for fate in family.fates)
-        new = _word(_reach(fate.new, device) for fate in family.fates)
-        found.append(
-            Move(tuple(family.names), old, "partial" if lost and new and loads(new) else new, lost, may_be_lost)
-        )
-    return found
+def _judged(family: _Family, device: _Device, anything_left: bool, vanished: int) -> _Result:
+    """`vanished` says how well the libraries that are gone served the GPU."""
+    stopped, removed, is_left, may_be_lost = [], [], False, False
+    for fate in family.fates:
+        was, now, arrived, elsewhere = (_reach(builds, device) for builds in fate[:4])
+        is_left |= _usable(now) and not fate.is_filler
+        if was is None or not _usable(was) or fate.old == fate.new:
+            continue
+        if any(other and not is_loss(was.verdict, other.verdict) for other in (arrived, elsewhere)):
+            is_left |= not fate.is_filler
+        elif (now and _stops(was, now)) or (not now and arrived):
+            stopped.append(fate)
+        elif not now:
+            removed.append(fate)
+        elif device.by_target and now.at_most < was.at_most and not fate.is_filler:
+            # An image for the GPU went, and it may have been the only one of its container.
+            may_be_lost |= now.has_failing_copy
+    # Taking a library away is a removal, but one that stays with nothing for the GPU has lost it.
+    if not anything_left or (family.new.kernels and not is_left):
+        stopped += removed
+    stopped = [fate for fate in stopped if not fate.is_filler] or ([] if is_left or anything_left else stopped)
 
-
-def _was_pruned_of(family: _Family, device: _Device, vanished: int) -> bool:
-    """Whether pruning took the GPU from any container, even one with no kernel to show for it."""
+    # Pruning may also have taken the GPU from a container that has no kernel to show for it.
     (before, taken_before), (after, taken) = (_chances(side.containers, device) for side in (family.old, family.new))
-    return taken > taken_before and after < before + vanished
+    was_pruned = taken > taken_before and after < before + vanished
+    old = _word(_reach(fate.old, device) for fate in family.fates)
+    new = _word(_reach(fate.new, device) for fate in family.fates)
+    return _Result(
+        old, "partial" if (stopped or was_pruned) and new and loads(new) else new, stopped, was_pruned, may_be_lost
+    )
 
 
+@lru_cache(maxsize=1 << 12)
 def _chances(containers: Census, device: _Device) -> tuple[int, int]:
     """How well the containers serve the GPU, and how much better they did as they were built."""
 
@@ -276,9 +286,9 @@ def _chances(containers: Census, device: _Device) -> tuple[int, int]:
     return now, sum(count * max(chance(had) - chance(has), 0) for had, has, count in containers)
 
 
-def _under_any_setting(cases: Sequence[Move]) -> Move:
+def _under_any_setting(*cases: _Result) -> _Result:
     def word(words: set[Loads | None]) -> Loads | None:
         return words.pop() if len(words) == 1 else "jit" if words == {"native", "jit"} else "unknown"
 
-    worst = max(cases, key=lambda case: (len(case.lost), case.may_be_lost))
+    worst = max(cases, key=lambda case: (len(case.stopped), case.was_pruned, case.may_be_lost))
     return worst._replace(old=word({case.old for case in cases}), new=word({case.new for case in cases}))

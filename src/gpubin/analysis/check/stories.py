@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from gpubin.analysis.check.result import Explanation, GpuVerdict
 from gpubin.io.units import format_size
+from gpubin.iterables import grouped
 from gpubin.loading.select import RANKS, loads
 
 # Compiling this much takes long enough to pass for a hang.
@@ -50,16 +51,15 @@ def _is_slow(told: Explanation) -> bool:
 
 def stories_of(explanations: Iterable[Explanation]) -> list[Story]:
     """Failures first, then doubts, then slow starts."""
-    by_library: dict[tuple[object, ...], list[Explanation]] = {}
-    for told in explanations:
+
+    def trouble(told: Explanation) -> tuple[object, ...]:
         row = told.row
-        verdict = "none" if row.verdict == "partial" else row.verdict
         # A row with no code of its own is about something else, such as a compiler or a damaged file.
-        cause = (row.error, row.reason if verdict == "unknown" or not row.has else None)
-        by_library.setdefault((verdict, cause, row.file, row.member), []).append(told)
-    stories: dict[tuple[object, ...], Story] = {}
-    for (*trouble, _, _), own in by_library.items():
-        stories.setdefault((*trouble, *(told.row.gpu for told in own)), []).append(own)
+        reason = row.reason if row.verdict == "unknown" or not row.has else None
+        return "none" if row.verdict == "partial" else row.verdict, row.error, reason
+
+    by_library = grouped(explanations, lambda told: (trouble(told), told.row.file, told.row.member))
+    stories = grouped(by_library.values(), lambda own: (trouble(own[0]), *(told.row.gpu for told in own)))
     return sorted(stories.values(), key=lambda story: min(map(stake, story)))
 
 

@@ -29,6 +29,7 @@ from gpubin.inventory.names import stable_name
 from gpubin.inventory.objects import CodeObject, Part, kind_of, package_size, unpacked_size
 from gpubin.inventory.select import target_order, targets_of
 from gpubin.io.output import StrPath, write_file
+from gpubin.iterables import grouped
 from gpubin.loading.gpus import distinct_gpus
 from gpubin.loading.holdings import UNNAMED, Holding, holdings, relative_name
 from gpubin.loading.reader import Reader, vendors_in
@@ -90,9 +91,7 @@ def capture(inventory: Inventory) -> Baseline[Record]:
         for kernel in contents.kernels:
             own.setdefault(kernel.name, []).append(_record(kernel, found.target or "unknown"))
 
-    by_library: dict[str, list[CodeObject]] = {}
-    for found, name in homes.items():
-        by_library.setdefault(name, []).append(found)
+    by_library = grouped(homes, homes.__getitem__)
     records = reader.read()
     held = holdings(reader, records, never_chosen(records))
     libraries = [
@@ -119,9 +118,7 @@ def capture(inventory: Inventory) -> Baseline[Record]:
 
 def _packages(parts: list[Part], named: list[str]) -> tuple[StoredPackage, ...] | UnsetType:
     """Those that were named, and whose names tell them apart."""
-    files: dict[str, list[Part]] = {}
-    for part in parts:
-        files.setdefault(part.location.file, []).append(part)
+    files = grouped(parts, lambda part: part.location.file)
     roots = [own for file, own in files.items() if own[0].unpacks and file in named]
     names = [os.path.basename(own[0].location.file) for own in roots]
     found = [
@@ -142,9 +139,7 @@ def _loading(
             return library
         return frozenset((container.images, container.is_empty, container.counts) for container in library.containers)
 
-    alike: dict[object, list[LibraryRecord]] = {}
-    for library in libraries:
-        alike.setdefault(likeness(library), []).append(library)
+    alike = grouped(libraries, likeness)
     on_each = each_library([own[0] for own in alike.values()], gpus, strict=True)
     found: dict[str, Loading] = {}
     for own in alike.values():

@@ -16,6 +16,7 @@ from gpubin.inventory.binary import Inventory
 from gpubin.inventory.objects import CodeObject, Container, entry_of, kind_of
 from gpubin.io.span import Span
 from gpubin.io.units import counted, format_size
+from gpubin.iterables import grouped
 from gpubin.loading.gpus import vendor_of
 from gpubin.loading.reader import Reader
 from gpubin.loading.select import fit, fits, load
@@ -127,10 +128,8 @@ def compile_all(
 
 
 def plan_adding(made: Mapping[Task, Made], reader: Reader, spool: Spool, step: Step) -> Plan:
-    plan, grouped = Plan(spool=spool), dict[Container, list[Task]]()
-    for task in made:
-        grouped.setdefault(task.container, []).append(task)
-    for container, tasks in grouped.items():
+    plan = Plan(spool=spool)
+    for container, tasks in grouped(made, lambda task: task.container).items():
         additions, span = [], container.span
         for task in tasks:
             held, target = made[task].code, task.order.target

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from gpubin import registry
 from gpubin.analysis.check.judgement import Aside, Judgement, Judgements
+from gpubin.iterables import grouped
 from gpubin.loading import runtimes
 from gpubin.loading.gpus import vendor_of
 from gpubin.loading.records import LibraryRecord, Records, Soname
@@ -86,10 +87,7 @@ def _shared_folder_length(members: list[LibraryRecord]) -> int:
 
 def _groups(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """Those of two or more."""
-    found: dict[Hashable, list[T]] = {}
-    for item in items:
-        found.setdefault(key(item), []).append(item)
-    return [group for group in found.values() if len(group) > 1]
+    return [group for group in grouped(items, key).values() if len(group) > 1]
 
 
 class _Environment:

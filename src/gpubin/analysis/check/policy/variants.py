@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from gpubin import registry
+from gpubin.iterables import grouped
 from gpubin.loading.records import ContainerRecord
 from gpubin.model import Kind
 from gpubin.vendors.interface import Image, Vendor
@@ -144,10 +145,7 @@ class Variants:
 
     @cached_property
     def _by_newest(self) -> dict[frozenset[str], list[Shape]]:
-        found: dict[frozenset[str], list[Shape]] = {}
-        for shape in self._counts:
-            found.setdefault(self._newest(shape), []).append(shape)
-        return found
+        return grouped(self._counts, self._newest)
 
     @cached_property
     def _machine_code_counts(self) -> Counter[Shape]:
@@ -169,9 +167,7 @@ class Variants:
     def _by_other_images(self, device: str) -> dict[Shape, list[Shape]]:
         """The shapes, in groups that differ only in their images for this GPU."""
         if device not in self._groups:
-            self._groups[device] = {}
-            for shape in self._counts:
-                self._groups[device].setdefault(self._other_images(shape, device), []).append(shape)
+            self._groups[device] = grouped(self._counts, lambda shape: self._other_images(shape, device))
         return self._groups[device]
 
     @cached_property
