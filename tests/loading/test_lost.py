@@ -5,7 +5,7 @@ import random
 import pytest
 
 import gpubin
-from tests.support.builders import cuda, hosts
+from tests.support.builders import cuda, hosts, linking
 from tests.support.checking import code, cubin, hip_library, library, ptx, tree
 from tests.support.cli import save
 
@@ -106,6 +106,22 @@ def test_a_container_of_variables_is_lost_to_both(tmp_path):
     old = save(tmp_path, library([ptx(70, "7.8")], variables), "old.so")
     by_prune, by_diff = both_answers(old, tmp_path / "new.so", gpu="h100")
     assert by_prune == by_diff and "A100" in by_prune and "T4" not in by_prune
+
+
+def test_files_that_go_from_a_set_are_lost_to_both(tmp_path):
+    files = {"k/a.cubin": cubin(80, "a"), "k/b.cubin": cubin(90, "b"), "k/c.ptx": cuda.ptx("sm_70")}
+    by_prune, by_diff = both_answers(tree(tmp_path / "old", files), tmp_path / "new", gpu="h100")
+    assert by_prune == by_diff and "A100" in by_prune and "T4" not in by_prune
+
+
+def test_a_build_that_is_never_chosen_loses_nothing(tmp_path):
+    def build(toolkit, *sms):
+        fatbin = cuda.fatbin(*(code(sm, toolkit=toolkit) for sm in sms))
+        return linking.elf({".nv_fatbin": fatbin}, f"libcudart.so.{toolkit // 10}")
+
+    files = {"x_cuda118.so": build(118, 70, 90), "x_cuda124.so": build(124, 80, 90), "libcudart.so.12": hosts.elf({})}
+    by_prune, by_diff = both_answers(tree(tmp_path / "old", files), tmp_path / "new", gpu="h100")
+    assert by_prune == by_diff and "A100" in by_prune and "V100" not in by_prune
 
 
 def test_one_setting_of_a_gpu_is_enough_to_lose_it(tmp_path):

@@ -15,6 +15,7 @@ from gpubin.loading.reader import Reader
 from gpubin.loading.records import from_json, to_json
 from tests.support import ROOT, corpus
 from tests.support.builders import amd, cuda, hosts, linking
+from tests.support.builders.raw import patch
 from tests.support.checking import code, cubin, hip_library, library, ptx, tree
 from tests.support.pruning import installed
 
@@ -87,6 +88,20 @@ def test_each_row_has_its_cause_as_data(tmp_path):
 def test_a_published_package(package):
     wheel = corpus.fetch(package)
     assert rows_from(stored(wheel)) == gpubin.check(wheel, GPUS).rows
+
+
+def test_kernels_that_were_not_sampled_can_be_waived_and_named(monkeypatch):
+    monkeypatch.setattr("gpubin.loading.samples._SAMPLE_BYTES", 0)
+
+    def large(name, sm):
+        image = cuda.cubin(sm, [cuda.Function(name, code=bytes(32 << 10))], layout="old")
+        return cuda.entry(patch(image, 20, "<I", 124), sm)
+
+    source = library([code(80), code(90)], *([large(f"old_{number}", 80)] for number in range(3)))
+    [failure] = gpubin.check(source, "h100", strict=True).failures
+    assert failure.kernels[0] == "old_0" and " and more" in failure.reason
+    assert gpubin.check(source, "h100", strict=True, ignore="old_*").passed
+    assert not gpubin.check(source, "h100", strict=True, ignore="old_0,old_1").passed
 
 
 def test_version_1_opens():

@@ -223,7 +223,9 @@ def _reach(builds: Builds, device: _Device) -> _Reach | None:
             for shape, count in copies:
                 counts.update({Code(code.kind, code.target): count for code in shape if _verdict(code, device)})
             fitting = [count for code, count in counts.items() if _verdict(code, device) != "none"]
-            reach = reach._replace(at_least=max(fitting, default=0), at_most=sum(fitting), copies=max(counts.values()))
+            # Only equal counts suggest containers that were all built alike.
+            at_least = max(fitting, default=0) if len(set(counts.values())) == 1 else min(len(fitting), 1)
+            reach = reach._replace(at_least=at_least, at_most=sum(fitting), copies=max(counts.values()))
         found.append(reach)
     return max(found, key=lambda one: (RANKS[one.verdict], one.at_most - one.copies, one), default=None)
 

@@ -97,6 +97,13 @@ def test_an_older_snapshot_cannot_tell_that_from_a_container_that_went(tmp_path,
         assert result.code == 3 and "cannot judge lost-gpu" in result.err
 
 
+def test_an_older_snapshot_does_not_take_an_odd_container_that_went_for_a_loss(tmp_path):
+    staying = [unit("a", 80, 90), unit("a", 90)]
+    base = first_version(tmp_path, library(*staying, unit("a", 75, 80)), 2)
+    rows = [row for row in gpubin.diff(base, library(*staying)).rows if row.target == "8.0"]
+    assert [(row.regressions, row.undecided) for row in rows] == [((), ("lost-gpu",))]
+
+
 def test_an_older_snapshot_decides_when_every_container_still_loads(tmp_path):
     base = first_version(tmp_path, library(unit("a", 80, 86), unit("a", 80, 86)), 2)
     result = gpubin.diff(base, library(unit("a", 80), unit("a", 80)), fail_on="lost-gpu")
