@@ -108,8 +108,10 @@ def test_a_container_of_variables_is_lost_to_both(tmp_path):
     assert by_prune == by_diff and "A100" in by_prune and "T4" not in by_prune
 
 
-def test_files_that_go_from_a_set_are_lost_to_both(tmp_path):
-    files = {"k/a.cubin": cubin(80, "a"), "k/b.cubin": cubin(90, "b"), "k/c.ptx": cuda.ptx("sm_70")}
+@pytest.mark.parametrize("folders", [("k", "k", "k"), ("k/sm_80", "k/sm_90", "k/sm_70")])
+def test_files_that_go_from_a_set_are_lost_to_both(tmp_path, folders):
+    objects = {"a.cubin": cubin(80, "a"), "b.cubin": cubin(90, "b"), "c.ptx": cuda.ptx("sm_70")}
+    files = {f"{folder}/{name}": objects[name] for folder, name in zip(folders, objects, strict=True)}
     by_prune, by_diff = both_answers(tree(tmp_path / "old", files), tmp_path / "new", gpu="h100")
     assert by_prune == by_diff and "A100" in by_prune and "T4" not in by_prune
 
