@@ -17,6 +17,9 @@ class UsageError(GpubinError, ValueError):
 class InputError(GpubinError):
     """An input cannot be opened."""
 
+    problem: Problem | None = None
+    """The file and the cause apart, if the fault is in opening a file."""
+
 
 class OutputError(GpubinError):
     """An output cannot be written."""

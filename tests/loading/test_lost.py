@@ -114,6 +114,7 @@ def test_files_that_go_from_a_set_are_lost_to_both(tmp_path, folders):
     files = {f"{folder}/{name}": objects[name] for folder, name in zip(folders, objects, strict=True)}
     by_prune, by_diff = both_answers(tree(tmp_path / "old", files), tmp_path / "new", gpu="h100")
     assert by_prune == by_diff and "A100" in by_prune and "T4" not in by_prune
+    assert [row.cause for row in gpubin.check(tmp_path / "new", "a100,t4").rows] == ["pruned", "jit"]
 
 
 def test_a_build_that_is_never_chosen_loses_nothing(tmp_path):

@@ -104,6 +104,23 @@ def test_kernels_that_were_not_sampled_can_be_waived_and_named(monkeypatch):
     assert not gpubin.check(source, "h100", strict=True, ignore="old_0,old_1").passed
 
 
+def test_a_stated_release_is_held_against_each_container(monkeypatch):
+    monkeypatch.setattr("gpubin.loading.samples._SAMPLE_BYTES", 0)
+
+    def bundle(version, size):
+        return [(amd.entry_id("gfx90a"), amd.code_object("gfx90a", version=version) + bytes(size))]
+
+    # Code object version 6 came with ROCm 6.
+    source = hip_library(bundle(4, 20_000), bundle(6, 30_000))
+    assert gpubin.check(source, "gfx90a", rocm="5.7").rows[0].verdict == "partial"
+
+
+@pytest.mark.parametrize(("last", "verdict"), [("add_one", "native"), ("other", "partial")])
+def test_a_string_that_is_too_new_is_held_against_every_kernel_beside_it(last, verdict):
+    source = library([code(80, *"abcdefgh", last)], rodata=b"\0" + cuda.ptx("sm_80") + b"\0")
+    assert gpubin.check(source, "a100", driver=550).rows[0].verdict == verdict
+
+
 def test_version_1_opens():
     """Of examples/libdemo.so, which was built for these targets among others."""
     rows = rows_from((ROOT / "tests/stored/records.v1.json").read_bytes())

@@ -125,7 +125,7 @@ def scan_one(job: ScanJob, task: ScanTask) -> ScanOutcome:
         given = task.path if task.inner_path is None else Found(task.path, task.inner_path)
         return _scanned(job, task, Inventory([given], job.options, jobs=1))
     except InputError as error:
-        return record_failure(job, task, "unreadable", str(error).removeprefix(f"{escaped(task.path)}: "))
+        return record_failure(job, task, "unreadable", error.problem.message if error.problem else str(error))
 
 
 def _scanned(job: ScanJob, task: ScanTask, inventory: Inventory) -> ScanOutcome:

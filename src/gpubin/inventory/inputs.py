@@ -150,7 +150,7 @@ def check_input(path: str) -> None:
         elif stat.S_ISREG(mode):
             os.close(os.open(path, os.O_RDONLY))
         else:
-            raise InputError(f"{escaped(path)}: cannot open: not a regular file or a folder")
+            raise OSError("not a regular file or a folder")
     except OSError as error:
         raise cannot_open(path, error) from None
     except ValueError as error:
@@ -158,7 +158,9 @@ def check_input(path: str) -> None:
 
 
 def cannot_open(path: str, error: OSError) -> InputError:
-    return InputError(str(unreadable(path, error)))
+    refused = InputError(str(problem := unreadable(path, error)))
+    refused.problem = problem
+    return refused
 
 
 def unreadable(path: str, error: OSError) -> Problem:

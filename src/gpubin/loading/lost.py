@@ -75,7 +75,7 @@ class _Family(Struct, eq=False):
         return frozenset(self.fates), self.old.containers, self.new.containers
 
 
-class _Result(NamedTuple):
+class _Effect(NamedTuple):
     old: Loads | None
     new: Loads | None
     stopped: list[_Fate]
@@ -245,7 +245,7 @@ def _word(reaches: Iterable[_Reach | None]) -> Loads | None:
     return overall(words) if words else None
 
 
-def _judged(family: _Family, device: _Device, anything_left: bool, vanished: int) -> _Result:
+def _judged(family: _Family, device: _Device, anything_left: bool, vanished: int) -> _Effect:
     """`vanished` says how well the libraries that are gone served the GPU."""
     stopped, removed, is_left, may_be_lost = [], [], False, False
     for fate in family.fates:
@@ -272,7 +272,7 @@ def _judged(family: _Family, device: _Device, anything_left: bool, vanished: int
     was_pruned = taken > taken_before and after < before + vanished
     old = _word(_reach(fate.old, device) for fate in family.fates)
     new = _word(_reach(fate.new, device) for fate in family.fates)
-    return _Result(
+    return _Effect(
         old, "partial" if (stopped or was_pruned) and new and loads(new) else new, stopped, was_pruned, may_be_lost
     )
 
@@ -288,7 +288,7 @@ def _chances(containers: Census, device: _Device) -> tuple[int, int]:
     return now, sum(count * max(chance(had) - chance(has), 0) for had, has, count in containers)
 
 
-def _under_any_setting(*cases: _Result) -> _Result:
+def _under_any_setting(*cases: _Effect) -> _Effect:
     def word(words: set[Loads | None]) -> Loads | None:
         return words.pop() if len(words) == 1 else "jit" if words == {"native", "jit"} else "unknown"
 

@@ -7,6 +7,7 @@ that were pruned before they had one.
 import posixpath
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from gpubin.inventory.binary import Inventory
@@ -51,7 +52,8 @@ class Origins:
         return fields
 
     def _removals(self, location: Location, listed_as: str, *, is_set: bool) -> tuple[Removal, ...]:
-        found = list(filter(None, map(_removed_files, self._above(location) if is_set else ())))
+        of_the_set = (*self._above(location), *self._beside(location)) if is_set else ()
+        found = list(filter(None, map(_removed_files, of_the_set)))
         for _, first, removed in self._of_version_1(location):
             gaps = None if first.in_part is None else first.in_part.get(listed_as, {})
             wanted, served = tuple(first.gpus or first.keep), tuple(first.gpus.values())
@@ -87,6 +89,12 @@ class Origins:
                     yield found._replace(path=posixpath.relpath(f"/{path}", f"/{_base(found)}"))
         for top, path in (*places, *([(location, "")] if location.member is None else [])):
             yield from (found._replace(path=path) for found in self._in(top, None))
+
+    def _beside(self, location: Location) -> Iterator[_Found]:
+        """A set may have a folder for each target, and the receipt of one that was emptied lies in that."""
+        for top, path in islice(roots(location), 2):
+            for name in () if _set_of(posixpath.dirname(path)) else self._owners.names(top):
+                yield from () if "." in name or _set_of(name) else self._in(below(top, name), None)
 
     def _read_all(self, top: Location, manager: Manager | None) -> list[_Found]:
         """Those of a manager's packages in one folder, or the folder's own."""
