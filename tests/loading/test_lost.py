@@ -127,6 +127,12 @@ def test_a_build_that_is_never_chosen_loses_nothing(tmp_path):
     assert by_prune == by_diff and "A100" in by_prune and "V100" not in by_prune
 
 
+def test_a_kernel_that_the_chosen_image_lacked_was_never_there_to_lose(tmp_path):
+    old = save(tmp_path, library([code(70, "a"), *entries("ab", [(90, False), (70, True)])]), "old.so")
+    by_prune, by_diff = both_answers(old, tmp_path / "new.so", gpu="v100,h100")
+    assert by_prune == by_diff and "A100" in by_prune and "V100" not in by_prune
+
+
 def test_one_setting_of_a_gpu_is_enough_to_lose_it(tmp_path):
     old = save(tmp_path, hip_library(["gfx90a:xnack-", "gfx90a:xnack+"]), "old.so")
     by_prune, by_diff = both_answers(old, tmp_path / "new.so", gpu="gfx90a:xnack-")

@@ -121,6 +121,42 @@ def test_a_string_that_is_too_new_is_held_against_every_kernel_beside_it(last, v
     assert gpubin.check(source, "a100", driver=550).rows[0].verdict == verdict
 
 
+def empty(sm, toolkit=124, size=0):
+    return cuda.entry(patch(cuda.cubin(sm, [], layout="old"), 20, "<I", toolkit) + bytes(size), sm)
+
+
+def needing_sm_80():
+    text = ".visible .entry k() { .reg .b32 r; redux.sync.add.s32 r, r, 1; ret; }\n"
+    return cuda.entry(cuda.ptx("sm_90", text), 90, kind=cuda.PTX)
+
+
+def test_an_empty_container_does_not_hide_what_its_like_needs():
+    full, nothing = [code(75), code(80), code(90), ptx(90)], cuda.entry(cuda.ptx("sm_90", ""), 90, kind=cuda.PTX)
+    source = library([empty(80), empty(90), nothing], full, full, [code(80), code(90), needing_sm_80()])
+    assert gpubin.check(source, "t4").passed
+
+
+@pytest.mark.parametrize("more", [[[empty(52)]], [[code(70)]]])
+def test_a_library_with_nothing_for_a_gpu_is_searched_whatever_else_it_has(more):
+    files = {"k/main.so": library([code(sm) for sm in (70, 80, 90)])}
+    text = ".visible .entry k() { wgmma.fence.sync.aligned; ret; }\n"
+    files["k/x.so"] = library([code(90), cuda.entry(cuda.ptx("sm_90", text), 90, kind=cuda.PTX)], *more)
+    assert [row.verdict for row in gpubin.check(hosts.zipped(installed(files)), "a100").rows] == ["native", "unknown"]
+
+
+def test_an_empty_container_from_a_newer_toolkit_asks_for_no_driver(monkeypatch):
+    monkeypatch.setattr("gpubin.loading.samples._SAMPLE_BYTES", 0)
+    assert gpubin.check(library([code(80)], [empty(80, 130, 20_000)]), "a100", driver=535).passed
+
+
+def test_another_vendors_link_input_is_not_this_ones():
+    hip = amd.bundle((amd.entry_id("gfx942"), amd.code_object("gfx942", [])))
+    source = hosts.elf(
+        {".nv_fatbin": cuda.fatbin(code(80), cuda.entry(bytes(64), 70, kind=cuda.LTOIR)), ".hip_fatbin": hip}
+    )
+    assert gpubin.check(source, "mi300x").rows[0].cause == "wrong-vendor"
+
+
 def test_version_1_opens():
     """Of examples/libdemo.so, which was built for these targets among others."""
     rows = rows_from((ROOT / "tests/stored/records.v1.json").read_bytes())

@@ -4,7 +4,6 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 
 from msgspec import Struct, structs
 
@@ -24,22 +23,13 @@ class Group(Struct, eq=False):
     """With only what the headers say of the whole."""
 
 
-class LibraryGroup(Struct, eq=False, dict=True):
+class LibraryGroup(Struct, eq=False):
     location: Location
     parts: list[Part] = []
     loadable: list[Group] = []
     unlinked: list[Group] = []
     is_set: bool = False
     is_cache: bool = False
-
-    @cached_property
-    def shapes(self) -> dict[frozenset[str], list[Group]]:
-        """The loadable groups, by the targets that they were built for."""
-        found: dict[frozenset[str], list[Group]] = {}
-        for group in self.loadable:
-            built = [target for _, target in group.record.history.images] if group.record.history else []
-            found.setdefault(frozenset(built or [image.target or "" for image in group.objects]), []).append(group)
-        return found
 
 
 def _one_architecture(objects: Iterable[CodeObject], history: History | None = None) -> bool:

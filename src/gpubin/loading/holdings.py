@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Iterable, Set
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from msgspec import Struct
 from gpubin import registry
 from gpubin.inventory.names import stable_name
 from gpubin.inventory.objects import CodeObject, Container, has_readable_kernels
+from gpubin.iterables import grouped
 from gpubin.loading.reader import Reader
 from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Records
 from gpubin.loading.select import as_built
@@ -27,12 +29,14 @@ class Code(NamedTuple):
     target: str
     toolkit: Version | None = None
     packaging: str | None = None
+    lacks: bool = False
+    """It lacks the kernel that is in question, which then does not load on a GPU that picks this image."""
 
 
 Shape: TypeAlias = tuple[Code, ...]
-"""Images of one container."""
+"""The images of one container."""
 Copies: TypeAlias = tuple[tuple[Shape, int], ...]
-"""How many containers have a kernel in just these images. Few are distinct, so each is judged once."""
+"""How many containers with these images hold a kernel. Few are distinct, so each is judged once."""
 Census: TypeAlias = tuple[tuple[Shape, Shape, int], ...]
 """How many containers with something in them were built with these images, and now have those."""
 
@@ -103,13 +107,13 @@ def holdings(
     for name, containers in files.items():
         loaded, waiting = _Tally(), _Tally()
         for container, record in zip(containers, reader.describe(containers), strict=True):
-            for tally in () if record.is_empty else (loaded, waiting):
+            for tally in (loaded, waiting) if record.counts else ():
                 own = [image for image in container.objects if (image in unlinked) == (tally is waiting)]
                 tally.add(reader, record, own, gone)
         census = loaded.census or waiting.census
         census.update({(had, ()): count for had, count in removed.get(name, {}).items()})
-        if loaded.census and not (loaded.kernels or waiting.kernels):
-            loaded.kernels[UNNAMED] = Counter(has for _, has in loaded.census.elements() if has)
+        if loaded.shapes and not (loaded.kernels or waiting.kernels):
+            loaded.kernels[UNNAMED] = loaded.shapes
         found[name] = Holding(
             name=name,
             kernels=loaded.copies(),
@@ -125,6 +129,7 @@ class _Tally:
     def __init__(self) -> None:
         self.kernels: dict[str, Counter[Shape]] = {}
         self.census = Counter[tuple[Shape, Shape]]()
+        self.shapes = Counter[Shape]()
 
     def add(self, reader: Reader, record: ContainerRecord, images: list[CodeObject], gone: Set[CodeObject]) -> None:
         if not images:
@@ -133,25 +138,32 @@ class _Tally:
         staying = [image for image in images if image not in gone]
         has_link_input = any(described[image].role == "link" for image in images)
         had = [image for image in as_built(record) if has_link_input or image.role != "link"]
-        self.census[_shape(had or map(described.__getitem__, images)), _shape(map(described.__getitem__, staying))] += 1
+        has = _shape(tuple(map(described.__getitem__, staying)))
+        self.shapes.update([has] if has else [])
+        self.census.update([] if record.is_empty else [(_shape(tuple(had or map(described.__getitem__, images))), has)])
+
+        def names_in(image: CodeObject) -> tuple[str, ...] | None:
+            known = reader.samples.learned.get(image)
+            return known.every_kernel if known else None
 
         # Most often every image has the same kernels.
-        by_names: dict[tuple[str, ...], list[ImageRecord]] = {}
-        for image in staying:
-            if (known := reader.samples.learned.get(image)) and known.every_kernel:
-                by_names.setdefault(known.every_kernel, []).append(described[image])
+        by_names = grouped(staying, names_in)
         # Portable code whose kernels cannot be read is taken to have the same ones as its neighbours.
         opaque = [
-            described[image] for image in staying if described[image].role == "jit" and not has_readable_kernels(image)
+            one for one in by_names.pop(None, ()) if described[one].role == "jit" and not has_readable_kernels(one)
         ]
         places: dict[str, tuple[int, ...]] = {}
         for place, names in enumerate(by_names):
-            for name in map(stable_name, names):
+            for name in map(stable_name, names or ()):
                 places[name] = (*places.get(name, ()), place)
-        alike = list(by_names.values())
-        shapes = {
-            own: _shape([*opaque, *(image for place in own for image in alike[place])]) for own in set(places.values())
-        }
+
+        def shape(holding: tuple[int, ...]) -> Shape:
+            sides: tuple[list[CodeObject], list[CodeObject]] = [*opaque], []
+            for place, alike in enumerate(by_names.values()):
+                sides[place not in holding].extend(alike)
+            return _shape(*(tuple(map(described.__getitem__, side)) for side in sides))
+
+        shapes = {own: shape(own) for own in set(places.values())}
         for name, own in places.items():
             self.kernels.setdefault(name, Counter())[shapes[own]] += 1
 
@@ -165,8 +177,10 @@ class _Tally:
         return found
 
 
-def _shape(images: Iterable[ImageRecord]) -> Shape:
-    codes = {Code(image.kind, image.target, image.toolkit, image.packaging) for image in images if image.target}
+@lru_cache(maxsize=1 << 12)
+def _shape(images: tuple[ImageRecord, ...], lacking: tuple[ImageRecord, ...] = ()) -> Shape:
+    marked = [*((image, False) for image in images), *((image, True) for image in lacking)]
+    codes = {Code(one.kind, one.target, one.toolkit, one.packaging, lacks) for one, lacks in marked if one.target}
     return tuple(sorted(codes, key=str))
 
 

@@ -13,9 +13,10 @@ from gpubin import registry
 from gpubin.iterables import grouped
 from gpubin.loading.gpus import vendor_of
 from gpubin.loading.holdings import UNNAMED, Census, Code, Copies, Holding, Shape
-from gpubin.loading.select import RANKS, fit, is_loss, loads, overall
+from gpubin.loading.records import ImageRecord
+from gpubin.loading.select import RANKS, fits, is_loss, loads, overall
 from gpubin.model import Gpu, Loads
-from gpubin.vendors.interface import Image, Vendor
+from gpubin.vendors.interface import Vendor
 
 Builds: TypeAlias = frozenset[Copies]
 """One kernel in several files, of which one is used."""
@@ -127,16 +128,19 @@ def _families(pairs: Iterable[tuple[Holding | None, Holding | None]], blur: Blur
         name = present[-1].name
         family = found.setdefault(_family_name(name, present), _Family(_Side(), _Side()))
         family.names.append(name)
-        # Where there is nothing but relocatable code, it is what will load once it is linked.
-        with_unlinked = blur.unlinked or not any(holding.kernels for holding in present)
+        loaded = {kernel for holding in present for kernel in holding.kernels}
         for holding, side in zip(pair, (family.old, family.new), strict=True):
             if holding and (blur.containers or not holding.is_unused):
                 side.exists = True
                 side.containers += () if blur.containers else holding.containers
-                for kernel in holding.kernels | holding.unlinked if with_unlinked else holding.kernels:
-                    copies = holding.kernels.get(kernel, ()) + (
-                        holding.unlinked.get(kernel, ()) if with_unlinked else ()
-                    )
+                kernels = dict(holding.kernels)
+                for kernel, copies in holding.unlinked.items():
+                    # Version 2 did not mark the relocatable code that lies outside any section.
+                    may_be_unmarked = blur.containers and kernel in loaded and kernel not in holding.kernels
+                    # Where there is nothing but relocatable code, it is what will load once it is linked.
+                    if not loaded or blur.unlinked or may_be_unmarked:
+                        kernels[kernel] = kernels.get(kernel, ()) + copies
+                for kernel, copies in kernels.items():
                     side.kernels[kernel] = side.kernels.get(kernel, _ABSENT) | {copies}
     _sort_by_fate(list(found.values()))
     return list(found.values())
@@ -172,10 +176,10 @@ def _sort_by_fate(families: list[_Family]) -> None:
 
 @lru_cache(maxsize=1 << 12)
 def _beyond(builds: Builds, had: Builds) -> Builds:
-    known = {code.target for copies in had for shape, _ in copies for code in shape}
+    known = {code.target for copies in had for shape, _ in copies for code in shape if not code.lacks}
 
     def new_in(copies: Copies) -> Copies:
-        shapes = ((tuple(code for code in shape if code.target not in known), count) for shape, count in copies)
+        shapes = ((tuple(one for one in shape if not (one.lacks or one.target in known)), n) for shape, n in copies)
         return tuple((shape, count) for shape, count in shapes if shape)
 
     return frozenset(filter(None, map(new_in, builds)))
@@ -190,21 +194,23 @@ class _Device(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 14)
-def _verdict(code: Code, device: _Device) -> Loads | None:
-    """None for another vendor's code."""
-    index = registry.index()
-    if code.kind not in index.kinds or index.vendor_of(code.target, code.kind) is not device.vendor:
-        return None
-    kind, (toolkit, packaging) = index.kinds[code.kind], (None, None) if device.by_target else code[2:]
-    runs = fit(
-        device.vendor, Image(kind=kind.name, target=code.target, toolkit=toolkit, packaging=packaging), device.target
-    ).runs
-    return device.doubt if runs is None else "none" if not runs else "jit" if kind.role == "jit" else "native"
-
-
-@lru_cache(maxsize=1 << 14)
 def _best(shape: Shape, device: _Device) -> Loads | None:
-    return max(filter(None, (_verdict(code, device) for code in shape)), key=RANKS.__getitem__, default=None)
+    """What becomes of a kernel in one container. None if that has no code of the GPU's vendor."""
+    index = registry.index()
+    own = [one for one in shape if one.kind in index.kinds and index.vendor_of(one.target, one.kind) is device.vendor]
+    if device.by_target:
+        own = [Code(code.kind, code.target) for code in own if not code.lacks]
+    # Among images that the runtime likes equally well, one with the kernel comes first.
+    own.sort(key=lambda code: code.lacks)
+    images = (
+        ImageRecord(kind=index.kinds[kind].name, target=target, toolkit=toolkit, packaging=packaging)
+        for kind, target, toolkit, packaging, _ in own
+    )
+    found = fits(tuple(images), Gpu(device.target, device.vendor.name, device.target))
+    if found and found[0].fit.runs:
+        return "none" if own[found[0].place].lacks else "jit" if found[0].image.role == "jit" else "native"
+    may_run = any(candidate.fit.runs is None and not own[candidate.place].lacks for candidate in found)
+    return None if not found else device.doubt if may_run else "none"
 
 
 @lru_cache(maxsize=1 << 14)
@@ -221,8 +227,8 @@ def _reach(builds: Builds, device: _Device) -> _Reach | None:
         if device.by_target:
             counts = Counter[Code]()
             for shape, count in copies:
-                counts.update({Code(code.kind, code.target): count for code in shape if _verdict(code, device)})
-            fitting = [count for code, count in counts.items() if _verdict(code, device) != "none"]
+                counts.update({Code(code.kind, code.target): count for code in shape if _best((code,), device)})
+            fitting = [count for code, count in counts.items() if _best((code,), device) != "none"]
             # Only equal counts suggest containers that were all built alike.
             at_least = max(fitting, default=0) if len(set(counts.values())) == 1 else min(len(fitting), 1)
             reach = reach._replace(at_least=at_least, at_most=sum(fitting), copies=max(counts.values()))

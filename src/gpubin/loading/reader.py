@@ -1,8 +1,8 @@
 """From an opened input to its records. All that judging needs is decoded here."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 from msgspec import structs
@@ -13,6 +13,7 @@ from gpubin.inventory.binary import Inventory
 from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of
 from gpubin.inventory.select import targets_of
+from gpubin.iterables import grouped
 from gpubin.loading import groups, runtimes
 from gpubin.loading.groups import Group, LibraryGroup
 from gpubin.loading.origins import Origins
@@ -27,9 +28,10 @@ from gpubin.loading.records import (
     SupportRecord,
 )
 from gpubin.loading.samples import MAYBE_EMPTY, Samples, probe, size_of, smallest_of_each_kind
-from gpubin.model import Location
+from gpubin.loading.select import fit
+from gpubin.model import Kind, Location
 from gpubin.vendors.history import History, Step
-from gpubin.vendors.interface import Vendor
+from gpubin.vendors.interface import Image, Vendor
 from gpubin.vendors.tools import Obstacle
 
 # A container smaller than this is mostly tables, and its kernels tell people little.
@@ -54,6 +56,8 @@ class Reader:
         self.samples = Samples(inventory, every_kernel=every_kernel)
         self.origins = Origins(inventory)
         self._images: dict[ImageRecord, ImageRecord] = {}
+        self._final: dict[Container, ContainerRecord] = {}
+        """Descriptions of containers about which there is no more to learn."""
         self.objects: dict[ContainerRecord, list[CodeObject]] = {}
         """The code object behind each image of a record."""
 
@@ -91,10 +95,10 @@ class Reader:
         self._find_unlinked(found)
         loadable = [group for library in found for group in library.loadable]
         samples.look_into([group.objects for group in loadable if _is_small(group)], data_too=True)
-        self._open_some_of_each_shape(found)
         strings = (image for group in loadable if group.record.is_string for image in group.objects)
         samples.learn(strings, every_kernel=True)
         self._learn_versions(loadable)
+        self._open_some_that_fail_alike(found)
         samples.learn_needs(group.objects for group in self._with_a_floor(found))
         return found
 
@@ -113,12 +117,18 @@ class Reader:
             library.unlinked += [group for group in library.loadable if group in waiting]
             library.loadable = [group for group in library.loadable if group not in waiting]
 
-    def _open_some_of_each_shape(self, libraries: list[LibraryGroup]) -> None:
-        """Containers with the same targets fail together. One must show that they hold something, best a kernel."""
+    def _open_some_that_fail_alike(self, libraries: list[LibraryGroup]) -> None:
+        """One of them must show that they hold something, and best a kernel to name."""
+
+        def likeness(group: Group) -> Hashable:
+            entries = map(entry_of, group.objects)
+            stored = ((one.kind, one.target, one.version, one.stream.codec, one.packaging) for one in entries)
+            return group.record.searched, self.samples.toolkit(group.objects), *stored
+
         shapes = [
             sorted((group.objects for group in alike), key=lambda images: min(map(size_of, images)) < TELLING_BYTES)
             for library in libraries
-            for alike in library.shapes.values()
+            for alike in grouped(library.loadable, likeness).values()
         ]
         count = 1
         while shapes:
@@ -136,18 +146,28 @@ class Reader:
         self.samples.learn_toolkits(group.objects for group in wanted)
 
     def _with_a_floor(self, libraries: list[LibraryGroup]) -> Iterator[Group]:
-        """Those that leave out, perhaps on purpose, an older GPU which the rest of their library or package serves."""
-        packages = {library: self.origins.owner(library.location) for library in libraries}
-        in_package = dict[object, set[str]]()
-        for library, package in packages.items():
-            in_package.setdefault(package, set()).update(*library.shapes)
-        for library, package in packages.items():
-            for shape, alike in library.shapes.items():
-                if any(shape < other and _is_above_one_of(other - shape, shape) for other in library.shapes):
+        """Those that leave out, perhaps on purpose, a GPU which the rest of their library or package serves."""
+        shapes = {library: grouped(self._deciding(library), _built) for library in libraries}
+        for own in shapes.values():
+            for shape, alike in own.items():
+                if any(shape < other and _starts_above(shape, other - shape) for other in own):
                     yield alike[0]
-            if package and _is_above_one_of(in_package[package], set[str]().union(*library.shapes)):
-                by_size = sorted(library.loadable, key=lambda group: -sum(one.stored_bytes for one in group.objects))
-                yield from by_size[:_SEARCHED_FOR_INSTRUCTIONS]
+        packages = grouped(libraries, lambda library: self.origins.owner(library.location))
+        for members in (members for package, members in packages.items() if package):
+            built = {library: frozenset[Image]().union(*shapes[library]) for library in members}
+            homes = {home for images in set(built.values()) for home in _homes(images)}
+            for library in members:
+                if any(not any(fit(vendor, image, home).runs for image in built[library]) for vendor, home in homes):
+                    by_size = sorted(library.loadable, key=lambda own: -sum(one.stored_bytes for one in own.objects))
+                    yield from by_size[:_SEARCHED_FOR_INSTRUCTIONS]
+
+    def _deciding(self, library: LibraryGroup) -> list[Group]:
+        counted = [group for group in library.loadable if not (_is_small(group) and self._is_empty(group))]
+        return [group for group in counted if not group.record.searched] or counted
+
+    def _is_empty(self, group: Group) -> bool:
+        history = group.record.history
+        return history.is_empty if history else self.samples.lacks(group.objects, data_too=True)
 
     def _library(self, library: LibraryGroup) -> LibraryRecord:
         stamps = {
@@ -188,9 +208,15 @@ class Reader:
 
     def describe(self, containers: Sequence[Container]) -> list[ContainerRecord]:
         """Each as it is stored, with its link input, for a command that rewrites them."""
-        whole = [Group(container.objects, ContainerRecord(history=container.history)) for container in containers]
-        self._learn_versions(whole)
-        return [self._container(group, {}, {}) for group in whole]
+        whole = {
+            one: Group(one.objects, ContainerRecord(history=one.history))
+            for one in containers
+            if one not in self._final
+        }
+        self._learn_versions(list(whole.values()))
+        found = {container: self._container(group, {}, {}) for container, group in whole.items()}
+        self._final |= {one: found[one] for one in found if all(image in self.samples.learned for image in one.objects)}
+        return [found.get(container) or self._final[container] for container in containers]
 
     def _container(
         self, group: Group, versions: dict[Any, str | None], obstacles: dict[CodeObject, Obstacle]
@@ -229,7 +255,7 @@ class Reader:
             sizes=tuple(image.decoded_bytes for image in objects),
             stored_bytes=sum(image.stored_bytes for image in objects),
             is_small=_is_small(group),
-            is_empty=record.history.is_empty if record.history else samples.lacks(objects, data_too=True),
+            is_empty=self._is_empty(group),
             may_have_kernels=not samples.lacks(objects, data_too=False),
             kernels=self._first_kernels(objects),
             every_kernel=tuple(dict.fromkeys(name for own in names for name in own or ())) if is_named else None,
@@ -283,14 +309,28 @@ def _must_be_decoded(image: CodeObject, history: History | None) -> bool:
     return image.version is None and kind_of(image).role == "jit"
 
 
-def _is_above_one_of(others: Iterable[str], own: Collection[str]) -> bool:
-    """Whether all of `own` is for newer GPUs than the one that another target is named after."""
-    vendor_of = registry.index().vendor_of
-    return any(
-        {vendor.is_newer(target, vendor.home_gpu(other)) for target in own if vendor_of(target) is vendor} == {True}
-        for other in others
-        if (vendor := vendor_of(other))
-    )
+def _built(group: Group) -> frozenset[Image]:
+    history = group.record.history
+    built = history.images if history else [(image.kind, image.target or "") for image in group.objects]
+    return _as_images(tuple(built))
+
+
+@lru_cache(maxsize=1024)
+def _as_images(built: tuple[tuple[Kind, str], ...]) -> frozenset[Image]:
+    kinds = registry.index().kinds
+    return frozenset(Image(kind=kind, target=target) for kind, target in built if kinds[kind].role != "link")
+
+
+def _homes(images: Iterable[Image]) -> Iterator[tuple[Vendor, str]]:
+    """The GPUs that they are named after, for the vendors whose code can be searched for instructions."""
+    for image in images:
+        vendor = registry.index().vendor_of(image.target)
+        if vendor and image.target and any(kind.uses_newer for kind in vendor.kinds):
+            yield vendor, vendor.home_gpu(image.target)
+
+
+def _starts_above(own: frozenset[Image], others: Iterable[Image]) -> bool:
+    return any(all(vendor.is_newer(image.target or "", home) for image in own) for vendor, home in _homes(others))
 
 
 def _obstacle(part: Part, container: Container) -> Obstacle | None:

@@ -6,6 +6,7 @@ import pytest
 
 import gpubin
 from tests.support.builders import cuda, hosts
+from tests.support.builders.raw import patch
 from tests.support.checking import code, cubin, library, ptx
 from tests.support.cli import run, save
 from tests.support.diffing import pair
@@ -31,7 +32,7 @@ def lost_on_a100(old, new):
 
 
 def first_version(folder, source, version=1, **verdicts):
-    """A snapshot with no more than an earlier version held. For version 2 the source has no relocatable code."""
+    """A snapshot with no more than an earlier version held. It marks no code as relocatable."""
     gpubin.snapshot(source, folder / "base.json")
     stored = json.loads((folder / "base.json").read_text()) | {"version": version}
     for place, own in enumerate(stored["libraries"]):
@@ -102,6 +103,18 @@ def test_an_older_snapshot_does_not_take_an_odd_container_that_went_for_a_loss(t
     base = first_version(tmp_path, library(*staying, unit("a", 75, 80)), 2)
     rows = [row for row in gpubin.diff(base, library(*staying)).rows if row.target == "8.0"]
     assert [(row.regressions, row.undecided) for row in rows] == [((), ("lost-gpu",))]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        cuda.fatbin(cuda.entry(patch(cubin(80), 16, "<H", 1), 80)),
+        library([cuda.entry(cuda.cubin(80, []) + bytes(20_000), 80)]),
+    ],
+    ids=["relocatable outside a section", "large and empty"],
+)
+def test_version_2_equals_a_build_that_it_described_otherwise(tmp_path, source):
+    assert gpubin.diff(first_version(tmp_path, source, 2), source).rows == ()
 
 
 def test_an_older_snapshot_decides_when_every_container_still_loads(tmp_path):

@@ -108,7 +108,7 @@ def _has_nothing_for(gpu: Gpu, records: Records, kept: Sequence[LibraryRecord], 
 
 def _nothing_to_load(gpu: Gpu, records: Records, kept: Sequence[LibraryRecord]) -> Judgement:
     for library in kept:
-        if library.unlinked and library.has_code_of(gpu.vendor):
+        if any(container.has_code_of(gpu.vendor) for container in library.unlinked):
             return Judgement(origin=library, gpu=gpu, verdict="unknown", grounds="awaits-link")
     portable, vendorless = (
         frozenset(image for image in images_in(containers) if image.vendor is None)

@@ -17,15 +17,17 @@ from gpubin.model import Gpu
 
 def excused(rows: Judgements) -> Judgements:
     """New rows for the libraries that have nothing for the GPU, and that their package may well do without."""
-    found, loading = {}, dict[str | None, Judgements]()
+    found, loading = {}, dict[str | None, dict[object, tuple[LibraryRecord, Judgement]]]()
     for library, row in rows.items():
         if library.package and not row.aside and loads(row.verdict):
-            loading.setdefault(library.package, {})[library] = row
+            # A package may have thousands of libraries that were built alike, and one stands for the rest.
+            built = frozenset((container.images, container.history) for container in library.containers)
+            loading.setdefault(library.package, {})[built, row.uses, row.has] = library, row
     for library, row in rows.items():
         if row.verdict != "none" or row.aside or row.pruning:
             continue
         gpu, vendor = row.gpu, vendor_of(row.gpu)
-        siblings, has = loading.get(library.package, {}).items(), _as_built(library, row)
+        siblings, has = loading.get(library.package, {}).values(), _as_built(library, row)
         has_general = any(_is_general(*sibling, has) for sibling in siblings)
         if not has_general and not any(_divide_the_gpus(has, _as_built(*sibling), gpu) for sibling in siblings):
             continue
