@@ -5,19 +5,21 @@ import posixpath
 from collections import Counter
 from collections.abc import Collection, Iterable, Set
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from msgspec import Struct
 
 from gpubin import registry
 from gpubin.inventory.names import stable_name
-from gpubin.inventory.objects import CodeObject, Container, has_readable_kernels
+from gpubin.inventory.objects import CodeObject, Container
 from gpubin.iterables import grouped
 from gpubin.loading.reader import Reader
 from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Records
+from gpubin.loading.samples import Learned
 from gpubin.loading.select import as_built
 from gpubin.model import Location, Version
 
+_T = TypeVar("_T")
 UNNAMED = ""
 """Stands for the code of a library in which no kernel can be seen."""
 
@@ -90,7 +92,7 @@ def holdings(
     unlinked = {image for library in reader.libraries for group in library.unlinked for image in group.objects}
 
     # No container can speak for the files that were removed whole, so the first that is left of their set does.
-    removed: dict[str | None, Counter[Shape]] = {}
+    removed: dict[str | None, set[Shape]] = {}
     for library, group in zip(records.libraries, reader.libraries, strict=True):
         codes = [
             Code(kind, target)
@@ -101,80 +103,71 @@ def holdings(
         went = (part for part in group.parts if library.is_set and part.location not in homes)
         codes += [Code(image.kind, image.target) for part in went for image in part.objects if image.target]
         first = next(filter(None, map(homes.get, library.parts)), None)
-        removed.setdefault(first, Counter()).update({(code,) for code in codes})
+        removed.setdefault(first, set()).update((code,) for code in codes)
 
-    found = {}
+    everything = [container for containers in files.values() for container in containers]
+    described, found = dict(zip(everything, reader.describe(everything), strict=True)), {}
     for name, containers in files.items():
         loaded, waiting = _Tally(), _Tally()
-        for container, record in zip(containers, reader.describe(containers), strict=True):
-            for tally in (loaded, waiting) if record.counts else ():
-                own = [image for image in container.objects if (image in unlinked) == (tally is waiting)]
-                tally.add(reader, record, own, gone)
-        census = loaded.census or waiting.census
-        census.update({(had, ()): count for had, count in removed.get(name, {}).items()})
+        for container in (container for container in containers if described[container].counts):
+            images = zip(container.objects, described[container].images, strict=True)
+            for is_unlinked, own in grouped(images, lambda pair: pair[0] in unlinked).items():
+                staying = [(image, reader.samples.learned[stored]) for stored, image in own if stored not in gone]
+                (waiting if is_unlinked else loaded).add(described[container], [image for _, image in own], staying)
         if loaded.shapes and not (loaded.kernels or waiting.kernels):
             loaded.kernels[UNNAMED] = loaded.shapes
+        census = (loaded.census or waiting.census) + [(had, ()) for had in removed.get(name, ())]
         found[name] = Holding(
             name=name,
-            kernels=loaded.copies(),
-            unlinked=waiting.copies(),
-            containers=tuple(sorted(((*shapes, count) for shapes, count in census.items()), key=str)),
+            kernels={kernel: _counted(*shapes) for kernel, shapes in loaded.kernels.items()},
+            unlinked={kernel: _counted(*shapes) for kernel, shapes in waiting.kernels.items()},
+            containers=tuple((had, has, count) for (had, has), count in _counted(*census)),
             is_loose=is_loose(name, judged),
             is_unused=name in never_chosen,
         )
     return found
 
 
-class _Tally:
-    def __init__(self) -> None:
-        self.kernels: dict[str, Counter[Shape]] = {}
-        self.census = Counter[tuple[Shape, Shape]]()
-        self.shapes = Counter[Shape]()
+class _Tally(Struct):
+    """Each list has an item for each container."""
 
-    def add(self, reader: Reader, record: ContainerRecord, images: list[CodeObject], gone: Set[CodeObject]) -> None:
-        if not images:
-            return
-        described = dict(zip(reader.objects[record], record.images, strict=True))
-        staying = [image for image in images if image not in gone]
-        has_link_input = any(described[image].role == "link" for image in images)
-        had = [image for image in as_built(record) if has_link_input or image.role != "link"]
-        has = _shape(tuple(map(described.__getitem__, staying)))
-        self.shapes.update([has] if has else [])
-        self.census.update([] if record.is_empty else [(_shape(tuple(had or map(described.__getitem__, images))), has)])
+    kernels: dict[str, list[Shape]] = {}
+    census: list[tuple[Shape, Shape]] = []
+    shapes: list[Shape] = []
 
-        def names_in(image: CodeObject) -> tuple[str, ...] | None:
-            known = reader.samples.learned.get(image)
-            return known.every_kernel if known else None
+    def add(
+        self, record: ContainerRecord, own: list[ImageRecord], staying: list[tuple[ImageRecord, Learned | None]]
+    ) -> None:
+        has = _shape(tuple(image for image, _ in staying))
+        self.shapes += [has] if has else []
+        if not record.is_empty:
+            had = [
+                image for image in as_built(record) if image.role != "link" or any(one.role == "link" for one in own)
+            ]
+            self.census.append((_shape(tuple(had or own)), has))
 
-        # Most often every image has the same kernels.
-        by_names = grouped(staying, names_in)
+        by_names = grouped(staying, lambda pair: pair[1].every_kernel if pair[1] else None)
         # Portable code whose kernels cannot be read is taken to have the same ones as its neighbours.
-        opaque = [
-            one for one in by_names.pop(None, ()) if described[one].role == "jit" and not has_readable_kernels(one)
-        ]
+        kinds, unread = registry.index().kinds, by_names.pop(None, ())
+        opaque = [image for image, _ in unread if image.role == "jit" and kinds[image.kind].read is None]
+        # Most often every image has the same kernels, and there is only one place.
         places: dict[str, tuple[int, ...]] = {}
         for place, names in enumerate(by_names):
             for name in map(stable_name, names or ()):
                 places[name] = (*places.get(name, ()), place)
-
-        def shape(holding: tuple[int, ...]) -> Shape:
-            sides: tuple[list[CodeObject], list[CodeObject]] = [*opaque], []
+        for holding, kernels in grouped(places, places.__getitem__).items():
+            having, lacking = [*opaque], list[ImageRecord]()
             for place, alike in enumerate(by_names.values()):
-                sides[place not in holding].extend(alike)
-            return _shape(*(tuple(map(described.__getitem__, side)) for side in sides))
+                (having if place in holding else lacking).extend(image for image, _ in alike)
+            shape = _shape(tuple(having), tuple(lacking))
+            for kernel in kernels:
+                self.kernels.setdefault(kernel, []).append(shape)
 
-        shapes = {own: shape(own) for own in set(places.values())}
-        for name, own in places.items():
-            self.kernels.setdefault(name, Counter())[shapes[own]] += 1
 
-    def copies(self) -> dict[str, Copies]:
-        in_order: dict[Copies, Copies] = {}
-        found = {}
-        for name, counts in self.kernels.items():
-            if (own := tuple(counts.items())) not in in_order:
-                in_order[own] = tuple(sorted(own, key=str))
-            found[name] = in_order[own]
-        return found
+@lru_cache(maxsize=1 << 12)
+def _counted(*items: _T) -> tuple[tuple[_T, int], ...]:
+    """In an order that does not depend on the file's."""
+    return tuple(sorted(Counter(items).items(), key=str))
 
 
 @lru_cache(maxsize=1 << 12)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from gpubin.inventory.binary import Inventory
 from gpubin.io.span import escaped
+from gpubin.iterables import grouped
 from gpubin.loading.groups import above_target_folders
 from gpubin.loading.owners import Owners, Root, below, roots
 from gpubin.loading.records import Removal
@@ -35,6 +36,7 @@ class Origins:
     def __init__(self, inventory: Inventory) -> None:
         self._owners, self._inventory = Owners(inventory), inventory
         self._in = cache(self._read_all)
+        self._reinstall = cache(lambda owner: reinstall_command(owner.root, [owner.package]))
 
     def owner(self, location: Location) -> Package | None:
         found = self._owners.of(location)
@@ -48,7 +50,7 @@ class Origins:
         fields: dict[str, Any] = {"location": location, "removals": removals}
         if owner := self._owners.of(location):
             fields |= {"project": escaped(owner.package.name), "version": escaped(owner.package.version)}
-            fields["reinstall"] = reinstall_command(owner.root, [owner.package]) if is_changed or removals else None
+            fields["reinstall"] = self._reinstall(owner) if is_changed or removals else None
         return fields
 
     def _removals(self, location: Location, listed_as: str, *, is_set: bool) -> tuple[Removal, ...]:
@@ -82,9 +84,11 @@ class Origins:
         return {part.location: part.size for part in self._inventory.parts()}
 
     def _above(self, location: Location) -> Iterator[_Found]:
-        places = list(roots(location))
+        places, owner, settled = list(roots(location)), self.owner(location), set[Manager]()
         for top, path in places:
-            for manager in managers_for(path):
+            for manager in (manager for manager in managers_for(path) if manager not in settled):
+                # A folder further up would only list the same packages again.
+                settled.update([manager] if owner in self._owners.packages(top, manager) else [])
                 for found in self._in(top, manager):
                     yield found._replace(path=posixpath.relpath(f"/{path}", f"/{_base(found)}"))
         for top, path in (*places, *([(location, "")] if location.member is None else [])):
@@ -115,11 +119,12 @@ def _removed_files(found: _Found) -> Removal | None:
     receipt, path = found.receipt, found.path
     runs = [run for run in (receipt.version_1, *receipt.runs) if run and run.removed]
     folders, removed = {_set_of(posixpath.dirname(path)), _set_of(path)}, dict[str, str]()
-    for name, file in receipt.all_files.items() if runs else ():
-        folder, own = posixpath.split(name)
-        is_from_the_set = file.bytes is None and _set_of(folder) in folders
-        if is_from_the_set and own not in found.root.names(posixpath.join(_base(found), folder)):
-            removed |= file.removed
+    gone = {name: file for name, file in receipt.all_files.items() if runs and file.bytes is None}
+    for folder, names in grouped(gone, posixpath.dirname).items():
+        if _set_of(folder) in folders:
+            present = set(found.root.names(posixpath.join(_base(found), folder)))
+            for name in (name for name in names if posixpath.basename(name) not in present):
+                removed |= gone[name].removed
     wanted = tuple(runs[-1].gpus or runs[-1].keep) if runs else ()
     return Removal(wanted=wanted, removed=removed, of_whole_files=True) if removed else None
 

@@ -325,7 +325,7 @@ def _homes(images: Iterable[Image]) -> Iterator[tuple[Vendor, str]]:
     """The GPUs that they are named after, for the vendors whose code can be searched for instructions."""
     for image in images:
         vendor = registry.index().vendor_of(image.target)
-        if vendor and image.target and any(kind.uses_newer for kind in vendor.kinds):
+        if vendor and image.target and any(kind.find_newer for kind in vendor.kinds):
             yield vendor, vendor.home_gpu(image.target)
 
 

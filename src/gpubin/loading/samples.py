@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import islice, takewhile
+from itertools import islice
 from typing import NamedTuple
 
 from gpubin import registry
@@ -73,7 +73,7 @@ class Samples:
             return every_kernel and known.every_kernel is None if known else image not in self.learned
 
         if wanted := sorted(set(filter(is_new, images)), key=lambda image: image.id):
-            self.learned |= dict.fromkeys(wanted)
+            self.learned.update(dict.fromkeys(wanted))
             for image, known in self._inventory.parsed(wanted, partial(_learn, every_kernel or self._every_kernel)):
                 self._keep(image, known)
         return bool(wanted)
@@ -134,13 +134,13 @@ class Samples:
         """Search the first image of each that shows which instructions it uses."""
         steps: dict[CodeObject, Callable[[Payload], tuple[str, ...]]] = {}
         for images in containers:
-            image = next((image for image in images if kind_of(image).uses_newer), None)
-            if image and image.vendor and image not in self.needs and (uses_newer := kind_of(image).uses_newer):
+            image = next((image for image in images if kind_of(image).find_newer), None)
+            if image and image.vendor and image not in self.needs and (find_newer := kind_of(image).find_newer):
                 vendor = registry.index().vendors[image.vendor]
                 older = [
                     gpu.target for gpu in distinct_gpus([vendor]) if vendor.is_newer(image.target or "", gpu.target)
                 ]
-                steps |= {image: partial(_lacking, uses_newer, older)} if older else {}
+                steps |= {image: partial(_lacking, find_newer, older)} if older else {}
         wanted = sorted(steps.items(), key=lambda step: step[0].id)
         self.needs |= {image: gpus or () for image, gpus in self._inventory.run(wanted, parses=True)}
 
@@ -177,6 +177,11 @@ def smallest_of_each_kind(images: Iterable[CodeObject]) -> list[CodeObject]:
     return list({image.kind: image for image in by_size}.values())
 
 
-def _lacking(uses_newer: Callable[[memoryview, str], bool], gpus: list[str], payload: Payload) -> tuple[str, ...]:
-    """The GPUs come oldest first, and each has the instructions of those before it."""
-    return tuple(takewhile(partial(uses_newer, payload.span.view()), gpus))
+def _lacking(find: Callable[[memoryview, str], int | None], gpus: list[str], payload: Payload) -> tuple[str, ...]:
+    """The GPUs come oldest first, and each has the instructions of those before it. So one pass serves them all."""
+    rest = payload.span.view()
+    for count, gpu in enumerate(gpus):
+        if (start := find(rest, gpu)) is None:
+            return tuple(gpus[:count])
+        rest = rest[start:]
+    return tuple(gpus)

@@ -83,8 +83,8 @@ class CodeKind(Struct, frozen=True, eq=False, kw_only=True):
     """Whether the first 20 to 64 decoded bytes can be its start. LZ4 may give only its first four."""
     toolkit_from_start: Callable[[bytes], Version | None] | None = None
     """For a kind that records its toolkit: that version, from its first few kilobytes."""
-    uses_newer: Callable[[memoryview, str], bool] | None = None
-    """Whether this code has instructions that the GPU of some target lacks."""
+    find_newer: Callable[[memoryview, str], int | None] | None = None
+    """Where this code first has an instruction that the GPU of some target lacks."""
     is_text: bool = False
     """Containers end it with NULs, which a file of its own does not have."""
     refusal: str | None = None

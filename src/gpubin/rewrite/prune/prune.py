@@ -148,7 +148,8 @@ def _report(original: Original, changes: Changes, verified: Verified, done: Rewr
 
 def _lost_gpus(original: Original, gone: set[CodeObject]) -> tuple[str, ...]:
     reader, records = original.reader, original.records
-    before, after = (holdings(reader, records, never_chosen(records), taken) for taken in (set(), gone))
+    unused = never_chosen(records)
+    before, after = (holdings(reader, records, unused, taken) for taken in (set(), gone))
     pairs = [(holding, after.get(name)) for name, holding in before.items()]
     found = moves(pairs, distinct_gpus(vendors_in(original.inventory)), Blur())
     return tuple(gpu.name for gpu, libraries in found if any(library.lost for library in libraries))
@@ -177,8 +178,7 @@ def _download_size(parts: Iterable[Part], jobs: int) -> int:
 
 def _refuse_if_useless(original: Original, wanted: Wanted) -> None:
     inventory, patterns = original.inventory, original.request.run.keep
-    containers = [container for part in inventory.parts() for container in part.containers]
-    shapes = {record.images for record in original.reader.describe(containers)}
+    shapes = {one.images for library in original.records.libraries for one in (*library.containers, *library.unlinked)}
     present = targets_of(inventory.objects())
     has = f"it has {' '.join(present)}" if present else "it has no GPU code (--allow-empty accepts that)"
     for gpu in wanted.gpus:

@@ -65,8 +65,9 @@ def target_in(names: bytes) -> str | None:
     return f"compute_{match[1].decode()}" if match else None
 
 
-def uses_newer_instructions(ptx: memoryview, device: str) -> bool:
+def find_newer_instructions(ptx: memoryview, device: str) -> int | None:
     """Instructions that an older GPU lacks show that it was left out on purpose."""
     patterns = gpu_table("nvidia", "ptx")["new_instructions"]
     newer = [pattern.encode() for first, pattern in patterns.items() if int(first) > number(device)]
-    return bool(newer) and re.search(rb"[\s{](?:" + b"|".join(newer) + b")", ptx) is not None
+    found = re.search(rb"[\s{](?:" + b"|".join(newer) + b")", ptx) if newer else None
+    return found.start() if found else None

@@ -95,7 +95,7 @@ _KINDS = (
         role="jit",
         as_file=_ptx_file,
         finders=(Finder(_PTX_START, ptxstrings.read, lead_in=ptxstrings.lead_in),),
-        uses_newer=ptxtext.uses_newer_instructions,
+        find_newer=ptxtext.find_newer_instructions,
         refusal="a PTX JIT compilation failed",
     ),
     _RELOCATABLE_PTX,
