@@ -17,7 +17,7 @@ from gpubin.analysis.check.ignore import NOTHING_WAIVED
 from gpubin.analysis.check.library import Judge
 from gpubin.inventory.binary import inventory_of
 from gpubin.inventory.select import targets_of
-from gpubin.loading.gpus import resolve, vendor_of
+from gpubin.loading.gpus import distinct_gpus, resolve, vendor_of
 from gpubin.loading.reader import Reader
 from gpubin.loading.select import load, loads
 
@@ -33,7 +33,7 @@ def planted(library, reader, vendor):
     if (victim := next((container for container in alike if container.kernels), None)) is None:
         return
     # The reader would have searched a container with such a hole for newer instructions.
-    reader.samples.learn_needs([reader.objects[victim]])
+    reader.samples.learn_needs([(reader.objects[victim], [gpu.target for gpu in distinct_gpus([vendor])])])
     needs = tuple(gpu for image in reader.objects[victim] for gpu in reader.samples.needs.get(image, ()))
 
     def passes(changed, gpu):

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Set
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -44,7 +44,7 @@ Census: TypeAlias = tuple[tuple[Shape, Shape, int], ...]
 
 
 class Holding(Struct, frozen=True, kw_only=True):
-    """One file. Kernels go by their stable names."""
+    """One file."""
 
     name: str
     kernels: dict[str, Copies]
@@ -73,9 +73,17 @@ def is_loose(name: str, judged: Collection[str]) -> bool:
 
 
 def holdings(
-    reader: Reader, records: Records, unused: Set[LibraryRecord], gone: Set[CodeObject] = frozenset()
+    reader: Reader,
+    records: Records,
+    unused: Set[LibraryRecord],
+    gone: Set[CodeObject] = frozenset(),
+    *,
+    spelled: Callable[[str], str] = stable_name,
 ) -> dict[str, Holding]:
-    """By name. With `gone`, as they will be once pruning has taken those images."""
+    """By name. With `gone`, as they will be once pruning has taken those images.
+
+    `spelled` gives the name that a kernel goes by. Within one build the stored name will do, and costs nothing.
+    """
     inventory = reader.inventory
     reader.samples.learn(inventory.objects(), every_kernel=True)
 
@@ -108,7 +116,7 @@ def holdings(
     everything = [container for containers in files.values() for container in containers]
     described, found = dict(zip(everything, reader.describe(everything), strict=True)), {}
     for name, containers in files.items():
-        loaded, waiting = _Tally(), _Tally()
+        loaded, waiting = _Tally(spelled), _Tally(spelled)
         for container in (container for container in containers if described[container].counts):
             images = zip(container.objects, described[container].images, strict=True)
             for is_unlinked, own in grouped(images, lambda pair: pair[0] in unlinked).items():
@@ -131,6 +139,7 @@ def holdings(
 class _Tally(Struct):
     """Each list has an item for each container."""
 
+    spelled: Callable[[str], str]
     kernels: dict[str, list[Shape]] = {}
     census: list[tuple[Shape, Shape]] = []
     shapes: list[Shape] = []
@@ -153,7 +162,7 @@ class _Tally(Struct):
         # Most often every image has the same kernels, and there is only one place.
         places: dict[str, tuple[int, ...]] = {}
         for place, names in enumerate(by_names):
-            for name in map(stable_name, names or ()):
+            for name in map(self.spelled, names or ()):
                 places[name] = (*places.get(name, ()), place)
         for holding, kernels in grouped(places, places.__getitem__).items():
             having, lacking = [*opaque], list[ImageRecord]()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any
 
 from msgspec import structs
@@ -15,6 +16,7 @@ from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind
 from gpubin.inventory.select import targets_of
 from gpubin.iterables import grouped
 from gpubin.loading import groups, runtimes
+from gpubin.loading.gpus import distinct_gpus, vendor_of
 from gpubin.loading.groups import Group, LibraryGroup
 from gpubin.loading.origins import Origins
 from gpubin.loading.records import (
@@ -29,7 +31,7 @@ from gpubin.loading.records import (
 )
 from gpubin.loading.samples import MAYBE_EMPTY, Samples, probe, size_of, smallest_of_each_kind
 from gpubin.loading.select import fit
-from gpubin.model import Kind, Location
+from gpubin.model import Gpu, Kind, Location
 from gpubin.vendors.history import History, Step
 from gpubin.vendors.interface import Image, Vendor
 from gpubin.vendors.tools import Obstacle
@@ -99,7 +101,7 @@ class Reader:
         samples.learn(strings, every_kernel=True)
         self._learn_versions(loadable)
         self._open_some_that_fail_alike(found)
-        samples.learn_needs(group.objects for group in self._with_a_floor(found))
+        samples.learn_needs(self._with_a_floor(found))
         return found
 
     def _find_unlinked(self, libraries: list[LibraryGroup]) -> None:
@@ -145,21 +147,24 @@ class Reader:
         self.samples.learn(one for own in wanted for one in own.objects if _must_be_decoded(one, own.record.history))
         self.samples.learn_toolkits(group.objects for group in wanted)
 
-    def _with_a_floor(self, libraries: list[LibraryGroup]) -> Iterator[Group]:
-        """Those that leave out, perhaps on purpose, a GPU which the rest of their library or package serves."""
+    def _with_a_floor(self, libraries: list[LibraryGroup]) -> Iterator[tuple[list[CodeObject], tuple[str, ...]]]:
+        """Containers that may leave out on purpose some GPUs which the rest of their library or package serves."""
         shapes = {library: grouped(self._deciding(library), _built) for library in libraries}
         for own in shapes.values():
-            for shape, alike in own.items():
-                if any(shape < other and _starts_above(shape, other - shape) for other in own):
-                    yield alike[0]
+            for (shape, alike), other in product(own.items(), own):
+                if shape < other and _is_for_one_gpu(other - shape):
+                    yield alike[0].objects, _left_out(shape, other, only_older=True)
         packages = grouped(libraries, lambda library: self.origins.owner(library.location))
         for members in (members for package, members in packages.items() if package):
             built = {library: frozenset[Image]().union(*shapes[library]) for library in members}
-            homes = {home for images in set(built.values()) for home in _homes(images)}
+            kinds = registry.index().kinds
+            machine_code = frozenset(
+                one for images in built.values() for one in images if kinds[one.kind].role != "jit"
+            )
             for library in members:
-                if any(not any(fit(vendor, image, home).runs for image in built[library]) for vendor, home in homes):
+                if gpus := _left_out(built[library], machine_code):
                     by_size = sorted(library.loadable, key=lambda own: -sum(one.stored_bytes for one in own.objects))
-                    yield from by_size[:_SEARCHED_FOR_INSTRUCTIONS]
+                    yield from ((group.objects, gpus) for group in by_size[:_SEARCHED_FOR_INSTRUCTIONS])
 
     def _deciding(self, library: LibraryGroup) -> list[Group]:
         counted = [group for group in library.loadable if not (_is_small(group) and self._is_empty(group))]
@@ -246,21 +251,26 @@ class Reader:
                 obstacle=obstacles.get(image) if is_jit else None,
             )
             images.append(self._images.setdefault(described, described))
-        names = [known.every_kernel for known in learned if known]
-        is_named = names and None not in names and all(image in samples.learned for image in objects)
         needs = {gpu for image in objects for gpu in samples.needs.get(image, ())}
         record = structs.replace(
             record,
             images=tuple(images),
-            sizes=tuple(image.decoded_bytes for image in objects),
-            stored_bytes=sum(image.stored_bytes for image in objects),
+            sizes=tuple([image.decoded_bytes for image in objects]),
+            stored_bytes=sum([image.stored_bytes for image in objects]),
             is_small=_is_small(group),
-            is_empty=self._is_empty(group),
-            may_have_kernels=not samples.lacks(objects, data_too=False),
-            kernels=self._first_kernels(objects),
-            every_kernel=tuple(dict.fromkeys(name for own in names for name in own or ())) if is_named else None,
             needs_more_than=tuple(sorted(needs.union(record.history.needs_more_than if record.history else ()))),
         )
+        # Most containers of a large library have not been opened.
+        if record.history or any(learned):
+            names = [known.every_kernel for known in learned if known]
+            is_named = None not in names and all(image in samples.learned for image in objects)
+            record = structs.replace(
+                record,
+                is_empty=self._is_empty(group),
+                may_have_kernels=not samples.lacks(objects, data_too=False),
+                kernels=self._first_kernels(objects),
+                every_kernel=tuple(dict.fromkeys(name for own in names for name in own or ())) if is_named else None,
+            )
         self.objects[record] = objects
         return record
 
@@ -321,16 +331,22 @@ def _as_images(built: tuple[tuple[Kind, str], ...]) -> frozenset[Image]:
     return frozenset(Image(kind=kind, target=target) for kind, target in built if kinds[kind].role != "link")
 
 
-def _homes(images: Iterable[Image]) -> Iterator[tuple[Vendor, str]]:
-    """The GPUs that they are named after, for the vendors whose code can be searched for instructions."""
-    for image in images:
-        vendor = registry.index().vendor_of(image.target)
-        if vendor and image.target and any(kind.find_newer for kind in vendor.kinds):
-            yield vendor, vendor.home_gpu(image.target)
+def _is_for_one_gpu(images: Iterable[Image]) -> bool:
+    targets, index = filter(None, (image.target for image in images)), registry.index()
+    return len({vendor.architecture(target) for target in targets if (vendor := index.vendor_of(target))}) == 1
 
 
-def _starts_above(own: frozenset[Image], others: Iterable[Image]) -> bool:
-    return any(all(vendor.is_newer(image.target or "", home) for image in own) for vendor, home in _homes(others))
+@lru_cache(maxsize=1024)
+def _left_out(own: frozenset[Image], more: frozenset[Image], *, only_older: bool = False) -> tuple[str, ...]:
+    """The targets of the GPUs that only `more` serves."""
+
+    def serves(images: Iterable[Image], gpu: Gpu) -> bool:
+        return any(fit(vendor_of(gpu), image, gpu.target).runs for image in images)
+
+    vendors = [vendor for vendor in registry.VENDORS if own != more and any(kind.find_newer for kind in vendor.kinds)]
+    gpus = [gpu for gpu in distinct_gpus(vendors) if not serves(own, gpu) and serves(more, gpu)]
+    older = (gpu for gpu in gpus if all(vendor_of(gpu).is_newer(image.target or "", gpu.target) for image in own))
+    return tuple(gpu.target for gpu in (older if only_older else gpus))
 
 
 def _obstacle(part: Part, container: Container) -> Obstacle | None:

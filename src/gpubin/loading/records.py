@@ -21,7 +21,7 @@ class _Record(Struct, frozen=True, eq=False, kw_only=True, omit_defaults=True):
     """Compared by identity: two containers with the same images are still two."""
 
 
-class ImageRecord(Image, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
+class ImageRecord(Image, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True, gc=False):
     """Few are distinct, so what follows from one is worked out once."""
 
     vendor: str | None = None
@@ -35,7 +35,7 @@ class ImageRecord(Image, frozen=True, kw_only=True, omit_defaults=True, cache_ha
         return registry.index().kinds[self.kind].role
 
 
-class ContainerRecord(_Record, frozen=True, kw_only=True):
+class ContainerRecord(_Record, frozen=True, kw_only=True, gc=False):
     """Images of which one is loaded."""
 
     images: tuple[ImageRecord, ...] = ()

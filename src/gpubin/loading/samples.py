@@ -130,17 +130,18 @@ class Samples:
             self._inventory.report(error.problem)
             return None
 
-    def learn_needs(self, containers: Iterable[Objects]) -> None:
-        """Search the first image of each that shows which instructions it uses."""
+    def learn_needs(self, questions: Iterable[tuple[Objects, Iterable[str]]]) -> None:
+        """For each container, search the first image that shows its instructions for what these GPUs lack."""
+        asked: dict[CodeObject, set[str]] = {}
+        for images, gpus in questions:
+            if image := next((image for image in images if kind_of(image).find_newer), None):
+                asked.setdefault(image, set()).update(gpus)
         steps: dict[CodeObject, Callable[[Payload], tuple[str, ...]]] = {}
-        for images in containers:
-            image = next((image for image in images if kind_of(image).find_newer), None)
-            if image and image.vendor and image not in self.needs and (find_newer := kind_of(image).find_newer):
-                vendor = registry.index().vendors[image.vendor]
-                older = [
-                    gpu.target for gpu in distinct_gpus([vendor]) if vendor.is_newer(image.target or "", gpu.target)
-                ]
-                steps |= {image: partial(_lacking, find_newer, older)} if older else {}
+        for image, own in asked.items():
+            vendor, find = registry.index().vendors[image.vendor or ""], kind_of(image).find_newer
+            known = (gpu.target for gpu in distinct_gpus([vendor]) if gpu.target in own)
+            if find and (older := [gpu for gpu in known if vendor.is_newer(image.target or "", gpu)]):
+                steps[image] = partial(_lacking, find, older)
         wanted = sorted(steps.items(), key=lambda step: step[0].id)
         self.needs |= {image: gpus or () for image, gpus in self._inventory.run(wanted, parses=True)}
 

@@ -149,7 +149,7 @@ def _report(original: Original, changes: Changes, verified: Verified, done: Rewr
 def _lost_gpus(original: Original, gone: set[CodeObject]) -> tuple[str, ...]:
     reader, records = original.reader, original.records
     unused = never_chosen(records)
-    before, after = (holdings(reader, records, unused, taken) for taken in (set(), gone))
+    before, after = (holdings(reader, records, unused, taken, spelled=str) for taken in (set(), gone))
     pairs = [(holding, after.get(name)) for name, holding in before.items()]
     found = moves(pairs, distinct_gpus(vendors_in(original.inventory)), Blur())
     return tuple(gpu.name for gpu, libraries in found if any(library.lost for library in libraries))
