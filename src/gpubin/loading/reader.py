@@ -128,7 +128,7 @@ class Reader:
             return group.record.searched, self.samples.toolkit(group.objects), *stored
 
         shapes = [
-            sorted((group.objects for group in alike), key=lambda images: min(map(size_of, images)) < TELLING_BYTES)
+            sorted((group.objects for group in alike), key=lambda images: size_of(images[0]) < TELLING_BYTES)
             for library in libraries
             for alike in grouped(library.loadable, likeness).values()
         ]
@@ -229,9 +229,8 @@ class Reader:
         """`versions` has, by kind, the format version of machine code that stands in for what was not decoded."""
         objects, record, samples = group.objects, group.record, self.samples
         toolkit, learned = samples.toolkit(objects), [samples.learned.get(image) for image in objects]
-        versions = versions | {
-            image.kind: known.version for image, known in zip(objects, learned, strict=True) if known
-        }
+        if any(learned):
+            versions = versions | {one.kind: own.version for one, own in zip(objects, learned, strict=True) if own}
         images = []
         for image, known in zip(objects, learned, strict=True):
             entry, kind = entry_of(image), kind_of(image)
@@ -251,17 +250,15 @@ class Reader:
                 obstacle=obstacles.get(image) if is_jit else None,
             )
             images.append(self._images.setdefault(described, described))
-        needs = {gpu for image in objects for gpu in samples.needs.get(image, ())}
         record = structs.replace(
             record,
             images=tuple(images),
             sizes=tuple([image.decoded_bytes for image in objects]),
             stored_bytes=sum([image.stored_bytes for image in objects]),
             is_small=_is_small(group),
-            needs_more_than=tuple(sorted(needs.union(record.history.needs_more_than if record.history else ()))),
         )
         # Most containers of a large library have not been opened.
-        if record.history or any(learned):
+        if record.history or any(learned) or not samples.needs.keys().isdisjoint(objects):
             names = [known.every_kernel for known in learned if known]
             is_named = None not in names and all(image in samples.learned for image in objects)
             record = structs.replace(
@@ -269,10 +266,15 @@ class Reader:
                 is_empty=self._is_empty(group),
                 may_have_kernels=not samples.lacks(objects, data_too=False),
                 kernels=self._first_kernels(objects),
+                needs_more_than=self._needs(objects, record.history),
                 every_kernel=tuple(dict.fromkeys(name for own in names for name in own or ())) if is_named else None,
             )
         self.objects[record] = objects
         return record
+
+    def _needs(self, images: Sequence[CodeObject], history: History | None) -> tuple[str, ...]:
+        found = {gpu for image in images for gpu in self.samples.needs.get(image, ())}
+        return tuple(sorted(found.union(history.needs_more_than if history else ())))
 
     def _first_kernels(self, images: Sequence[CodeObject]) -> tuple[str, ...]:
         opened = self.samples.known(sorted(images, key=size_of))
@@ -281,10 +283,9 @@ class Reader:
     def history_after(self, step: Step, container: Container) -> History:
         """What a container must say of its original, for when it no longer has the images that would answer."""
         objects, samples = container.objects, self.samples
-        needs = {gpu for image in objects for gpu in samples.needs.get(image, ())}
+        needs = self._needs(objects, container.history)
         if earlier := container.history:
-            needs_more_than = tuple(sorted(needs.union(earlier.needs_more_than)))
-            return structs.replace(earlier, steps=(*earlier.steps, step), needs_more_than=needs_more_than)
+            return structs.replace(earlier, steps=(*earlier.steps, step), needs_more_than=needs)
         loadable = [image for image in objects if kind_of(image).role != "link"] or objects
         samples.look_into([loadable], data_too=True)
         samples.learn_toolkits([objects])
@@ -293,7 +294,7 @@ class Reader:
             steps=(step,),
             had=tuple((kind, targets_of(image for image in objects if image.kind == kind)) for kind in kinds),
             toolkit=samples.toolkit(objects),
-            needs_more_than=tuple(sorted(needs)),
+            needs_more_than=needs,
             is_empty=is_empty,
             is_small=is_empty and _is_small(Group(loadable)),
         )

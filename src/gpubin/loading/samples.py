@@ -52,7 +52,7 @@ class Samples:
         self._inventory, self._every_kernel = inventory, every_kernel
         self.learned: dict[CodeObject, Learned | None] = {}
         """None for an image that could not be read."""
-        self._toolkits: dict[CodeObject, Version | None] = {}
+        self._toolkits: dict[tuple[CodeObject, ...], Version | None] = {}
         self.needs: dict[CodeObject, tuple[str, ...]] = {}
         """The GPUs that lack instructions which an image uses."""
 
@@ -101,23 +101,21 @@ class Samples:
         self.learn(image for containers in libraries for image in _sample_of(containers))
 
     def learn_toolkits(self, containers: Iterable[Objects]) -> None:
-        """Of those with no image decoded. The start of one may say, and else the smallest is decoded."""
-        unknown = []
-        for images in containers:
+        """An image that has been decoded says, or the start of the smallest may. Failing that, it is decoded."""
+        unknown: dict[CodeObject, tuple[CodeObject, ...]] = {}
+        for images in (images for images in map(tuple, containers) if images not in self._toolkits):
             own = [image for image in images if kind_of(image).toolkit_from_start]
-            if own and own[0] not in self._toolkits and not any(known.toolkit for known in self.known(own)):
-                smallest = min(own, key=size_of)
-                self._toolkits[own[0]] = toolkit = (
-                    None if smallest in self.learned else self._toolkit_from_start(smallest)
-                )
-                unknown += [] if toolkit else [smallest]
+            toolkit = max((known.toolkit for known in self.known(own) if known.toolkit), default=None)
+            if own and not toolkit and (smallest := min(own, key=size_of)) not in self.learned:
+                toolkit = self._toolkit_from_start(smallest)
+                unknown |= {} if toolkit else {smallest: images}
+            self._toolkits[images] = toolkit
         self.learn(unknown)
+        self._toolkits |= {own: known.toolkit for image, own in unknown.items() for known in self.known([image])}
 
     def toolkit(self, images: Objects) -> Version | None:
         """What made a container's machine code."""
-        own = [image for image in images if kind_of(image).toolkit_from_start]
-        decoded = max((known.toolkit for known in self.known(own) if known.toolkit), default=None)
-        return decoded or (self._toolkits.get(own[0]) if own else None)
+        return self._toolkits.get(tuple(images))
 
     def _toolkit_from_start(self, image: CodeObject) -> Version | None:
         entry, from_start = entry_of(image), kind_of(image).toolkit_from_start
