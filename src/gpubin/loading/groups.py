@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from gpubin import registry
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.objects import CodeObject, Container, Part, kind_of
+from gpubin.io.output import is_within
 from gpubin.loading.records import ContainerRecord
 from gpubin.model import Location
 from gpubin.vendors.history import History
@@ -59,7 +60,7 @@ def _set_location(part: Part, folders: list[str]) -> Location | None:
         folder = above_target_folders(posixpath.dirname(location.inner))
         return archive.inside(folder) if folder else archive
     for root in folders:
-        if location.file.startswith(os.path.join(root, "")):
+        if is_within(location.file, root):
             inner = above_target_folders(os.path.dirname(location.file[len(os.path.join(root, "")) :]))
             return Location(os.path.join(root, inner) if inner else root)
     return None
@@ -140,7 +141,7 @@ def _lone_objects_together(found: dict[Part | Location, LibraryGroup], folders: 
 def _parent(folder: Location, inputs: list[str]) -> Location | None:
     if folder.member is not None:
         return Location(folder.file, folder.member.rpartition("/")[0]) if "/" in folder.member else None
-    inside = any(folder.file.startswith(os.path.join(root, "")) for root in inputs) and folder.file not in inputs
+    inside = any(is_within(folder.file, root) for root in inputs) and folder.file not in inputs
     return Location(os.path.dirname(folder.file)) if inside and os.path.isdir(folder.file) else None
 
 
@@ -184,5 +185,5 @@ def _cache_of(file: Location, inputs: Sequence[str]) -> Location:
         return archive.inside(folder) if folder else archive
     folder = _DEVICE.sub("", os.path.dirname(os.path.dirname(file.file)))
     # The input may be a part of the cache.
-    roots = (root for root in inputs if file.file.startswith(os.path.join(root, "")) and len(root) >= len(folder))
+    roots = (root for root in inputs if is_within(file.file, root) and len(root) >= len(folder))
     return Location(next(roots, folder or os.curdir))

@@ -12,6 +12,7 @@ from msgspec import Struct
 from gpubin import registry
 from gpubin.inventory.names import stable_name
 from gpubin.inventory.objects import CodeObject, Container
+from gpubin.io.output import is_within
 from gpubin.iterables import grouped
 from gpubin.loading.reader import Reader
 from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Records
@@ -58,8 +59,7 @@ class Holding(Struct, frozen=True, kw_only=True):
 
 def relative_name(location: Location, folders: Iterable[str], *, alone: bool) -> str:
     """A name that is the same wherever the inputs lie."""
-    inside = os.path.join(location.file, "")
-    folder = next((folder for folder in folders if inside.startswith(os.path.join(folder, ""))), None)
+    folder = next((folder for folder in folders if is_within(location.file, folder)), None)
     file = os.path.relpath(location.file, folder) if folder else os.path.basename(location.file)
     file = file.replace(os.sep, "/")
     if location.member is None:

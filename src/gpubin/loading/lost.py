@@ -110,7 +110,8 @@ def moves(
         for setting in vendor.settings(gpu.target, targets):
             device = _Device(vendor, setting, "none" if gpu.target in blur.ruled_out else "unknown", blur.containers)
             anything_left = any(_usable(_reach(fate.new, device)) for fate in fates)
-            cases.append([_judged(own[0], device, anything_left, _chances(vanished, device)[0]) for own in alike])
+            served_before, _ = _chances(vanished, device)
+            cases.append([_judged(own[0], device, anything_left, served_before) for own in alike])
         found = {}
         for own, (old, new, stopped, was_pruned, may_be_lost) in zip(
             alike, map(_under_any_setting, *cases), strict=True

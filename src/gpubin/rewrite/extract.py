@@ -13,7 +13,7 @@ from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.objects import CodeObject, kind_of
 from gpubin.inventory.payloads import Payload, file_bytes
 from gpubin.inventory.select import Patterns
-from gpubin.io.output import StrPath, refuse_inputs, safe_name, write_file, writing
+from gpubin.io.output import StrPath, is_within, refuse_inputs, safe_name, write_file, writing
 from gpubin.io.span import escaped
 from gpubin.model import Kind, Location
 
@@ -114,7 +114,7 @@ def _file_names(inventory: Inventory) -> dict[CodeObject, str]:
 
 
 def _stem(location: Location, folders: list[str]) -> str:
-    folder = next((folder for folder in folders if location.file.startswith(os.path.join(folder, ""))), None)
+    folder = next((folder for folder in folders if is_within(location.file, folder)), None)
     file = os.path.basename(location.file) if folder is None else os.path.relpath(location.file, folder)
     stem = "--".join(map(safe_name, [file, *(location.member.split("!") if location.member else ())]))
     if len(stem) > _LONGEST_STEM:
