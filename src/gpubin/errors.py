@@ -1,9 +1,11 @@
 """Every error that gpubin raises on purpose."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from gpubin.model import Location, Problem, ProblemKind
+
+E = TypeVar("E", bound=Exception)
 
 
 class GpubinError(Exception):
@@ -31,9 +33,7 @@ class MissingExtraError(GpubinError, ImportError):
     def __init__(self, module: str | None, extra: str, cause: ImportError | None = None) -> None:
         # A package that lacks a dependency, or a part of itself, is installed all the same.
         absent = isinstance(cause, ModuleNotFoundError) and f"{module}.".startswith(f"{cause.name}.")
-        state = (
-            "is not installed" if absent or cause is None else f"cannot be imported ({' '.join(str(cause).split())})"
-        )
+        state = "is not installed" if absent or cause is None else f"cannot be imported ({one_line(cause)})"
         super().__init__(f"this needs {module}, which {state}: pip install 'gpubin[{extra}]'", name=module)
 
 
@@ -87,19 +87,30 @@ class UnreadableInputError(ReadError, RefusedError):
     """A rewrite is refused because nothing in its input can be read. The command exits as for any damage."""
 
 
-def refusal(why: str, details: Sequence[Problem | str] = ()) -> RefusedError:
-    """For a rewrite that stops before it has changed anything."""
-    error = RefusedError(f"nothing was written, because {why}")
-    for detail in details[:20]:
-        error.add_note(f"  {detail}".replace("\n", "\\n"))
+def noted(error: E, *notes: str | None) -> E:
+    """The command prints the notes under the message."""
+    for note in filter(None, notes):
+        error.add_note(note)
     return error
 
 
+def refusal(why: str, details: Sequence[Problem | str] = ()) -> RefusedError:
+    """For a rewrite that stops before it has changed anything."""
+    lines = (f"  {detail}".replace("\n", "\\n") for detail in details[:20])
+    return noted(RefusedError(f"nothing was written, because {why}"), *lines)
+
+
+def too_new(name: str, what: str, version: int, newest: int) -> str:
+    return f"{name}: {what} version {version} is newer than this gpubin reads ({newest}); upgrade gpubin"
+
+
 def as_error(problem: Problem) -> ReadError:
-    errors: dict[ProblemKind, type[ReadError]] = {
-        error.kind: error for error in (DamageError, UnsupportedError, LimitError)
-    }
-    return errors.get(problem.kind, ReadError)(problem.location, problem.message)
+    own = (error for error in (DamageError, UnsupportedError, LimitError) if error.kind == problem.kind)
+    return next(own, ReadError)(problem.location, problem.message)
+
+
+def one_line(error: object) -> str:
+    return " ".join(str(error).split())
 
 
 def cause(error: OSError) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from gpubin.array.values import AllocationError, ArrayTypeError, Bytes, instance, integer
-from gpubin.errors import GpubinError, MissingExtraError, UsageError
+from gpubin.errors import GpubinError, MissingExtraError, UsageError, one_line
 
 # The values that the WebGPU specification gives to GPUBufferUsage.
 MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, STORAGE = 0x1, 0x2, 0x4, 0x8, 0x80
@@ -64,7 +64,7 @@ class Buffers:
                 yield
             except _wgpu().GPUError as error:
                 kind = AllocationError if isinstance(error, MemoryError) else DeviceError
-                raise kind(f"cannot {action}: {' '.join(str(error).split())}") from error
+                raise kind(f"cannot {action}: {one_line(error)}") from error
 
     def create(self, nbytes: int, data: Bytes | None, label: str = "", **options: Any) -> Any:
         """A buffer that holds `data`, or zeros. It is never empty, since wgpu cannot map or bind such a one."""
@@ -202,7 +202,7 @@ def request_device() -> Any:
     except (RuntimeError, ValueError) as error:
         raise DeviceError(
             "there is no WebGPU adapter: install your GPU's Vulkan driver, or Mesa's software one with "
-            f"`apt-get install mesa-vulkan-drivers libvulkan1` (wgpu: {' '.join(str(error).split())})"
+            f"`apt-get install mesa-vulkan-drivers libvulkan1` (wgpu: {one_line(error)})"
         ) from error
     sizes = ("max-buffer-size", "max-storage-buffer-binding-size")
     try:

@@ -4,15 +4,14 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, Unpack
 
 from msgspec import Struct
 
 from gpubin import version
 from gpubin.errors import UsageError
-from gpubin.inventory.inputs import Options
+from gpubin.inventory.inputs import ReadingOptions, options_in
 from gpubin.inventory.select import Patterns
-from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, path_list
 from gpubin.io.units import format_size
 from gpubin.loading.gpus import resolve, with_software
@@ -47,12 +46,7 @@ def scan(
     gpu: Patterns = None,
     driver: int | str | None = None,
     scheduler: str | None = None,
-    jobs: int | None = None,
-    platform: str | None = None,
-    search: bool = True,
-    deep_search: bool = False,
-    limits: Limits | None = None,
-    progress: Callable[[str], object] | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Scan:
     """Each file among the inputs or under them is one input, as are `stream` and each file that `pid` has mapped.
 
@@ -61,14 +55,12 @@ def scan(
     # These need the `fleet` extra, and say so if it is missing.
     from gpubin.fleet import executors, shards, tasks
 
-    given = path_list(inputs)
-    options = Options(search=search, deep_search=deep_search, limits=limits or Limits(), platform=platform)
-    progress = progress or (lambda _: None)
+    given, options, progress = path_list(inputs), options_in(reading), reading.get("progress") or (lambda _: None)
     if driver is not None and gpu is None:
         raise UsageError("a driver matters only for verdicts; name a GPU too")
     if pid is not None and scheduler is not None:
         raise UsageError("a cluster cannot see a process of this machine; scan it with no scheduler")
-    gpus, workers = () if gpu is None else tuple(with_software(resolve(gpu), driver)), job_count(jobs)
+    gpus, workers = () if gpu is None else tuple(with_software(resolve(gpu), driver)), job_count(reading.get("jobs"))
     job = tasks.ScanJob(version=version.__version__, folder=os.path.abspath(folder), options=options, gpus=gpus)
     result, pending, present = Scan(), [], set()
     with contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ gpubin's own, and has no specification but this module. pyarrow writes the Parqu
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
@@ -18,9 +18,10 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin.analysis.check.result import Verdict
-from gpubin.errors import MissingExtraError, OutputError
+from gpubin.errors import MissingExtraError, OutputError, too_new
 from gpubin.fields import KERNEL_FIELDS, SCAN_DETAIL, row_fields
-from gpubin.io.output import PendingFiles, locked, write_file, writing
+from gpubin.inventory.objects import OBJECT_FIELDS, ORIGIN_FIELDS
+from gpubin.io.output import PendingFiles, discard, locked, read_bytes, write_file, writing
 from gpubin.io.span import escaped
 from gpubin.model import Location
 
@@ -59,6 +60,10 @@ def _arrow_type(declared: Any) -> Any:
     return {str: _TEXT, int: _COUNT, bool: _FLAG, float: pa.float64()}[declared]
 
 
+def _typed(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _arrow_type(declared) for name, declared in fields.items()}
+
+
 def _columns(record: type[Struct], last: str | None = None) -> dict[str, Any]:
     """The record's fields, as far as `last`. Those that it has gained since are not in this version."""
     count = record.__struct_fields__.index(last) + 1 if last else None
@@ -78,30 +83,8 @@ TABLES = {
         vendors=_TEXTS,
         targets=_TEXTS,
     ),
-    "objects": _table(
-        member=_TEXT,
-        id=_COUNT,
-        section=_TEXT,
-        offset=_COUNT,
-        decoded_offset=_COUNT,
-        kind=_TEXT,
-        target=_TEXT,
-        version=_TEXT,
-        flags=pa.uint64(),
-        compression=_TEXT,
-        stored_bytes=_COUNT,
-        stored_estimated=_FLAG,
-        decoded_bytes=_COUNT,
-        found_by=_TEXT,
-    ),
-    "kernels": _table(
-        member=_TEXT,
-        object=_COUNT,
-        kind=_TEXT,
-        target=_TEXT,
-        found_by=_TEXT,
-        **{name: _arrow_type(KERNEL_FIELDS[name].type) for name in row_fields(SCAN_DETAIL)},
-    ),
+    "objects": _table(**_typed(OBJECT_FIELDS) | {"flags": pa.uint64()}),
+    "kernels": _table(**_typed(ORIGIN_FIELDS | {name: KERNEL_FIELDS[name].type for name in row_fields(SCAN_DETAIL)})),
     "problems": _table(**_columns(Location, last="decoded_offset"), kind=_TEXT, message=_TEXT),
     "verdicts": _table(**_columns(Verdict, last="min_runtime")),
 }
@@ -166,14 +149,11 @@ def _checked_version(folder: str) -> int:
                 raise OutputError(f"{folder} already has a {name!r} that no scan made; choose another folder")
         write_file(path, _label_text())
     try:
-        with open(path, "rb") as file:
-            version = msgspec.json.decode(file.read(), type=_FolderLabel).version
+        version = msgspec.json.decode(read_bytes(path), type=_FolderLabel).version
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise OutputError(f"{path} is damaged ({error}); scan into a new folder") from None
     if version > VERSION:
-        raise OutputError(
-            f"{folder}: scan version {version} is newer than this gpubin writes ({VERSION}); upgrade gpubin"
-        )
+        raise OutputError(too_new(folder, "scan", version, VERSION))
     return version
 
 
@@ -266,15 +246,9 @@ def forget(folder: str, present: set[str], scanned: Sequence[str]) -> int:
             except (OSError, pa.ArrowException, KeyError, IndexError):
                 path = None  # It was never finished.
             if path is None or path.startswith(roots):
-                _remove(folder, key, TABLES)
+                discard(*(_shard(folder, table, key) for table in TABLES))
                 removed += path is not None
     return removed
-
-
-def _remove(folder: str, key: str, tables: Iterable[str]) -> None:
-    for table in tables:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(_shard(folder, table, key))
 
 
 class Shards:
@@ -322,7 +296,8 @@ class Shards:
             proof = {"gpubin.done": msgspec.json.encode(finished), "gpubin.shards": msgspec.json.encode(sizes)}
             self._writers["inputs"].add_key_value_metadata(proof)
             self._writers["inputs"].close()
-            _remove(self._folder, self._key, ["inputs", *(TABLES.keys() - self._writers.keys())])
+            stale = ["inputs", *(TABLES.keys() - self._writers.keys())]
+            discard(*(_shard(self._folder, table, self._key) for table in stale))
             self._files.commit()
 
     def close(self) -> None:

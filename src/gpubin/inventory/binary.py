@@ -337,12 +337,12 @@ def open(
 ) -> Binary:
     """Open a file, a folder, the bytes of a file, a binary stream, or a list of those, or what a process has mapped."""
     is_one = isinstance(inputs, str | bytes | bytearray | memoryview | io.IOBase) or not isinstance(inputs, Iterable)
-    given = [_normal(each) for each in ([inputs] if is_one else cast(Iterable[Input], inputs))]
+    given = [as_given(each) for each in ([inputs] if is_one else cast(Iterable[Input], inputs))]
     options = Options(search=search, deep_search=deep_search, limits=limits or Limits(), platform=platform)
     return Binary(Inventory([*given, *([] if pid is None else [Process(pid)])], options, jobs))
 
 
-def _normal(given: object) -> Given:
+def as_given(given: object) -> Given:
     if isinstance(given, bytes | bytearray | memoryview):
         return bytes(given)
     if isinstance(given, str | os.PathLike):

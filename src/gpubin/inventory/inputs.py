@@ -1,16 +1,17 @@
 """What can be given to be read (paths, bytes, a pipe or a process), and the regular files that it stands for."""
 
+import contextlib
 import os
 import re
 import stat
 from collections.abc import Callable, Collection, Iterator
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypedDict
 
 from msgspec import Struct
 
 from gpubin.errors import InputError, ReadError, cause
 from gpubin.io.limits import Limits
-from gpubin.io.output import LEFTOVER
+from gpubin.io.output import LEFTOVER, read_bytes
 from gpubin.io.source import CHUNK
 from gpubin.io.span import escaped, saved_text
 from gpubin.model import Location, Problem
@@ -55,6 +56,25 @@ class Options(Struct, frozen=True, kw_only=True):
     """Whether an archive's programs and libraries stay readable though they hold no GPU code, to be stripped."""
 
 
+class ReadingOptions(TypedDict, total=False):
+    """What the functions that take only paths have in common with `gpubin.open`, and how they show progress."""
+
+    platform: str | None
+    search: bool
+    deep_search: bool
+    limits: Limits | None
+    jobs: int | None
+    progress: Callable[[str], object] | None
+
+
+def options_in(reading: ReadingOptions, **more: bool) -> Options:
+    """Raises `TypeError` for any other keyword, as a function that spelled them out would."""
+    for name in reading.keys() - ReadingOptions.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {name!r}")
+    given: dict[str, Any] = {**reading, **more, "limits": reading.get("limits") or Limits()}
+    return Options(**{name: value for name, value in given.items() if name not in ("jobs", "progress")})
+
+
 class DiskFile(NamedTuple):
     path: str
     size: int = 0
@@ -95,8 +115,7 @@ def mappings(pid: int) -> bytes:
     if not os.path.isdir("/proc/self"):
         raise InputError("--pid needs Linux's /proc")
     try:
-        with open(f"/proc/{pid}/maps", "rb") as file:
-            found = file.read()
+        found = read_bytes(f"/proc/{pid}/maps")
     except FileNotFoundError:
         raise InputError(f"there is no process {pid}") from None
     except OSError as error:
@@ -155,6 +174,15 @@ def check_input(path: str) -> None:
         raise cannot_open(path, error) from None
     except ValueError as error:
         raise InputError(f"{path!r}: cannot open: {error}") from None
+
+
+@contextlib.contextmanager
+def opening(path: str) -> Iterator[None]:
+    """Report a failure of the file system as an error about the input `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise cannot_open(path, error) from None
 
 
 def cannot_open(path: str, error: OSError) -> InputError:

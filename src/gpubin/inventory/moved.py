@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpubin.errors import ReadError
 from gpubin.inventory.objects import Container, Part
-from gpubin.io.output import start_of
+from gpubin.io.output import read_bytes
 from gpubin.model import Problem
 from gpubin.vendors.interface import Outsourcing, Reference
 
@@ -122,7 +122,7 @@ class MovedCode:
 def _manifest_bytes(part: Part) -> bytes:
     if part.problems or part.size > _LARGEST_MANIFEST:
         return b""
-    return start_of(part.location.file, _LARGEST_MANIFEST) if part.parent is None else part.kept_text() or b""
+    return read_bytes(part.location.file, _LARGEST_MANIFEST) if part.parent is None else part.kept_text() or b""
 
 
 def _is_installed(member: Part) -> bool:

@@ -20,25 +20,11 @@ from gpubin.vendors.history import History
 from gpubin.vendors.interface import CodeKind, ContainerFormat, Reference
 
 R = TypeVar("R")
-# Every output format shares these names.
-OBJECT_FIELDS = (
-    "file",
-    "member",
-    "id",
-    "section",
-    "offset",
-    "decoded_offset",
-    "kind",
-    "target",
-    "version",
-    "flags",
-    "compression",
-    "stored_bytes",
-    "stored_estimated",
-    "decoded_bytes",
-    "found_by",
-)
-ORIGIN_FIELDS = ("file", "member", "object", "kind", "target", "found_by")
+# Every output format shares these names, and a scan's table has them in this order.
+OBJECT_FIELDS = {"file": str, "member": str, "id": int, "section": str, "offset": int, "decoded_offset": int}
+OBJECT_FIELDS |= {"kind": str, "target": str, "version": str, "flags": int, "compression": str, "stored_bytes": int}
+OBJECT_FIELDS |= {"stored_estimated": bool, "decoded_bytes": int, "found_by": str}
+ORIGIN_FIELDS = {"file": str, "member": str, "object": int, "kind": str, "target": str, "found_by": str}
 
 
 class Container(Struct, eq=False):

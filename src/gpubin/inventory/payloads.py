@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct, structs
 
 from gpubin import registry
+from gpubin.deferred import hashlib
 from gpubin.errors import ReadError, as_error
 from gpubin.io.codecs import Decoder, Stream, decode_start, lz4_start
 from gpubin.io.limits import Limits
@@ -142,8 +143,6 @@ def file_bytes(payload: Payload) -> memoryview:
 
 
 def sha256(payload: Payload) -> str:
-    import hashlib
-
     return hashlib.sha256(file_bytes(payload)).hexdigest()
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NoReturn, TypeAlias
 
+from gpubin.deferred import difflib
 from gpubin.errors import UsageError
 from gpubin.fields import KERNEL_FIELDS, NUMBERS
 from gpubin.io.units import counted, parse_size
@@ -92,8 +93,6 @@ class Condition:
     def _field(self) -> str:
         name = self._take().removeprefix("mix.")
         if name not in NUMBERS:
-            import difflib
-
             close = [each for each in NUMBERS if name and each.startswith(name)]
             close = close or difflib.get_close_matches(name, NUMBERS, 1)
             advice = f"did you mean {' or '.join(close)}?" if close else f"the fields are {', '.join(NUMBERS)}"

@@ -3,17 +3,14 @@
 import mmap
 import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from gpubin.deferred import hashlib, zlib_ng, zstandard
 from gpubin.errors import LimitError, UnsupportedError
 from gpubin.io.limits import Meter
 from gpubin.io.source import CHUNK, Buffer
 from gpubin.io.span import Span
-
-if TYPE_CHECKING:
-    import zstandard
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 # The largest that zstd allows. A whole bundle can be one window; the unit limit bounds what is really used.
@@ -61,11 +58,8 @@ class Decoder:
         if len(data) != stream.size:
             found = "more" if len(data) > stream.size else f"{len(data):,}"
             raise span.damage(f"{stream.codec} data declares {stream.size:,} decoded bytes but holds {found}")
-        if stream.md5_prefix is not None:
-            import hashlib
-
-            if not hashlib.md5(data, usedforsecurity=False).digest().startswith(stream.md5_prefix):
-                raise span.damage("decoded data does not match its stored hash")
+        if stream.md5_prefix and not hashlib.md5(data, usedforsecurity=False).digest().startswith(stream.md5_prefix):
+            raise span.damage("decoded data does not match its stored hash")
         return data
 
     def _room(self, size: int) -> memoryview:
@@ -76,8 +70,6 @@ class Decoder:
         return self._buffer[:size]
 
     def _decode_zstd(self, stream: Stream) -> memoryview:
-        import zstandard
-
         self._zstd = self._zstd or zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
         stored = stream.span.view()
         try:
@@ -124,8 +116,6 @@ class Inflater:
         self.consumed = 0
 
     def __iter__(self) -> Iterator[bytes]:
-        from zlib_ng import zlib_ng
-
         inflater = zlib_ng.decompressobj(-15 if self._raw else 15)
         try:
             for pending in self._input():
@@ -159,8 +149,6 @@ def decode_start(stream: Stream, size: int) -> bytes:
                 break
         return bytes(start[:size])
 
-    import zstandard
-
     # A block stores no more than it decodes to, so twice that much input is plenty.
     stored = stream.span.peek(2 * size + (256 << 10))
     try:
@@ -181,8 +169,6 @@ def lz4_start(span: Span, size: int) -> bytes:
 
 def zstd_frame(span: Span, meter: Meter) -> tuple[int, int | None]:
     """The stored size of the frame at the start of `span`, from its block headers, and its declared decoded size."""
-    import zstandard
-
     head = span.peek(18)
     try:
         parameters, offset = zstandard.get_frame_parameters(head), zstandard.frame_header_size(head)
@@ -205,8 +191,6 @@ def zstd_frame(span: Span, meter: Meter) -> tuple[int, int | None]:
 def encode(data: Buffer, codec: str, *, hard: bool = False) -> bytes:
     """Compress `data` as one stream. The same input always gives the same bytes. `hard` is some 20 times slower."""
     if codec == "zstd":
-        import zstandard
-
         # One target's code repeats much of the last one's, and the two can be many megabytes apart.
         window = min(max(len(data).bit_length(), 10), 27)
         # Level 19 takes twice as long as 17, for 1% less.
@@ -219,8 +203,6 @@ def encode(data: Buffer, codec: str, *, hard: bool = False) -> bytes:
 
         return bytes(lz4.block.compress(data, mode="high_compression", store_size=False))
     if codec == "zlib":
-        from zlib_ng import zlib_ng
-
         return zlib_ng.compress(data, 9 if hard else -1)
     return bytes(data)
 

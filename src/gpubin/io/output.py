@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, Self
 
+from gpubin.deferred import hashlib, tempfile
 from gpubin.errors import GpubinError, OutputError, UsageError, cause
 from gpubin.io.source import Buffer
 
@@ -57,14 +58,36 @@ def refuse_replacing(path: StrPath, kind: str, is_earlier: Callable[[str], bool]
     raise OutputError(f"{name} exists and is not an earlier {kind}; choose another name, or give --force")
 
 
-def start_of(path: StrPath, size: int = 4096) -> bytes:
+def read_bytes(path: StrPath, size: int = -1) -> bytes:
     with open(path, "rb") as file:
         return file.read(size)
 
 
+def file_sha256(path: StrPath) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def discard(*paths: str) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(path)
+
+
+def absolute(path: str) -> str:
+    """One spelling from any working folder. A link keeps its own name."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[str]:
+    with writing("a temporary file"), tempfile.TemporaryDirectory(prefix="gpubin-") as folder:
+        yield folder
+
+
 def read_or_empty(path: StrPath, size: int = -1) -> bytes:
     try:
-        return start_of(path, size)
+        return read_bytes(path, size)
     except OSError:
         return b""
 

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+from gpubin.deferred import tempfile, zstandard
+
 Buffer = bytes | bytearray | memoryview
 CHUNK = 1 << 20
 
@@ -36,8 +38,6 @@ def _read_at(file: io.FileIO, offset: int, size: int) -> bytes:
 
 
 def _temporary_file() -> io.FileIO:
-    import tempfile
-
     return tempfile.TemporaryFile(buffering=0)
 
 
@@ -206,8 +206,6 @@ class _PackedSource(Source):
         self._latest = -1, b""
 
     def _block(self, index: int) -> bytes:
-        import zstandard
-
         latest = self._latest
         if latest[0] != index:
             latest = self._latest = index, zstandard.decompress(self._blocks[index])
@@ -236,8 +234,6 @@ def hold(chunks: Iterable[bytes], is_promising: Callable[[bytes], bool]) -> Sour
             break
     else:
         return Source(b"".join(start))
-
-    import zstandard
 
     def unheld() -> Iterator[bytes]:
         while start:

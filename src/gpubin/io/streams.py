@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from gpubin.deferred import bz2, lzma, zlib_ng, zstandard
 from gpubin.errors import DamageError, LimitError, ReadError
 from gpubin.io.codecs import ZSTD_MAGIC
 from gpubin.io.source import CHUNK
@@ -124,8 +125,6 @@ class _Gzip:
     """zlib's decoder, with the interface of those of bz2 and lzma."""
 
     def __init__(self) -> None:
-        from zlib_ng import zlib_ng
-
         self._inflater = zlib_ng.decompressobj(31)
         self.needs_input, self.eof, self.unused_data = True, False, b""
 
@@ -138,8 +137,6 @@ class _Gzip:
 
 class _Zstd:
     def __init__(self) -> None:
-        import zstandard
-
         self._decoder = zstandard.ZstdDecompressor(max_window_size=_DECODER_MEMORY).decompressobj()
         self._pending = memoryview(b"")
         self.needs_input, self.eof, self.unused_data = True, False, b""
@@ -157,19 +154,11 @@ class _Zstd:
 def _decoder(codec: str) -> tuple[Callable[[], Any], type[Exception]]:
     """How to make one, and what it raises."""
     if codec == "gzip":
-        from zlib_ng import zlib_ng
-
         return _Gzip, zlib_ng.error  # type: ignore[return-value]  # The stub does not say that it is an exception.
     if codec == "zstd":
-        import zstandard
-
         return _Zstd, zstandard.ZstdError
     if codec == "xz":
-        import lzma
-
         return lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=_DECODER_MEMORY), lzma.LZMAError
-    import bz2
-
     return bz2.BZ2Decompressor, OSError
 
 
@@ -230,17 +219,10 @@ def deflater(window_bits: int, *, hard: bool) -> Any:
     """zlib-ng is several times faster, and zlib at its best level packs a little tighter."""
     import zlib
 
-    from zlib_ng import zlib_ng
-
     return zlib.compressobj(9, wbits=window_bits) if hard else zlib_ng.compressobj(7, wbits=window_bits)
 
 
 def encoded(chunks: Iterable[bytes], codec: str, jobs: int, *, hard: bool) -> Iterator[bytes]:
-    import bz2
-    import lzma
-
-    import zstandard
-
     if codec == "gzip":
         encoder = deflater(31, hard=hard)
     elif codec == "zstd":

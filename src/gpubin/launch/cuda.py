@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpubin.errors import InputError, MissingExtraError, RefusedError, UsageError
+from gpubin.errors import InputError, MissingExtraError, RefusedError, UsageError, one_line
 from gpubin.inventory.binary import Inventory, opened
 from gpubin.inventory.names import demangle, name_matcher, template_name
 from gpubin.inventory.objects import CodeObject
@@ -171,7 +171,7 @@ class CudaKernel:
                 yield
         # A missing driver library is a RuntimeError, and a device that does not exist may be a ValueError.
         except (self._core.CUDAError, RuntimeError, ValueError) as error:
-            raise LaunchError(f"{what}: {' '.join(str(error).split())}") from None
+            raise LaunchError(f"{what}: {one_line(error)}") from None
 
     def _call(self, function: str, *args: object) -> None:
         status = getattr(self._driver, function)(*args)[0]

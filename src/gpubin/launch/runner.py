@@ -13,7 +13,7 @@ from msgspec import structs
 
 from gpubin.errors import InputError, UsageError
 from gpubin.inventory.binary import opened
-from gpubin.inventory.inputs import cannot_open
+from gpubin.inventory.inputs import opening
 from gpubin.inventory.names import demangle
 from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
 from gpubin.io.units import counted, listed
@@ -38,16 +38,13 @@ def shader_code(launch: Launch) -> bytes | None:
             raise UsageError("a string names a file; pass the source of a shader as bytes, with .encode()")
         if os.path.isdir(code):
             return None
-        try:
-            with open(code, "rb") as file:
-                start = file.read(4096)
-                if b"\0" in start and not start.startswith(spirv.MAGIC):
-                    return None
-                code = start + file.read(_LARGEST_SHADER)
-                if file.read(1):
-                    return None
-        except OSError as error:
-            raise cannot_open(source, error) from None
+        with opening(source), open(code, "rb") as file:
+            start = file.read(4096)
+            if b"\0" in start and not start.startswith(spirv.MAGIC):
+                return None
+            code = start + file.read(_LARGEST_SHADER)
+            if file.read(1):
+                return None
     is_wgsl = b"\0" not in code and not _PTX.search(code) and re.search(rb"@\s*(?:compute|group)\b|\bfn\s", code)
     return code if is_wgsl or code.startswith(spirv.MAGIC) else None
 

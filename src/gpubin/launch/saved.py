@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from gpubin.errors import InputError, UsageError
-from gpubin.inventory.inputs import cannot_open
+from gpubin.inventory.inputs import opening
 from gpubin.io.output import StrPath, atomic_file, read_or_empty
 from gpubin.launch.arguments import Argument, Array, fingerprint, leaves, memories
 from gpubin.launch.guards import Observed, Results
@@ -69,14 +69,12 @@ def is_saved(path: StrPath) -> bool:
 def read(path: StrPath, arguments: Sequence[Argument]) -> Results:
     name = os.fspath(path)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with opening(name), zipfile.ZipFile(path) as archive:
             if _HEADER not in archive.namelist():
                 raise InputError(f"{name}: these are not results saved by gpubin")
             return _read(archive, name, arguments)
     except UsageError:
         raise
-    except OSError as error:
-        raise cannot_open(name, error) from None
     except (*NPY_ERRORS, *_ZIP_ERRORS, msgspec.MsgspecError) as error:
         raise InputError(f"{name}: cannot read the saved results: {error}") from None
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gpubin.array import HostArray, open_device
-from gpubin.errors import GpubinError, InputError, MissingExtraError, RefusedError, UsageError, WorkerError
+from gpubin.errors import GpubinError, InputError, MissingExtraError, RefusedError, UsageError, WorkerError, noted
 from gpubin.io.units import listed
 from gpubin.launch import slots, spirv, wgsl
 from gpubin.launch.arguments import Array, Memory, check_count, normalise
@@ -69,9 +69,7 @@ def _in_child(source: str, work: Callable[[], R]) -> R:
         if isinstance(error, LaunchError):
             raise
         crash = LaunchError(f"{source}: wgpu or the driver crashed on this shader, which may be invalid")
-        if detail := error.args[1] if isinstance(error, WorkerError) else repr(error):
-            crash.add_note(detail)
-        raise crash from None
+        raise noted(crash, error.args[1] if isinstance(error, WorkerError) else repr(error)) from None
 
 
 @contextlib.contextmanager
@@ -90,10 +88,7 @@ def _failing_as(kind: type[GpubinError], source: str, what: str) -> Iterator[Any
         text = re.sub(r"^\s*(?:Validation Error|Caused by:|In wgpu\w+.*)\s*$", "", text, flags=re.MULTILINE).strip()
         first, _, detail = re.sub(r"^Shader '' ", "", text).partition("\n")
         place = re.search(r" wgsl(:\d+:\d+)", detail)
-        failure = kind(f"{source}{place[1] if place else ''}: {what}: {first}")
-        if detail := detail[:4000].rstrip():
-            failure.add_note(detail)
-        raise failure from None
+        raise noted(kind(f"{source}{place[1] if place else ''}: {what}: {first}"), detail[:4000].rstrip()) from None
     except GpubinError as error:
         raise LaunchError(str(error)) from None
 

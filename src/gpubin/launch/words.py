@@ -9,7 +9,7 @@ import numpy as np
 from gpubin.array import HostArray, Layout
 from gpubin.array.layout import reach_back
 from gpubin.errors import InputError, UsageError
-from gpubin.inventory.inputs import cannot_open
+from gpubin.inventory.inputs import opening
 from gpubin.launch.arguments import Array, InOut, Out
 from gpubin.launch.saved import NPY_ERRORS
 
@@ -84,10 +84,8 @@ def _scalar(word: str) -> Any:
 def _load(path: str, files: list[str]) -> Array:
     files.append(path)
     try:
-        with open(path, "rb") as file:
+        with opening(path), open(path, "rb") as file:
             array = np.lib.format.read_array(file, allow_pickle=False)
-    except OSError as error:
-        raise cannot_open(path, error) from None
     except NPY_ERRORS as error:
         raise InputError(f"{path}: cannot read it as a .npy file: {error}") from None
     # How the file orders its axes and bytes says nothing about what the kernel wants.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from gpubin.deferred import hashlib
 from gpubin.io.source import CHUNK
 from gpubin.packages.tree import Readable, Tree
 
@@ -32,8 +33,6 @@ class FileContents:
 
     def hash(self, algorithm: str = "sha256") -> str:
         """In hexadecimal. Empty if the bytes are gone."""
-        import hashlib
-
         if algorithm not in self._hashes and self._chunks:
             digest = hashlib.new(algorithm, usedforsecurity=False)
             for chunk in self._chunks():

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Callable, Hashable, Iterator
 from typing import Protocol
 
-from gpubin.io.output import is_within
+from gpubin.io.output import is_within, read_bytes
 
 _LARGEST_RECORD = 256 << 20
 
@@ -53,10 +53,7 @@ def write_text(tree: Tree, path: str, text: str) -> None:
 
 def read_file(path: str) -> bytes | None:
     try:
-        if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_RECORD:
-            return None
-        with open(path, "rb") as file:
-            return file.read()
+        return read_bytes(path) if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_RECORD else None
     except (OSError, ValueError):
         return None
 

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import IO
 
 from gpubin import version
+from gpubin.deferred import subprocess, tempfile
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from gpubin.parallel.child import serve; serve()"
 # A child of another version, or from another folder, could give other answers.
@@ -85,8 +86,6 @@ def follow_parent(parent: int) -> None:
 class Child:
     def __init__(self, setup: Callable[[], object] | None, *, lean: bool) -> None:
         """Raises `OSError` if no process can be started. The arguments are those of `Pool`."""
-        import subprocess
-
         # In a frozen or embedded program the executable is that program, and must not be run again.
         if getattr(sys, "frozen", False) or not os.path.basename(sys.executable or "").lower().startswith("python"):
             raise OSError("there is no Python interpreter to start")
@@ -95,9 +94,7 @@ class Child:
         home = os.path.dirname(os.path.dirname(os.path.abspath(version.__file__)))
         self._setup, self._is_ready, self._log = setup, False, None
         if not lean:
-            import tempfile
-
-            self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            self._log = tempfile.TemporaryFile(buffering=0)
         self._process = subprocess.Popen(
             [sys.executable, *flags, "-c", _START, *(path for path in sys.path if isinstance(path, str)), home],
             stdin=subprocess.PIPE,

@@ -6,20 +6,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from gpubin.deferred import Deferred
+from gpubin.deferred import futures
 from gpubin.errors import UsageError
 from gpubin.io import streams
 from gpubin.io.output import read_or_empty
 from gpubin.io.source import CHUNK
 from gpubin.io.streams import ByteReader, StreamReader
 from gpubin.model import Location
-
-if TYPE_CHECKING:
-    from concurrent import futures
-else:
-    futures = Deferred("concurrent.futures")
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -2,14 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from gpubin.analysis.check.passes import judge
 from gpubin.errors import ReadError, UnreadableInputError, UsageError, refusal
 from gpubin.inventory.binary import Inventory
-from gpubin.inventory.inputs import Options, check_input
+from gpubin.inventory.inputs import Options, ReadingOptions, check_input, options_in
 from gpubin.inventory.objects import Part
 from gpubin.io.output import StrPath
 from gpubin.loading.reader import Reader
@@ -66,15 +66,16 @@ class Request(Struct, kw_only=True):
     run: Run
     gpus: Sequence[Gpu]
     tags: Tags
-    options: Options
-    jobs: int | None
-    progress: Callable[[str], object] | None
+    reading: ReadingOptions
 
     def __post_init__(self) -> None:
         if self.in_place and self.output is not None:
             raise UsageError("choose between an output and rewriting in place")
         check_input(self.source)
-        self.options = structs.replace(self.options, report_packed=False)
+
+    @property
+    def options(self) -> Options:
+        return options_in(self.reading, report_packed=False, keep_host_files=self.run.strip)
 
 
 class Original:
@@ -107,9 +108,9 @@ class Original:
 @contextlib.contextmanager
 def opened(request: Request, scope: Scope) -> Iterator[Original]:
     with contextlib.ExitStack() as cleanup:
-        inventory = Inventory([request.source], request.options, request.jobs, scope.admits)
+        inventory = Inventory([request.source], request.options, request.reading.get("jobs"), scope.admits)
         cleanup.callback(inventory.close)
-        inventory.on_progress = request.progress or inventory.on_progress
+        inventory.on_progress = request.reading.get("progress") or inventory.on_progress
         try:
             yield Original(request, scope, inventory, cleanup)
         except UnreadableInputError:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from gpubin.errors import UsageError, refusal
 from gpubin.inventory.objects import Part
-from gpubin.io.output import LEFTOVER, is_within, writing
+from gpubin.io.output import LEFTOVER, absolute, is_within, writing
 from gpubin.io.span import escaped
 from gpubin.io.units import listed
 from gpubin.packages.environment import Installed
@@ -38,23 +38,18 @@ def _environment_around(path: str) -> str | None:
     return next(iter(prefixes + sites), None)
 
 
-def _with_real_folder(path: str) -> str:
-    folder, name = os.path.split(path)
-    return os.path.join(os.path.realpath(folder), name)
-
-
 def root_of(source: str, *, in_place: bool = False) -> str:
     """The real path of the input. A link to a file is followed only as far as it stays in its environment or folder."""
     around = _environment_around(source)
     home = around and os.path.realpath(f"{around}/")
-    path = os.path.realpath(source) if os.path.isdir(source) else _with_real_folder(source)
+    path = os.path.realpath(source) if os.path.isdir(source) else absolute(source)
     has_link = home and path != os.path.normpath(os.path.join(home, os.path.relpath(source, around)))
     if in_place and home and has_link and not _belongs_to(path, home):
         raise UsageError(f"{source} leads out of the environment {home} by a link; to change {path}, name that")
     for _ in range(_MOST_LINKS):
         if not os.path.islink(path):
             break
-        target = _with_real_folder(os.path.join(os.path.dirname(path), os.readlink(path)))
+        target = absolute(os.path.join(os.path.dirname(path), os.readlink(path)))
         if not _belongs_to(target, home or os.path.dirname(path)):
             break
         path = target

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,10 +10,19 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cause
+from gpubin.deferred import futures
+from gpubin.errors import InputError, OutputError, RefusedError, UsageError, cause, noted
 from gpubin.inventory.select import Patterns
-from gpubin.io.output import PendingFiles, StrPath, path_list, refuse_inputs, refuse_replacing, start_of, writing
-from gpubin.io.span import escaped
+from gpubin.io.output import (
+    PendingFiles,
+    StrPath,
+    absolute,
+    path_list,
+    read_bytes,
+    refuse_inputs,
+    refuse_replacing,
+    scratch_folder,
+)
 from gpubin.parallel.program import run_program
 from gpubin.parallel.threads import job_count
 from gpubin.toolchain import compilers, images, plan
@@ -173,7 +181,7 @@ def _settings(recipe: CompileRecipe, job: CompileJob) -> CompileSettings:
     vendor = vendor_of(job.target)
     variables = {name: digest(value) for name, value in compilers.variables(vendor).items()}
     arguments = compilers.arguments(recipe, job.target)
-    return CompileSettings(plan.absolute(job.source), job.target, recipe.compilers[vendor], arguments, variables)
+    return CompileSettings(absolute(job.source), job.target, recipe.compilers[vendor], arguments, variables)
 
 
 def _compile_all(
@@ -183,7 +191,6 @@ def _compile_all(
     workers: int,
     progress: Callable[[str], object],
 ) -> dict[CompileJob, _Result]:
-    from concurrent.futures import ThreadPoolExecutor
 
     recorder, stop = Recorder(), threading.Event()
 
@@ -191,7 +198,7 @@ def _compile_all(
         if stop.is_set():
             return None
         try:
-            with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="gpubin-") as scratch:
+            with scratch_folder() as scratch:
                 return _compile(recipe, job, missed[job], store, recorder, scratch)
         except BaseException:
             # One mistake in a source would otherwise be found again for every target.
@@ -199,7 +206,7 @@ def _compile_all(
             raise
 
     results = {}
-    with ThreadPoolExecutor(workers) as pool:
+    with futures.ThreadPoolExecutor(workers) as pool:
         try:
             for number, (job, running) in enumerate([(job, pool.submit(attempt, job)) for job in missed], 1):
                 progress(f"compiling {job} ({number} of {len(missed)})")
@@ -216,13 +223,9 @@ def _run(command: Sequence[str], job: CompileJob, scratch: str) -> compilers.Tra
     except OSError as error:
         raise InputError(f"{command[0]}: cannot run the compiler: {cause(error)}") from None
     told = compilers.parse_log(log)
-    told = told._replace(messages=escaped(told.messages))
     if status:
         how = f"exited with {status}" if status > 0 else f"was ended by signal {-status}"
-        failure = RefusedError(f"{job}: {os.path.basename(command[0])} {how}; nothing was written")
-        if told.messages:
-            failure.add_note(told.messages)
-        raise failure
+        raise noted(RefusedError(f"{job}: {os.path.basename(command[0])} {how}; nothing was written"), told.messages)
     return told
 
 
@@ -233,20 +236,18 @@ def _compile(
     name = "code" + os.path.splitext(job.path)[1]
     made = os.path.join(scratch, "made")
     os.mkdir(made)
-    source, depends = plan.absolute(job.source), os.path.join(scratch, "depends")
+    source, depends = absolute(job.source), os.path.join(scratch, "depends")
     command = compilers.command(recipe, source, job.target, os.path.join(made, name), depends)
     start = time.perf_counter()
     told = _run(command, job, scratch)
     seconds = round(time.perf_counter() - start, 4)
 
     wanted = [entry for entry in os.scandir(made) if entry.is_file() and (recipe.save_temps or entry.name == name)]
-    files = {entry.name: start_of(entry.path, -1) for entry in wanted}
+    files = {entry.name: read_bytes(entry.path) for entry in wanted}
     try:
         code, note = images.confirmed(job, files.pop(name, b""))
     except RefusedError as error:
-        if told.messages:
-            error.add_note(told.messages)
-        raise
+        raise noted(error, told.messages) from None
 
     read = compilers.dependencies(depends)
     if store is not None:

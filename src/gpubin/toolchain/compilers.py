@@ -12,8 +12,9 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin.errors import InputError, UsageError
-from gpubin.io.output import read_or_empty
-from gpubin.toolchain.plan import absolute, is_ptx, vendor_of
+from gpubin.io.output import absolute, read_or_empty
+from gpubin.io.span import escaped
+from gpubin.toolchain.plan import is_ptx, vendor_of
 
 _IN_ROCM = ("bin/amdclang++", "llvm/bin/clang++", "lib/llvm/bin/clang++", "bin/clang++", "bin/hipcc")
 _MISSING = {
@@ -215,7 +216,8 @@ def parse_log(log: str) -> Transcript:
     search = list(dict.fromkeys(found.search))
     unplaced = [folder for folder in dict.fromkeys(found.unplaced) if folder not in search]
     steps = list(filter(None, found.steps))
-    return found._replace(messages="\n".join(messages).strip("\n"), steps=steps, search=search, unplaced=unplaced)
+    said = escaped("\n".join(messages).strip("\n"))
+    return found._replace(messages=said, steps=steps, search=search, unplaced=unplaced)
 
 
 def _clang_words(line: str) -> list[str]:

@@ -8,7 +8,7 @@ from gpubin import registry
 from gpubin.errors import ReadError, RefusedError, UsageError
 from gpubin.inventory.binary import open as open_binary
 from gpubin.io.limits import Limits
-from gpubin.io.output import start_of
+from gpubin.io.output import read_bytes
 from gpubin.io.pieces import Piece, joined
 from gpubin.io.span import Span
 from gpubin.model import Kind, Location
@@ -50,12 +50,12 @@ def confirmed(job: CompileJob, output: bytes) -> tuple[bytes, str | None]:
 def is_code_for(target: str, path: str) -> bool:
     """Whether a file is one code object of the kind that this target gets."""
     as_file = registry.index().kinds[_KINDS[target[:2]]].as_file
-    start = Span.of(start_of(path, 1 << 20), Location(path))
+    start = Span.of(read_bytes(path, 1 << 20), Location(path))
     return as_file is not None and as_file(start, start.peek(64), Limits().meter(start)) is not None
 
 
 def is_bundle(path: str) -> bool:
-    return start_of(path).startswith((bundle.MAGIC, ccob.MAGIC, fatbin.MAGIC))
+    return read_bytes(path, 4096).startswith((bundle.MAGIC, ccob.MAGIC, fatbin.MAGIC))
 
 
 def _is_known(target: str) -> bool:

@@ -6,7 +6,6 @@ specification. The format follows the source of d4r: https://github.com/counterv
 
 import contextlib
 import fnmatch
-import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,15 +13,25 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpubin.errors import DamageError, InputError, ReadError, RefusedError, UsageError, cause
+from gpubin.errors import DamageError, InputError, ReadError, RefusedError, UsageError, cause, noted, too_new
 from gpubin.inventory import binary
 from gpubin.inventory.binary import Inventory
-from gpubin.inventory.inputs import Options, cannot_open, check_input
+from gpubin.inventory.inputs import Options, check_input, opening
 from gpubin.io.codecs import Decoder
 from gpubin.io.limits import Budget, Limits
-from gpubin.io.output import StrPath, path_list, refuse_inputs, refuse_replacing, same_file, start_of, write_file
+from gpubin.io.output import (
+    StrPath,
+    file_sha256,
+    path_list,
+    read_bytes,
+    refuse_inputs,
+    refuse_replacing,
+    same_file,
+    write_file,
+)
 from gpubin.io.source import CHUNK
 from gpubin.io.span import Span, escaped, saved_text
+from gpubin.iterables import collected, grouped
 from gpubin.model import Detail, Location, Param
 from gpubin.vendors.entry import Entry
 from gpubin.vendors.nvidia import fatbin, ptx
@@ -103,10 +112,8 @@ def manifest(
     except ReadError as error:
         raise _refusal([str(error)], check) from None
     allowed = {name: _authorities(name, general, rules) for name in files}
-    accepted: dict[str, list[_Definition]] = {name: [] for name in files}
-    for definition in defined:
-        if definition.library in allowed[definition.name]:
-            accepted[definition.name].append(definition)
+    authorised = (definition for definition in defined if definition.library in allowed[definition.name])
+    accepted = {name: list[_Definition]() for name in files} | grouped(authorised, lambda definition: definition.name)
     pinned = [definition for name in files for definition in accepted[name]]
 
     hashes = {name: {definition.hash for definition in accepted[name]} for name in files}
@@ -124,34 +131,25 @@ def manifest(
         write_file(path, _render(hashes, digests, replacements))
     elif stored.hashes and not stored.replacements:
         warnings.append(f"{path} records no hashes of the replacements, so only the PTX was compared")
-    pins: dict[tuple[str, str], dict[str, None]] = {}
-    for definition in pinned:
-        pins.setdefault((definition.name, definition.hash), {})[escaped(definition.library)] = None
-    rows = [Pin(name=name, hash=digest, libraries=tuple(pins[name, digest])) for name, digest in sorted(pins)]
+    pins = sorted(collected(((pin.name, pin.hash), escaped(pin.library)) for pin in pinned).items())
+    rows = [Pin(name=name, hash=digest, libraries=tuple(dict.fromkeys(own))) for (name, digest), own in pins]
     return Manifest(path=escaped(path), rows=tuple(rows), changed=changed, warnings=(*faults, *warnings))
 
 
 def _refusal(reasons: Sequence[str], check: bool) -> RefusedError:
-    error = RefusedError(reasons[0] if check else f"{reasons[0]}; nothing was written")
-    for reason in reasons[1:]:
-        error.add_note(f"gpubin: {reason}")
-    return error
+    first = RefusedError(reasons[0] if check else f"{reasons[0]}; nothing was written")
+    return noted(first, *(f"gpubin: {reason}" for reason in reasons[1:]))
 
 
 def _sha256(path: str) -> str:
     check_input(path)
-    try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise cannot_open(path, error) from None
+    with opening(path):
+        return file_sha256(path)
 
 
 def _replacements(folder: str, check: bool) -> dict[str, str]:
-    try:
+    with opening(folder):
         names = sorted(name for name in os.listdir(folder) if name.endswith(".hsaco"))
-    except OSError as error:
-        raise cannot_open(folder, error) from None
     files = {name.removesuffix(".hsaco"): os.path.join(folder, name) for name in names}
     for name, file in files.items():
         if not _LOADABLE_NAME.fullmatch(name):
@@ -255,28 +253,24 @@ def _render(
 
 def _is_earlier(path: str) -> bool:
     """One of gpubin's, even if damaged, or one that d4r's own tool wrote."""
-    return _VERSION.search(saved_text(start_of(path))) is not None or bool(_read(path).hashes)
+    return _VERSION.search(saved_text(read_bytes(path, 4096))) is not None or bool(_read(path).hashes)
 
 
 def _read(path: str) -> _ManifestFile:
     try:
-        data = start_of(path, -1)
+        data = read_bytes(path)
     except OSError as error:
         raise InputError(f"{path}: cannot open: {cause(error)}; write it first, without --check") from None
     stored = _ManifestFile({}, {})
     for number, line in enumerate(map(str.strip, saved_text(data).splitlines()), 1):
         if (version := _VERSION.fullmatch(line)) and int(version[1]) > _NEWEST:
-            raise InputError(
-                f"{path}: manifest version {version[1]} is newer than this gpubin reads ({_NEWEST}); upgrade gpubin"
-            )
+            raise InputError(too_new(path, "manifest", int(version[1]), _NEWEST))
         if replacement := _REPLACEMENT.fullmatch(line):
             stored.replacements[replacement[1]] = replacement[2]
         elif line and not line.startswith("#"):
-            row = _ROW.fullmatch(line)
-            if row is None:
-                raise InputError(
-                    f"{path}: line {number}: expected a kernel's name and 16 hex digits, not {line[:80]!r}"
-                )
+            if (row := _ROW.fullmatch(line)) is None:
+                wanted = "a kernel's name and 16 hex digits"
+                raise InputError(f"{path}: line {number}: expected {wanted}, not {line[:80]!r}")
             stored.hashes.setdefault(row[1], set()).add(f"{int(row[2], 16):016x}")
     return stored
 

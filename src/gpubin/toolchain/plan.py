@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpubin.errors import InputError, OutputError, UsageError
-from gpubin.inventory.inputs import cannot_open
+from gpubin.inventory.inputs import check_input
 from gpubin.inventory.select import Patterns, split_list
-from gpubin.io.output import same_file
+from gpubin.io.output import absolute, same_file
 from gpubin.vendors.amd import targets
 
 LAYOUTS = ("plain", "tensile")
@@ -32,11 +32,6 @@ def vendor_of(target: str) -> str:
 
 def is_ptx(source: str) -> bool:
     return source.endswith(".ptx")
-
-
-def absolute(path: str) -> str:
-    """One spelling from any working folder. A link keeps its own name, since its includes are found beside it."""
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def parse_targets(arch: Patterns) -> list[str]:
@@ -83,7 +78,9 @@ def plan(sources: Sequence[str], wanted: Sequence[str], folder: str, layout: str
         raise UsageError("name at least one source")
     distinct: dict[str, str] = {}
     for source in sources:
-        _check_source(source)
+        if os.path.exists(source) and not os.path.isfile(source):
+            raise InputError(f"{source}: cannot open: not a regular file")
+        check_input(source)
         distinct.setdefault(absolute(source), source)
     suffixes = {os.path.splitext(source)[1] for source in sources}
     divided = set(map(_OWN_VENDOR.get, suffixes)) >= {"amd", "nvidia"} and len(set(map(vendor_of, wanted))) > 1
@@ -109,15 +106,6 @@ def plan(sources: Sequence[str], wanted: Sequence[str], folder: str, layout: str
                 why = "file names keep no feature but xnack" if other.source == source else "the sources share a stem"
                 raise UsageError(f"{other} and {job} would both be written to {job.path}: {why}")
     return list(jobs.values()), notes
-
-
-def _check_source(source: str) -> None:
-    if os.path.exists(source) and not os.path.isfile(source):
-        raise InputError(f"{source}: cannot open: not a regular file")
-    try:
-        open(source, "rb").close()
-    except OSError as error:
-        raise cannot_open(source, error) from None
 
 
 def check_outputs(paths: Sequence[str], sources: Sequence[str]) -> None:

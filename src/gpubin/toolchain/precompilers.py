@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from gpubin.errors import OutputError, RefusedError, UsageError, cause
-from gpubin.io.output import StrPath, writing
+from gpubin.io.output import StrPath, scratch_folder
 from gpubin.io.span import escaped
 from gpubin.parallel.program import run_program
 from gpubin.toolchain import tools
@@ -83,7 +82,7 @@ class Runner:
             return Compiled(stored.code, True)
         wanted = {"rules": "", "program": os.path.realpath(program.path)}
         facts = {kind: {what: self._observer.observe(kind, what)} for kind, what in wanted.items()}
-        with writing("a temporary file"), tempfile.TemporaryDirectory(prefix="gpubin-") as folder:
+        with scratch_folder() as folder:
             Path(folder, "in").write_bytes(source)
             try:
                 status, output, errors = run_program([program.path, *arguments], cwd=folder)

@@ -5,10 +5,11 @@ import os
 import re
 import shutil
 import site
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
-from gpubin.errors import MissingToolError, OutputError, UnsupportedError, cause
+from gpubin.errors import MissingToolError, UnsupportedError, cause, one_line
+from gpubin.io.output import scratch_folder
 from gpubin.io.span import escaped
 from gpubin.model import Location
 from gpubin.parallel.program import run_program
@@ -59,18 +60,13 @@ def run_on(location: Location, tool: Tool, arguments: Sequence[str], data: memor
     if not programs:
         raise MissingToolError(f"this needs {tool.name}, which is not installed: {tool.install}")
     refusals = []
-    try:
-        with tempfile.TemporaryDirectory(prefix="gpubin-") as folder:
-            path = os.path.join(folder, "code")
-            with open(path, "wb") as file:
-                file.write(data)
-            for program in programs:
-                output, refusal = _attempt([program, *arguments, path], tool)
-                if refusal is None:
-                    return output
-                refusals.append(f"{program}: {' '.join(refusal.replace(path, 'the code').split())[:400]}")
-    except OSError as error:
-        raise OutputError(f"cannot write a temporary file for {tool.name}: {cause(error)}") from None
+    with scratch_folder() as folder:
+        Path(path := os.path.join(folder, "code")).write_bytes(data)
+        for program in programs:
+            output, refusal = _attempt([program, *arguments, path], tool)
+            if refusal is None:
+                return output
+            refusals.append(f"{program}: {one_line(refusal.replace(path, 'the code'))[:400]}")
     raise UnsupportedError(location, "; ".join(refusals))
 
 

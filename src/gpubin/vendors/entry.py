@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from gpubin.deferred import hashlib
 from gpubin.io.codecs import Stream
 from gpubin.io.source import Buffer
 from gpubin.io.span import Span
@@ -75,8 +76,6 @@ def payload_kind(head: bytes) -> Kind | None:
 
 def code_hash(code: Buffer) -> str:
     """A short digest that tells whether two functions have the same code bytes."""
-    import hashlib
-
     return hashlib.sha256(code).hexdigest()[:16]
 
 

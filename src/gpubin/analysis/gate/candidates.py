@@ -10,7 +10,9 @@ from typing import BinaryIO, NamedTuple
 from gpubin import registry
 from gpubin.analysis.gate.config import Config
 from gpubin.errors import InputError, ReadError, UsageError
-from gpubin.inventory.inputs import STANDARD_INPUT, check_input
+from gpubin.inventory import inputs
+from gpubin.inventory.binary import as_given
+from gpubin.inventory.inputs import Given, check_input
 from gpubin.io.output import StrPath
 from gpubin.io.source import Source
 from gpubin.io.span import Span, escaped
@@ -24,16 +26,16 @@ LOOSE = ""
 class GateInput(NamedTuple):
     name: str
     """What a baseline calls it."""
-    inputs: Sequence[str | BinaryIO]
+    inputs: Sequence[Given]
 
     @property
     def title(self) -> str:
-        return listed((escaped(given) if isinstance(given, str) else STANDARD_INPUT for given in self.inputs), 2)
+        return listed(map(inputs.title, self.inputs), 2)
 
 
 def candidates(given: Sequence[StrPath | BinaryIO], config: Config) -> list[GateInput]:
-    streams = [source for source in given if not isinstance(source, str | os.PathLike)]
     named = [os.fspath(source) for source in given if isinstance(source, str | os.PathLike)]
+    streams = [as_given(source) for source in given if not isinstance(source, str | os.PathLike)]
     matched = [path for pattern in named for path in _named(pattern)] if given else list(_configured(config))
     found: dict[str, str] = {}
     for path in (path for match in matched for path in _wheelhouse(match)):
@@ -47,7 +49,7 @@ def candidates(given: Sequence[StrPath | BinaryIO], config: Config) -> list[Gate
             return escaped(os.path.basename(path))
         return escaped(os.path.relpath(path, config.beside(os.curdir))).replace(os.sep, "/")
 
-    loose: list[str | BinaryIO] = [*(path for path in found.values() if path not in packages), *streams]
+    loose = [*(path for path in found.values() if path not in packages), *streams]
     return [*(GateInput(name_of(path), [path]) for path in packages), *([GateInput(LOOSE, loose)] if loose else [])]
 
 

@@ -14,8 +14,8 @@ from msgspec import Struct, structs
 from gpubin.analysis.check import expect
 from gpubin.analysis.check.check import REQUIREMENTS
 from gpubin.analysis.diff.diff import parse_rule
-from gpubin.errors import UsageError
-from gpubin.inventory.inputs import cannot_open
+from gpubin.errors import UsageError, noted
+from gpubin.inventory.inputs import opening
 from gpubin.inventory.select import split_list
 from gpubin.io.output import StrPath
 from gpubin.io.span import escaped, saved_text
@@ -104,10 +104,7 @@ def load(path: StrPath | None) -> Config:
     table = _table(name, document)
     config = Config(path=name, settings=Settings(), lines=_lines(text, table), warnings=warnings)
     if faults := list(_faults(config, table)):
-        error = UsageError(faults[0])
-        for fault in faults[1:]:
-            error.add_note(fault)
-        raise error
+        raise noted(UsageError(faults[0]), *faults[1:])
     settings = Settings(**{key.replace("-", "_"): _value(key, value) for key, value in table.items()})
     return structs.replace(config, settings=settings)
 
@@ -130,11 +127,8 @@ def _find() -> tuple[str, tuple[str, ...]]:
 
 
 def _read(name: str) -> tuple[str, dict[str, Any]]:
-    try:
-        data = Path(name).read_bytes()
-    except OSError as error:
-        raise cannot_open(name, error) from None
-    text = saved_text(data)
+    with opening(name):
+        text = saved_text(Path(name).read_bytes())
     try:
         # As a float, the version 6.10 would be 6.1.
         return text, tomllib.loads(text, parse_float=str)

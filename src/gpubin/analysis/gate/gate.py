@@ -1,9 +1,9 @@
 """The load check, the size budget and the baseline comparison, as one verdict."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any, BinaryIO, Literal, TypeAlias
+from typing import BinaryIO, Literal, TypeAlias, Unpack
 
 from msgspec import Struct, structs
 
@@ -19,11 +19,10 @@ from gpubin.analysis.size.size import Size, over_budget, size
 from gpubin.analysis.snapshot import file
 from gpubin.analysis.snapshot.snapshot import capture
 from gpubin.errors import UsageError
-from gpubin.inventory import binary as binaries
-from gpubin.inventory.binary import Binary, inventory_of
+from gpubin.inventory.binary import Binary, Inventory, inventory_of
+from gpubin.inventory.inputs import ReadingOptions, options_in
 from gpubin.inventory.objects import package_size
 from gpubin.inventory.select import split_list
-from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, refuse_replacing, write_file
 from gpubin.io.span import escaped
 from gpubin.io.units import counted, format_size, listed, parse_size
@@ -74,29 +73,22 @@ def gate(
     config: StrPath | None = None,
     update: bool = False,
     force: bool = False,
-    platform: str | None = None,
-    search: bool = True,
-    deep_search: bool = False,
-    limits: Limits | None = None,
-    jobs: int | None = None,
-    progress: Callable[[str], object] | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Gate:
     """Judge a build by `[tool.gpubin]`. `paths` replaces that key, and `update` writes the baseline anew."""
-    loaded = load(config)
+    options, loaded = options_in(reading), load(config)
     settings = loaded.settings
     if update and settings.baseline is None:
         raise UsageError(f'{escaped(loaded.path)}: there is no baseline to update; set baseline = "gpu-baseline.json"')
     found = candidates([paths] if isinstance(paths, str | os.PathLike) else list(paths or ()), loaded)
     if update:
         refuse_replacing(loaded.beside(settings.baseline or ""), "snapshot", file.is_earlier, force=force)
-    stored = baselines.BaselineFile(loaded, found, limits or Limits()) if settings.baseline else None
+    stored = baselines.BaselineFile(loaded, found, options.limits) if settings.baseline else None
     rows, problems, warnings, idle = list[GateRow](), list[Problem](), list(loaded.warnings), list(settings.ignore)
     captured: dict[str, Snapshot] = {}
-    options: dict[str, Any] = {"platform": platform, "search": search, "deep_search": deep_search, "jobs": jobs}
     for candidate in found:
-        with binaries.open(candidate.inputs, limits=limits, **options) as binary:
-            inventory = inventory_of(binary)
-            inventory.on_progress = progress or inventory.on_progress
+        with Binary(inventory := Inventory(candidate.inputs, options, reading.get("jobs"))) as binary:
+            inventory.on_progress = reading.get("progress") or inventory.on_progress
             # A pattern in `paths` may match the baseline itself, which is then no input to protect.
             if stored and update and force and not stored.parts:
                 inventory.check_output(stored.path, "snapshot", file.is_earlier, force=True)

@@ -16,7 +16,7 @@ from gpubin.analysis.summary import summarize
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import template_name
 from gpubin.inventory.objects import CodeObject
-from gpubin.io.output import StrPath, start_of, write_file
+from gpubin.io.output import StrPath, read_bytes, write_file
 from gpubin.io.span import escaped
 from gpubin.loading import groups
 from gpubin.loading.holdings import relative_name
@@ -63,7 +63,7 @@ def report(source: Inputs | Binary, path: StrPath, *, force: bool = False) -> tu
 
 
 def _is_report(path: str) -> bool:
-    head = start_of(path)
+    head = read_bytes(path, 4096)
     return head.startswith(b"<!doctype html>") and b"<title>gpubin report</title>" in head
 
 

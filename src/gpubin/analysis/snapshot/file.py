@@ -23,12 +23,12 @@ from gpubin.analysis.snapshot.baseline import (
     StoredLibrary,
     is_record,
 )
-from gpubin.errors import InputError
+from gpubin.errors import InputError, too_new
 from gpubin.fields import KERNEL_FIELDS
 from gpubin.inventory.inputs import cannot_open
 from gpubin.inventory.names import stable_name
 from gpubin.io.limits import Limits
-from gpubin.io.output import StrPath, start_of
+from gpubin.io.output import StrPath, read_bytes
 from gpubin.io.span import escaped, saved_text
 from gpubin.loading.holdings import Copies, code_for, is_loose
 
@@ -83,7 +83,7 @@ def _checked(baseline: Baseline[Record]) -> Baseline[Record]:
 
 def is_earlier(path: str) -> bool:
     """Whether a file is a snapshot of any version, or was one before a merge, an editor or a full disk."""
-    head = start_of(path)
+    head = read_bytes(path, 4096)
     if not head.strip() and os.path.getsize(path) == len(head):
         return True
     if head.startswith(_GZIP):
@@ -113,9 +113,7 @@ def load(path: StrPath, limits: Limits, *, made_with: str = "`gpubin snapshot`")
             return None
         label = msgspec.json.decode(data, type=_Label)
         if label.version > VERSION:
-            raise InputError(
-                f"{name}: snapshot version {label.version} is newer than this gpubin reads ({VERSION}); upgrade gpubin"
-            )
+            raise InputError(too_new(name, "snapshot", label.version, VERSION))
         return _checked(msgspec.json.decode(data, type=_typed(label.fields)))
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{name}: the snapshot is damaged ({error}); make it again with {made_with}") from None

@@ -14,6 +14,7 @@ from zlib_ng import zlib_ng
 
 from gpubin.archives.interface import Member, Reading
 from gpubin.archives.zip import LOCAL_MAGIC
+from gpubin.deferred import bz2, lzma
 from gpubin.errors import DamageError, ReadError, UnsupportedError, cause
 from gpubin.io.codecs import Inflater
 from gpubin.io.limits import MemberMeter
@@ -160,9 +161,6 @@ def _decoded(stored: Span, info: zipfile.ZipInfo, location: Location) -> Iterato
 
 def _decode_rare(stored: Span, method: int) -> Iterator[bytes]:
     # zipfile reads these too, but with no bound on how much one read expands to.
-    import bz2
-    import lzma
-
     decoder: bz2.BZ2Decompressor | lzma.LZMADecompressor
     try:
         if method == zipfile.ZIP_BZIP2:

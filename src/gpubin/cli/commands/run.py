@@ -7,7 +7,7 @@ import os
 from gpubin.cli import common, runnables
 from gpubin.cli.output import terminal
 from gpubin.errors import UsageError
-from gpubin.io.output import atomic_file, refuse_inputs, refuse_replacing, start_of
+from gpubin.io.output import atomic_file, read_bytes, refuse_inputs, refuse_replacing
 
 __doc__ = f"{__doc__}\n{runnables.NOTES}"
 EXAMPLES = [
@@ -51,7 +51,9 @@ def run(args: argparse.Namespace) -> int:
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         raise UsageError(f"{args.save} would be written twice")
     for path in targets:
-        refuse_replacing(path, ".npy array", lambda old: start_of(old).startswith(b"\x93NUMPY"), force=args.force)
+        refuse_replacing(
+            path, ".npy array", lambda old: read_bytes(old, 4096).startswith(b"\x93NUMPY"), force=args.force
+        )
     if args.dry_run and isinstance(kernel, launch.Launch):
         origin = launch.dry_run(kernel, arguments)
         terminal.say(f"The arguments fit {origin.kernel}. Nothing was launched or written.")

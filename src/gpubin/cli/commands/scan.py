@@ -7,7 +7,8 @@ from gpubin.cli import common
 from gpubin.cli.output import formats, terminal
 from gpubin.errors import UsageError
 from gpubin.fleet.scan import scan
-from gpubin.inventory.inputs import STANDARD_INPUT, cannot_open, check_input, from_list
+from gpubin.inventory.inputs import STANDARD_INPUT, check_input, from_list, opening
+from gpubin.io.output import read_bytes
 from gpubin.io.units import counted, format_size
 
 EXAMPLES = [
@@ -30,13 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _listed(name: str) -> list[str]:
-    try:
-        if name == "-":
-            return from_list(sys.stdin.buffer.read(), "standard input")
-        with open(name, "rb") as file:
-            return from_list(file.read(), name)
-    except OSError as error:
-        raise cannot_open(name, error) from None
+    with opening(name):
+        return (
+            from_list(sys.stdin.buffer.read(), "standard input") if name == "-" else from_list(read_bytes(name), name)
+        )
 
 
 def run(args: argparse.Namespace) -> int:

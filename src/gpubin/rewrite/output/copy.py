@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from gpubin.errors import OutputError, UsageError, refusal
 from gpubin.inventory.objects import Part
-from gpubin.io.output import LEFTOVER, is_within, same_file, temporary_name, writing
+from gpubin.io.output import LEFTOVER, absolute, is_within, read_bytes, same_file, temporary_name, writing
 from gpubin.packages import pip
 from gpubin.packages.environment import Updated, update
 from gpubin.packages.marker import Run
@@ -49,7 +49,7 @@ class Copy(Output):
             members = (part for part in original.inventory.parts() if part.parent is part.root)
             _refuse_misnamed_wheel(path, source, members, changes.label)
 
-        self._temporary = temporary_name(os.path.join(os.path.realpath(os.path.dirname(path)), ""))
+        self._temporary = temporary_name(absolute(path))
         self._cleanup.callback(_remove, self._temporary)
         original.inventory.on_progress(f"copying {source}")
         left_out = {old for change in changes.files for old in change.paths}
@@ -71,9 +71,8 @@ class Copy(Output):
         with writing(self.path):
             for script, old, new in _moved_scripts(self._temporary, source, self.path):
                 _put(script, new)
-                changed[tree_path(script)] = FileChange(
-                    FileContents.of_bytes(old), FileContents.of_bytes(new), is_code=False
-                )
+                before, after = FileContents.of_bytes(old), FileContents.of_bytes(new)
+                changed[tree_path(script)] = FileChange(before, after, is_code=False)
             records = update(Folder(_put, self._temporary), changed, run, shown_as=final)
             # The same command, run twice, makes `out` and then `out/in`.
             is_nested = os.path.isdir(asked) and set(os.listdir(asked)) & set(os.listdir(source))
@@ -170,8 +169,7 @@ def _copy_tree(source: str, target: str, left_out: Collection[str]) -> list[tupl
 def _link_in_copy(link: str, source: str) -> str:
     """A link into the input leads into the copy. Any other leads where it did, wherever the copy is."""
     target = os.readlink(link)
-    folder, name = os.path.split(target)
-    real = os.path.normpath(os.path.join(os.path.realpath(os.path.join(os.path.dirname(link), folder)), name))
+    real = os.path.normpath(absolute(os.path.join(os.path.dirname(link), target)))
     from_top = os.path.normpath(os.path.join(os.path.relpath(os.path.dirname(link), source), target))
     if not os.path.isabs(target) and from_top.split(os.sep)[0] != os.pardir:
         return target
@@ -191,8 +189,7 @@ def _moved_scripts(copy: str, source: str, path: str) -> Iterator[tuple[str, byt
         if ("pyvenv.cfg" in listed or "conda-meta" in inner) and "bin" in inner and not os.path.islink(scripts):
             for entry in list(os.scandir(scripts)):
                 if entry.is_file(follow_symlinks=False) and entry.stat().st_size <= _LARGEST_SCRIPT:
-                    with open(entry.path, "rb") as file:
-                        text = file.read()
+                    text = read_bytes(entry.path)
                     if b"\0" not in text and old.search(text):
                         yield entry.path, text, _moved(text, old, new)
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from gpubin.errors import RefusedError
-from gpubin.io.output import LEFTOVER, locked, writing
+from gpubin.io.output import LEFTOVER, discard, locked, writing
 from gpubin.packages import pip
 from gpubin.packages.environment import Installed, Updated
 from gpubin.packages.marker import Run
@@ -90,6 +90,5 @@ def _settled(source: str, root: str, journals_above: list[str], run: Run) -> Sco
         scope = Scope(source, root)
         scope.notes.append(f"a run was cut short here, and is now settled: {journals[0]}")
     own = [journal.name_for(root), *([] if scope.is_folder else [root])]
-    for path in (*scope.left_over(".new"), *map(journal.waiting_name, own)):
-        journal.discard(path)
+    discard(*scope.left_over(".new"), *map(journal.waiting_name, own))
     return scope

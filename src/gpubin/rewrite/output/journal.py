@@ -18,7 +18,7 @@ from msgspec import Struct, structs
 from gpubin.errors import OutputError, refusal
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
-from gpubin.io.output import is_within, writing
+from gpubin.io.output import absolute, discard, file_sha256, is_within, writing
 from gpubin.packages.environment import Updated, update
 from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange, FileContents
@@ -79,11 +79,6 @@ def _state(path: str) -> tuple[int, int] | None:
     except FileNotFoundError:
         return None
     return status.st_size, int(status.st_mtime)
-
-
-def discard(path: str) -> None:
-    if os.path.lexists(path):
-        os.unlink(path)
 
 
 def _sync_folders(paths: Iterable[str]) -> None:
@@ -179,8 +174,7 @@ def finish(journal: str, root: str, run: Run) -> None:
 
 
 def _resolved(journal: str, written: str, *, may_be_record: bool = False) -> str:
-    folder, name = os.path.split(os.path.join(os.path.dirname(journal), written))
-    path = os.path.join(os.path.realpath(folder), name)
+    path, name = absolute(os.path.join(os.path.dirname(journal), written)), os.path.basename(written)
     is_record = may_be_record and _RECORD.fullmatch(tree_path(path))
     if name in ("", ".", "..") or not (is_within(path, os.path.dirname(journal)) or is_record):
         raise OutputError(f"{journal}: it names {path}, which is not a file of the input; delete it and run again")
@@ -190,7 +184,7 @@ def _resolved(journal: str, written: str, *, may_be_record: bool = False) -> str
 def _holds(path: str, file: _File | None) -> bool:
     if file is None or not os.path.isfile(path):
         return file is None and not os.path.lexists(path)
-    return os.path.getsize(path) == file.bytes and FileContents.of_file(path, file.bytes).hash() == file.sha256
+    return os.path.getsize(path) == file.bytes and file_sha256(path) == file.sha256
 
 
 def _finish(journal: str, found: _Journal, root: str, run: Run) -> None:
@@ -214,8 +208,7 @@ def _finish(journal: str, found: _Journal, root: str, run: Run) -> None:
             step.removed,
         )
     _sync_folders(done)
-    for record in found.records:
-        discard(waiting_name(os.path.join(os.path.dirname(journal), record)))
+    discard(*(waiting_name(os.path.join(os.path.dirname(journal), record)) for record in found.records))
     records = Replacement(journal)
     records.update_records(done, found.run)
     records.rename()

@@ -1,15 +1,15 @@
 """Giving a library machine code for a GPU, from the code that the driver would otherwise compile."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Unpack
 
 from msgspec import Struct, structs
 
 from gpubin.errors import UsageError, refusal
-from gpubin.inventory.inputs import Options
+from gpubin.inventory.inputs import ReadingOptions
 from gpubin.inventory.objects import entry_of, unpacked_size
 from gpubin.inventory.select import Patterns
-from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
 from gpubin.io.units import listed
 from gpubin.loading.gpus import parse_driver, resolve, vendor_of, with_software
@@ -67,12 +67,7 @@ def precompile(
     force: bool = False,
     ptxas: StrPath | None = None,
     cache_dir: StrPath | None = None,
-    platform: str | None = None,
-    search: bool = True,
-    deep_search: bool = False,
-    limits: Limits | None = None,
-    jobs: int | None = None,
-    progress: Callable[[str], object] | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Precompiled:
     """Add machine code for these GPUs, compiled from the input's PTX. With no output or `in_place` it is a dry run."""
     gpus = _gpus(gpu, driver)
@@ -84,17 +79,9 @@ def precompile(
         local_version=parse_label(local_version),
     )
     step = Step(run.command, __version__, tuple(run.gpus))
+    path, tags = os.fspath(source), Tags(tag, ["precompiled", *step.wanted])
     request = Request(
-        source=os.fspath(source),
-        output=output,
-        in_place=in_place,
-        force=force,
-        run=run,
-        gpus=gpus,
-        tags=Tags(tag, ["precompiled", *step.wanted]),
-        options=Options(search=search, deep_search=deep_search, limits=limits or Limits(), platform=platform),
-        jobs=jobs,
-        progress=progress,
+        source=path, output=output, in_place=in_place, force=force, run=run, gpus=gpus, tags=tags, reading=reading
     )
     rows: list[PrecompiledModule] = []
     left: list[Left] = []

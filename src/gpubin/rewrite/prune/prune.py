@@ -1,7 +1,8 @@
 """Making a library, wheel or folder smaller by dropping the code for other GPUs."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Unpack
 
 from msgspec import Struct, structs
 
@@ -9,10 +10,9 @@ from gpubin.analysis.check.policy.alternatives import never_chosen
 from gpubin.analysis.size.download import deflated_size
 from gpubin.errors import UsageError, refusal
 from gpubin.inventory.binary import Inventory
-from gpubin.inventory.inputs import Options
+from gpubin.inventory.inputs import ReadingOptions
 from gpubin.inventory.objects import CodeObject, Part, package_size, unpacked_size
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
-from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath
 from gpubin.loading.gpus import distinct_gpus, parse_driver, resolve
 from gpubin.loading.holdings import holdings
@@ -75,12 +75,7 @@ def prune(
     local_version: str | None = None,
     tag: str | None = None,
     force: bool = False,
-    platform: str | None = None,
-    search: bool = True,
-    deep_search: bool = False,
-    limits: Limits | None = None,
-    jobs: int | None = None,
-    progress: Callable[[str], object] | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Pruned:
     """Keep only the code for these GPUs, or the targets in `keep`. With no output or `in_place` it is a dry run."""
     if (gpu is None) == (keep is None):
@@ -98,19 +93,9 @@ def prune(
         local_version=parse_label(local_version),
     )
     step = Step(run.command, __version__, tuple(run.gpus or patterns))
+    path, tags = os.fspath(source), Tags(tag, step.wanted)
     request = Request(
-        source=os.fspath(source),
-        output=output,
-        in_place=in_place,
-        force=force,
-        run=run,
-        gpus=gpus,
-        tags=Tags(tag, step.wanted),
-        options=Options(
-            search=search, deep_search=deep_search, limits=limits or Limits(), platform=platform, keep_host_files=strip
-        ),
-        jobs=jobs,
-        progress=progress,
+        source=path, output=output, in_place=in_place, force=force, run=run, gpus=gpus, tags=tags, reading=reading
     )
 
     def plan(original: Original) -> Plan:

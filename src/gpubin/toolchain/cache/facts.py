@@ -11,6 +11,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from gpubin.io.output import file_sha256
 from gpubin.toolchain import compilers
 from gpubin.toolchain.cache import inputs
 from gpubin.toolchain.cache.inputs import UncacheableError
@@ -45,10 +46,7 @@ def digest(data: bytes | str) -> str:
 
 def _file(path: str) -> str:
     try:
-        if not os.path.isfile(path):
-            return ""
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_sha256(path) if os.path.isfile(path) else ""
     except OSError:
         return ""
 

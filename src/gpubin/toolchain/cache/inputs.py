@@ -13,11 +13,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpubin.io.output import start_of
+from gpubin.io.output import absolute, read_bytes
 from gpubin.parallel.program import run_program
 from gpubin.toolchain import compilers
 from gpubin.toolchain.compilers import Transcript
-from gpubin.toolchain.plan import absolute
 
 _COMMENT_OR_STRING = re.compile(r"""(?s)//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')""")
 _INCLUDE = re.compile(r'#[ \t]*(?:include_next|include|import|embed)\b[ \t]*(?:"([^"\n]+)"|(<))?')
@@ -58,7 +57,7 @@ class Directives(NamedTuple):
 
 def read_input(path: str, size: int = -1) -> bytes:
     try:
-        return start_of(path, size)
+        return read_bytes(path, size)
     except OSError:
         raise UncacheableError(f"{path} cannot be read") from None
 

@@ -20,7 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from gpubin.errors import InputError, UsageError
-from gpubin.io.output import LEFTOVER, StrPath, start_of, write_file, writing
+from gpubin.io.output import LEFTOVER, StrPath, discard, read_bytes, write_file, writing
 from gpubin.io.units import parse_size
 from gpubin.toolchain.cache.facts import Observations, Observer, digest
 
@@ -84,7 +84,7 @@ class _EntryFile(NamedTuple):
 def read_entry(path: str) -> CachedCompile | None:
     """None unless the entry is whole."""
     try:
-        opening, checksum, body = start_of(path, -1).split(b"\n", 2)
+        opening, checksum, body = read_bytes(path).split(b"\n", 2)
         if opening != _OPENING or checksum != digest(body).encode():
             return None
         record, _, code = body.partition(b"\n")
@@ -118,8 +118,8 @@ def _files(slot: str, name: re.Pattern[str] = _ENTRY) -> list[_EntryFile]:
 
 
 def _remove(path: str) -> None:
-    with writing(path), contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+    with writing(path):
+        discard(path)
 
 
 def _changed(old: CompileSettings, new: CompileSettings) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from gpubin.deferred import hashlib
 from gpubin.errors import UnsupportedError
 from gpubin.io import codecs
 from gpubin.io.limits import Meter
@@ -117,8 +118,6 @@ def write(plain: bytes, version: int) -> list[Piece]:
 
 
 def _around(plain: bytes, stored: bytes, version: int, codec: str) -> list[Piece]:
-    import hashlib
-
     total = [] if version == 1 else [_START.size + _SIZES[version].size + len(stored)]
     digest = hashlib.md5(plain, usedforsecurity=False).digest()[:8]
     method = next(number for number, name in _CODECS.items() if name == codec)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from gpubin.errors import one_line
 from gpubin.io.span import Span, align_up
 
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
@@ -93,7 +94,7 @@ def unpack_v2(span: Span) -> list[KernelNoteWithArguments]:
         kernels = [_from_v2(kernel) for kernel in document.get("Kernels") or ()]
         return msgspec.convert(kernels, list[KernelNoteWithArguments], strict=False)
     except (yaml.YAMLError, msgspec.ValidationError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise span.damage(f"metadata note cannot be read ({' '.join(str(error).split())})") from None
+        raise span.damage(f"metadata note cannot be read ({one_line(error)})") from None
 
 
 def _yaml_document(source: bytes, span: Span) -> Any:
