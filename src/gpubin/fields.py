@@ -20,6 +20,10 @@ class KernelField(NamedTuple):
     use: Use
 
 
+def is_record(kind: object) -> bool:
+    return hasattr(kind, "__struct_fields__")
+
+
 def _described(name: str, annotation: Any) -> KernelField:
     declared, use = get_args(annotation) if get_origin(annotation) is Annotated else (annotation, Use())
     choices = get_args(declared)
@@ -28,23 +32,11 @@ def _described(name: str, annotation: Any) -> KernelField:
 
 KERNEL_FIELDS = {name: _described(name, annotation) for name, annotation in Kernel.__annotations__.items()}
 ROW_FIELDS = tuple(name for name, field in KERNEL_FIELDS.items() if not field.use.on_request)
-RECORD_LIST_FIELDS = tuple(
-    name
-    for name in ROW_FIELDS
-    if any(hasattr(item, "__struct_fields__") for item in get_args(KERNEL_FIELDS[name].type))
-)
+RECORD_LIST_FIELDS = tuple(name for name in ROW_FIELDS if any(map(is_record, get_args(KERNEL_FIELDS[name].type))))
 COMPARED_FIELDS = tuple(name for name, field in KERNEL_FIELDS.items() if field.use.label)
 # The fields that each rule watches. A flag comes first: no size compares with an unbounded one.
-WATCHED_FIELDS = {
-    rule: tuple(
-        sorted(
-            (name for name, field in KERNEL_FIELDS.items() if field.use.rule == rule),
-            key=lambda name: KERNEL_FIELDS[name].type is not bool,
-        )
-    )
-    for rule in KERNEL_RULES
-}
-
+_FLAGS_FIRST = sorted(KERNEL_FIELDS.values(), key=lambda field: field.type is not bool)
+WATCHED_FIELDS = {rule: tuple(field.name for field in _FLAGS_FIRST if field.use.rule == rule) for rule in KERNEL_RULES}
 MIX_COUNTS = Mix.__struct_fields__
 OCCUPANCY_FIELDS = ("occupancy", *(name for name in KERNEL_FIELDS if name in Occupancy.__struct_fields__))
 
@@ -69,11 +61,8 @@ NUMBERS: dict[str, Callable[[Kernel], float | None]] = {
 
 def reading_for(names: Collection[str], detail: Detail) -> Detail:
     """`detail`, with the reading turned on that these numbers need."""
-    return structs.replace(
-        detail,
-        mix=detail.mix or any(name in MIX_COUNTS for name in names),
-        occupancy=detail.occupancy or any(name in OCCUPANCY_FIELDS for name in names),
-    )
+    mix, occupancy = (any(name in fields for name in names) for fields in (MIX_COUNTS, OCCUPANCY_FIELDS))
+    return structs.replace(detail, mix=detail.mix or mix, occupancy=detail.occupancy or occupancy)
 
 
 def row_fields(detail: Detail) -> tuple[str, ...]:

@@ -49,6 +49,9 @@ class Index:
             return self._owners[kind]
         return next((vendor for pattern, vendor in self._patterns if pattern.match(target or "")), None)
 
+    def architecture(self, target: str) -> str:
+        return vendor.architecture(target) if (vendor := self.vendor_of(target)) else target
+
 
 _index = lru_cache(maxsize=1)(Index)
 

@@ -13,7 +13,7 @@ from gpubin.analysis.check.wording import explained
 from gpubin.inventory.binary import Binary, Inputs, opened
 from gpubin.inventory.objects import CodeObject, unpacked_size
 from gpubin.inventory.select import targets_of
-from gpubin.iterables import grouped
+from gpubin.iterables import collected
 from gpubin.loading.gpus import common_gpus
 from gpubin.loading.reader import Reader, vendors_in
 from gpubin.model import Contents, Debug, Detail, Kind, Problem
@@ -88,8 +88,7 @@ def summarize(reader: Reader, decoded: Iterable[tuple[CodeObject, Contents]]) ->
             "lineinfo_objects": sum(levels.get(code) == "lineinfo" for code in objects),
         }
 
-    holders = grouped((part for part in inventory.parts() if part.objects), lambda part: part.library)
-    by_library = {library: [found for part in parts for found in part.objects] for library, parts in holders.items()}
+    by_library = collected((part.library, found) for part in inventory.parts() for found in part.objects)
     libraries = [
         LibrarySummary(
             file=library.location.file,
@@ -105,7 +104,7 @@ def summarize(reader: Reader, decoded: Iterable[tuple[CodeObject, Contents]]) ->
     judgements = read_and_judge(reader, gpus)[1]
     whole = Summary(
         vendors=tuple(vendor.name for vendor in vendors),
-        runs_on=by_gpu([explained(judgement).row for judgement in judgements], gpus),
+        runs_on=tuple(by_gpu([explained(judgement).row for judgement in judgements], gpus)),
         kinds=dict(Counter(code.kind for code in everything).most_common()),
         searched_objects=sum(code.found_by == "search" for code in everything),
         kernel_names=None if totals["kernels"] is None else len(names),

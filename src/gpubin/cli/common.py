@@ -19,8 +19,7 @@ from gpubin.io.units import format_size, parse_size
 from gpubin.model import Problem
 
 if TYPE_CHECKING:
-    from gpubin.rewrite.precompile.precompile import Precompiled
-    from gpubin.rewrite.prune.prune import Pruned
+    from gpubin.rewrite.run import Rewritten
 
 DONE, NO, BAD_USAGE, INCOMPLETE = 0, 1, 2, 3
 _PROBLEMS_SHOWN = 40
@@ -67,6 +66,11 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     search.add_argument("--deep-search", action="store_true", help="also find bare zstd frames that hold cubins")
     group.add_argument("--platform", metavar="OS/ARCH", help="which image of several to read, such as linux/arm64")
     add_limits(group)
+
+
+def add_format_and_reading(parser: argparse.ArgumentParser, choices: Sequence[str] = formats.FORMATS) -> None:
+    add_format(parser, choices)
+    add_reading(parser)
 
 
 def add_limits(group: argparse._ArgumentGroup) -> None:
@@ -142,11 +146,11 @@ def rewriting(args: argparse.Namespace) -> dict[str, Any]:
     return where | flags(args, "gpu", "driver", "force", "local_version", "tag") | reading_with_progress(args)
 
 
-def summary_of(result: "Pruned | Precompiled") -> dict[str, Any]:
+def summary_of(result: "Rewritten") -> dict[str, Any]:
     return formats.without(result, "rows") | {"path": result.path and escaped(result.path)}
 
 
-def show_outcome(result: "Pruned | Precompiled") -> None:
+def show_outcome(result: "Rewritten") -> None:
     """The last lines of a rewrite."""
     verified = "; ".join([*result.verified, "nothing was run on a GPU"]) if result.verified else ""
     wrote = escaped(result.path or "") or "nothing (dry run)"

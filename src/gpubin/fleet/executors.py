@@ -107,9 +107,8 @@ class Dask:
                 has = f"gpubin version {answer[0]}" if answer[0] else "no gpubin[fleet]"
                 raise ClusterError(f"the worker at {worker} has {has}, but this is version {version.__version__}")
             if not answer[1]:
-                raise ClusterError(
-                    f"the worker at {worker} cannot see {shared_file}; inputs and output must be on shared storage"
-                )
+                advice = "inputs and output must be on shared storage"
+                raise ClusterError(f"the worker at {worker} cannot see {shared_file}; {advice}")
 
     def _count_threads(self) -> int:
         try:

@@ -70,19 +70,9 @@ def _columns(record: type[Struct], last: str | None = None) -> dict[str, Any]:
     return {field.name: _arrow_type(field.type) for field in structs.fields(record)[:count]}
 
 
+_TOTALS = ("bytes", "unpacked_bytes", "gpu_bytes", "objects", "kernels", "problems")
 TABLES = {
-    "inputs": _table(
-        path=_TEXT,
-        format=_TEXT,
-        bytes=_COUNT,
-        unpacked_bytes=_COUNT,
-        gpu_bytes=_COUNT,
-        objects=_COUNT,
-        kernels=_COUNT,
-        problems=_COUNT,
-        vendors=_TEXTS,
-        targets=_TEXTS,
-    ),
+    "inputs": _table(path=_TEXT, format=_TEXT, **dict.fromkeys(_TOTALS, _COUNT), vendors=_TEXTS, targets=_TEXTS),
     "objects": _table(**_typed(OBJECT_FIELDS) | {"flags": pa.uint64()}),
     "kernels": _table(**_typed(ORIGIN_FIELDS | {name: KERNEL_FIELDS[name].type for name in row_fields(SCAN_DETAIL)})),
     "problems": _table(**_columns(Location, last="decoded_offset"), kind=_TEXT, message=_TEXT),
@@ -195,9 +185,8 @@ def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -
         if b"gpubin.shards" in proof:
             # No file has a size of -1, so `done` refuses an input that has an unreadable shard.
             listed = {name: sizes.get(name) or -1 for name in msgspec.json.decode(proof[b"gpubin.shards"])}
-            writer.add_key_value_metadata(
-                {"gpubin.done": proof[b"gpubin.done"], "gpubin.shards": msgspec.json.encode(listed)}
-            )
+            renewed = {"gpubin.done": proof[b"gpubin.done"], "gpubin.shards": msgspec.json.encode(listed)}
+            writer.add_key_value_metadata(renewed)
     pending.commit()
     return os.path.getsize(path)
 
@@ -219,10 +208,8 @@ def done(folder: str, key: str) -> Done | None:
     """None unless all of the input's shards are there."""
     try:
         metadata = pq.read_metadata(_shard(folder, "inputs", key)).metadata
-        whole = all(
-            os.path.getsize(_shard(folder, table, key)) == size
-            for table, size in msgspec.json.decode(metadata[b"gpubin.shards"]).items()
-        )
+        sizes = msgspec.json.decode(metadata[b"gpubin.shards"])
+        whole = all(os.path.getsize(_shard(folder, table, key)) == size for table, size in sizes.items())
         return msgspec.json.decode(metadata[b"gpubin.done"], type=Done) if whole else None
     except (OSError, pa.ArrowException, KeyError, TypeError, msgspec.DecodeError):
         return None

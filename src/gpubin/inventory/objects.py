@@ -13,9 +13,11 @@ from gpubin.errors import UsageError
 from gpubin.hosts.interface import HostFormat, Strippable
 from gpubin.inventory import payloads
 from gpubin.inventory.payloads import Payload
+from gpubin.io.limits import Limits
+from gpubin.io.pieces import Piece
 from gpubin.io.span import Span
 from gpubin.model import BuildInfo, Detail, FoundBy, Kernel, Location, Problem
-from gpubin.vendors.entry import Entry
+from gpubin.vendors.entry import Entry, Revision
 from gpubin.vendors.history import History
 from gpubin.vendors.interface import CodeKind, ContainerFormat, Reference
 
@@ -42,6 +44,10 @@ class Container(Struct, eq=False):
     @property
     def history(self) -> History | None:
         return self.entries[0].history if self.entries else None
+
+    def rewritten(self, revision: Revision, limits: Limits) -> list[Piece]:
+        assert self.format is not None and self.format.rewrite is not None
+        return self.format.rewrite(self.span, self.entries, revision, limits.meter(self.span))
 
     @property
     def is_outsourced(self) -> bool:
@@ -272,6 +278,10 @@ def entry_of(found: CodeObject) -> Entry:
 
 def kind_of(found: CodeObject) -> CodeKind:
     return found._kind
+
+
+def without_link_input(images: Iterable[CodeObject]) -> list[CodeObject]:
+    return [image for image in images if image._kind.role != "link"]
 
 
 def has_readable_kernels(found: CodeObject) -> bool:

@@ -11,10 +11,9 @@ from gpubin.errors import ReadError, as_error
 from gpubin.io.codecs import Decoder, Stream, decode_start, lz4_start
 from gpubin.io.limits import Limits
 from gpubin.io.span import Span
-from gpubin.model import BuildInfo, Contents, Detail, Kernel, Location, Problem
+from gpubin.model import BuildInfo, Contents, Detail, Kernel, Location, Occupancy, Problem
 from gpubin.vendors.clues import may_match
 from gpubin.vendors.entry import Entry
-from gpubin.vendors.interface import Vendor
 
 R = TypeVar("R")
 
@@ -157,9 +156,8 @@ def contents(detail: Detail, payload: Payload) -> Contents:
             payload.problems.append(Problem(location_of(entry), "mismatch", message))
     if detail.clues is not None:
         found.kernels = [kernel for kernel in found.kernels if may_match(detail.clues, kernel.name)]
-    target, vendor = entry.target or found.target, index.vendor_of(entry.target, entry.kind)
-    if detail.occupancy and target and vendor and index.kinds[entry.kind].role == "machine":
-        found.kernels = [_with_occupancy(kernel, vendor, target, detail) for kernel in found.kernels]
+    if detail.occupancy:
+        found.kernels = [_with_occupancy(kernel, entry.target or found.target, detail) for kernel in found.kernels]
     if detail.build and (debug := index.kinds[entry.kind].debug):
         found.debug, found.debug_bytes = debug(payload.span, entry, payload.limits.meter(payload.span))
     return found
@@ -175,14 +173,14 @@ def build(payload: Payload) -> BuildInfo:
     return read(payload.span, payload.entry, payload.limits.meter(payload.span)) if read else BuildInfo()
 
 
-def _with_occupancy(kernel: Kernel, vendor: Vendor, target: str, detail: Detail) -> Kernel:
-    fit = vendor.occupancy(kernel, target, detail.block, detail.dynamic_shared) if kernel.is_kernel else None
-    if fit is None:
+def occupancy_of(kernel: Kernel, target: str | None, block: int | None = None, shared: int = 0) -> Occupancy | None:
+    """Only a kernel's machine code has one. `shared` is the dynamic shared memory."""
+    vendor = registry.index().vendor_of(target) if kernel.is_kernel and kernel.registers is not None else None
+    return vendor.occupancy(kernel, target, block, shared) if vendor and target else None
+
+
+def _with_occupancy(kernel: Kernel, target: str | None, detail: Detail) -> Kernel:
+    if (fit := occupancy_of(kernel, target, detail.block, detail.dynamic_shared)) is None:
         return kernel
-    return structs.replace(
-        kernel,
-        occupancy=fit.fraction,
-        limited_by=fit.limited_by,
-        blocks_per_sm=fit.blocks_per_sm,
-        waves_per_simd=fit.waves_per_simd,
-    )
+    share, limits, blocks, waves = fit.fraction, fit.limited_by, fit.blocks_per_sm, fit.waves_per_simd
+    return structs.replace(kernel, occupancy=share, limited_by=limits, blocks_per_sm=blocks, waves_per_simd=waves)

@@ -9,7 +9,7 @@ from typing import BinaryIO, Self
 
 from gpubin.deferred import hashlib, tempfile
 from gpubin.errors import GpubinError, OutputError, UsageError, cause
-from gpubin.io.source import Buffer
+from gpubin.io.source import CHUNK, Buffer
 
 StrPath = str | os.PathLike[str]
 LEFTOVER = re.compile(r"\.gpubin-[0-9a-f]{16}\.(new|journal|tmp)")
@@ -61,6 +61,11 @@ def refuse_replacing(path: StrPath, kind: str, is_earlier: Callable[[str], bool]
 def read_bytes(path: StrPath, size: int = -1) -> bytes:
     with open(path, "rb") as file:
         return file.read(size)
+
+
+def file_chunks(path: StrPath) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(CHUNK), b"")
 
 
 def file_sha256(path: StrPath) -> str:

@@ -1,8 +1,9 @@
 """A new file described as pieces of an old one, so that rewriting a gigabyte needs no gigabyte of memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gpubin.deferred import hashlib
 from gpubin.io.source import CHUNK
 from gpubin.io.span import Span
 
@@ -65,6 +66,20 @@ def chunks(pieces: Iterable[Piece]) -> Iterator[bytes]:
         else:
             for done in range(0, piece.size, CHUNK):
                 yield bytes(min(CHUNK, piece.size - done))
+
+
+def hashed(data: Iterable[bytes], digest: Any) -> Iterator[bytes]:
+    """The same chunks, which `digest` takes in as they pass."""
+    for chunk in data:
+        digest.update(chunk)
+        yield chunk
+
+
+def digest_of(data: Iterable[bytes], algorithm: str = "sha256") -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    for chunk in data:
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def joined(pieces: Iterable[Piece]) -> bytes:

@@ -31,7 +31,7 @@ def format_size(size: int) -> str:
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    return f"{count:,} {noun if count == 1 else plural or re.sub(r'(?<=r)y$', 'ie', noun) + 's'}"
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from msgspec import structs
 
@@ -78,14 +79,11 @@ def parse_gpu(name: str) -> Gpu:
         return next(iter(found))
     if found:
         choices = ", ".join(f"{gpu.target} (like {product})" for gpu, product in found.items())
-        raise UsageError(
-            f"{name!r} names GPUs of several architectures: {choices}; give one of these targets, or local"
-        )
-    meant = _suggestions(name)
-    hint = f"did you mean {' or '.join(meant)}? " if meant else ""
-    raise UsageError(
-        f"unknown GPU {name!r}; {hint}`gpubin gpus --all` lists the names, and 9.0 or gfx90a:xnack- work too"
-    )
+        advice = "give one of these targets, or local"
+        raise UsageError(f"{name!r} names GPUs of several architectures: {choices}; {advice}")
+    hint = f"did you mean {' or '.join(meant)}? " if (meant := _suggestions(name)) else ""
+    advice = "`gpubin gpus --all` lists the names, and 9.0 or gfx90a:xnack- work too"
+    raise UsageError(f"unknown GPU {name!r}; {hint}{advice}")
 
 
 def _split_at_spaces(item: str) -> list[str]:
@@ -134,40 +132,31 @@ def newest_level(gpu: Gpu) -> int | None:
 
 def _local_gpus() -> list[Gpu]:
     answers = [vendor.local_gpus() for vendor in registry.VENDORS if vendor.local_gpus]
-    found = [gpu for own, _ in answers for gpu in own]
-    if not found:
-        why = ", and ".join(why_not for _, why_not in answers)
-        raise UsageError(f"no GPU found on this machine: {why}; name one instead")
-    return found
+    if found := [gpu for own, _ in answers for gpu in own]:
+        return found
+    raise UsageError(f"no GPU found on this machine: {', and '.join(why for _, why in answers)}; name one instead")
 
 
 def parse_driver(written: int | str | None) -> int | None:
     """The branch of a driver version: 535 for 535.104.05."""
     if written is None:
         return None
-    match = re.fullmatch(r"[rR]?(\d{3,4})(?:\.\d+){0,2}", str(written).strip())
-    if match is None:
-        raise UsageError(f"{written!r} is not an NVIDIA driver version; write it like 535 or 535.104.05")
-    return int(match[1])
+    if match := re.fullmatch(r"[rR]?(\d{3,4})(?:\.\d+){0,2}", str(written).strip()):
+        return int(match[1])
+    raise UsageError(f"{written!r} is not an NVIDIA driver version; write it like 535 or 535.104.05")
 
 
 def parse_release(written: str, platform: str) -> Version:
-    match = re.fullmatch(r"(\d{1,2})\.(\d{1,2})(?:[.-][\w.-]+)?", written.strip())
-    if match is None:
-        raise UsageError(f"{written!r} is not a {platform} version; write its first two numbers, like 12.4 or 6.3")
-    return int(match[1]), int(match[2])
+    if match := re.fullmatch(r"(\d{1,2})\.(\d{1,2})(?:[.-][\w.-]+)?", written.strip()):
+        return int(match[1]), int(match[2])
+    raise UsageError(f"{written!r} is not a {platform} version; write its first two numbers, like 12.4 or 6.3")
 
 
 def resolve(names: Patterns) -> list[Gpu]:
-    found: list[Gpu] = []
-    for name in split_names(names):
-        if name.lower() == "local":
-            found += _local_gpus()
-        else:
-            found.append(parse_gpu(name))
-    if not found:
+    meant = [_local_gpus() if name.lower() == "local" else [parse_gpu(name)] for name in split_names(names)]
+    if not meant:
         raise UsageError("no GPU was named; give one such as h100, 9.0 or gfx942")
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(chain(*meant)))
 
 
 def with_software(found: Iterable[Gpu], driver: int | str | None, releases: Mapping[str, str | None] = {}) -> list[Gpu]:

@@ -9,11 +9,13 @@ from msgspec import Struct, structs
 
 from gpubin import registry
 from gpubin.inventory.binary import Inventory
-from gpubin.inventory.objects import CodeObject, Container, Part, kind_of
+from gpubin.inventory.objects import CodeObject, Container, Part, kind_of, without_link_input
 from gpubin.io.output import is_within
+from gpubin.iterables import collected
 from gpubin.loading.records import ContainerRecord
 from gpubin.model import Location
 from gpubin.vendors.history import History
+from gpubin.vendors.interface import Image
 
 
 class Group(Struct, eq=False):
@@ -33,11 +35,9 @@ class LibraryGroup(Struct, eq=False):
     is_cache: bool = False
 
 
-def _one_architecture(objects: Iterable[CodeObject], history: History | None = None) -> bool:
-    index = registry.index()
+def one_architecture(objects: Iterable[CodeObject | Image], history: History | None = None) -> bool:
     targets = {target for _, target in history.images} if history else {found.target or "" for found in objects}
-    owners = {target: index.vendor_of(target) for target in targets}
-    return len({vendor.architecture(target) if vendor else target for target, vendor in owners.items()}) == 1
+    return len(set(map(registry.index().architecture, targets))) == 1
 
 
 def above_target_folders(folder: str) -> str:
@@ -47,14 +47,13 @@ def above_target_folders(folder: str) -> str:
 def _is_loose(container: Container) -> bool:
     if container.format is None or container.is_outsourced:
         return True
-    return container.format.comes_in_sets and _one_architecture(container.objects, container.history)
+    return container.format.comes_in_sets and one_architecture(container.objects, container.history)
 
 
 def _set_location(part: Part, folders: list[str]) -> Location | None:
     """The folder whose set this part belongs to, if it is a loose object. Folders named after targets count as one."""
-    loose = part.is_gpu_file and all(map(_is_loose, part.containers))
     location = part.location
-    if not loose or part.library is not part:
+    if not part.is_gpu_file or part.library is not part or not all(map(_is_loose, part.containers)):
         return None
     if archive := location.root:
         folder = above_target_folders(posixpath.dirname(location.inner))
@@ -83,18 +82,17 @@ def libraries(inventory: Inventory) -> list[LibraryGroup]:
             library = cached.setdefault(folder, LibraryGroup(folder, is_cache=True))
         else:
             folder = _set_location(part, folders)
-            library = found.setdefault(
-                folder or part.library, LibraryGroup(part.library.location, is_set=folder is not None)
-            )
+            new = LibraryGroup(part.library.location, is_set=folder is not None)
+            library = found.setdefault(folder or part.library, new)
         library.parts.append(part)
         if folder is not None and len(library.parts) > 1:
             library.location = folder
-        library.loadable += _merged_by_key(moved.get(part, []))
+        # One bundle's images can be spread over several archives.
+        archived = collected((one.entries[0].label, image) for one in moved.get(part, ()) for image in one.objects)
+        library.loadable += map(Group, archived.values())
         was_linked = any(container.relocatable for container in own)
         for container in own:
-            loadable = [
-                image for image in container.objects if kind_of(image).role != "link" and not container.relocatable
-            ]
+            loadable = [] if container.relocatable else without_link_input(container.objects)
             searched, is_bare, history = container.found_by == "search", container.format is None, container.history
             if len(loadable) < len(container.objects):
                 unlinked = [image for image in container.objects if image not in loadable]
@@ -105,7 +103,7 @@ def libraries(inventory: Inventory) -> list[LibraryGroup]:
             if searched and is_bare and kind_of(loadable[0]).is_text:
                 if not container.entries[0].is_probe:
                     library.loadable.append(Group(loadable, structs.replace(record, is_string=True)))
-            elif folder is None and not (searched and _one_architecture(loadable, history)):
+            elif folder is None and not (searched and one_architecture(loadable, history)):
                 registered = container.found_by == "section"
                 # A device link leaves its inputs in the file, and makes machine code only.
                 linked = registered and was_linked and all(kind_of(image).role == "machine" for image in loadable)
@@ -143,14 +141,6 @@ def _parent(folder: Location, inputs: list[str]) -> Location | None:
         return Location(folder.file, folder.member.rpartition("/")[0]) if "/" in folder.member else None
     inside = any(is_within(folder.file, root) for root in inputs) and folder.file not in inputs
     return Location(os.path.dirname(folder.file)) if inside and os.path.isdir(folder.file) else None
-
-
-def _merged_by_key(archived: list[Container]) -> list[Group]:
-    """One bundle's images can be spread over several archives."""
-    by_key: dict[str | None, Group] = {}
-    for container in archived:
-        by_key.setdefault(container.entries[0].label, Group([])).objects += container.objects
-    return list(by_key.values())
 
 
 # Triton has spelled its keys as MD5 and SHA-256 in hexadecimal, and as SHA-256 in base 64 and base 32.

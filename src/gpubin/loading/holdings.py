@@ -3,22 +3,24 @@
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Set
-from functools import lru_cache
+from collections.abc import Callable, Collection, Set
+from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from msgspec import Struct
 
 from gpubin import registry
+from gpubin.inventory.binary import Inventory
 from gpubin.inventory.names import stable_name
-from gpubin.inventory.objects import CodeObject, Container
+from gpubin.inventory.objects import CodeObject
 from gpubin.io.output import is_within
-from gpubin.iterables import grouped
+from gpubin.iterables import collected, grouped
 from gpubin.loading.reader import Reader
 from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Records
 from gpubin.loading.samples import Learned
 from gpubin.loading.select import as_built
 from gpubin.model import Location, Version
+from gpubin.packages.tree import tree_path
 
 _T = TypeVar("_T")
 UNNAMED = ""
@@ -45,7 +47,7 @@ Census: TypeAlias = tuple[tuple[Shape, Shape, int], ...]
 
 
 class Holding(Struct, frozen=True, kw_only=True):
-    """One file."""
+    """Of one file."""
 
     name: str
     kernels: dict[str, Copies]
@@ -57,14 +59,16 @@ class Holding(Struct, frozen=True, kw_only=True):
     """It is a build that its environment never chooses."""
 
 
-def relative_name(location: Location, folders: Iterable[str], *, alone: bool) -> str:
-    """A name that is the same wherever the inputs lie."""
-    folder = next((folder for folder in folders if is_within(location.file, folder)), None)
-    file = os.path.relpath(location.file, folder) if folder else os.path.basename(location.file)
-    file = file.replace(os.sep, "/")
-    if location.member is None:
-        return file
-    return location.member if alone and folder is None else f"{file}!{location.member}"
+def namer(inventory: Inventory) -> Callable[[Location], str]:
+    """Its names are the same wherever the inputs lie."""
+    folders, is_alone = inventory.folders(), len(inventory.inputs) == 1
+
+    def name_of(location: Location) -> str:
+        folder = next((folder for folder in folders if is_within(location.file, folder)), None)
+        file = tree_path(os.path.relpath(location.file, folder) if folder else os.path.basename(location.file))
+        return location.member if location.member and is_alone and not folder else Location(file, location.member).path
+
+    return cache(name_of)
 
 
 def is_loose(name: str, judged: Collection[str]) -> bool:
@@ -87,14 +91,9 @@ def holdings(
     inventory = reader.inventory
     reader.samples.learn(inventory.objects(), every_kernel=True)
 
-    def name_of(location: Location) -> str:
-        return relative_name(location, records.folders, alone=len(inventory.inputs) == 1)
-
-    files: dict[str, list[Container]] = {}
-    homes = {}
-    for part in (part for part in inventory.parts() if set(part.objects) - gone):
-        homes[part.location] = name_of(part.library.location)
-        files.setdefault(homes[part.location], []).extend(part.containers)
+    name_of, parts = namer(inventory), [part for part in inventory.parts() if set(part.objects) - gone]
+    homes = {part.location: name_of(part.library.location) for part in parts}
+    files = collected((homes[part.location], container) for part in parts for container in part.containers)
     judged = {name_of(library.location) for library in records.libraries if library.containers}
     never_chosen = {homes.get(part) for library in unused for part in library.parts}
     unlinked = {image for library in reader.libraries for group in library.unlinked for image in group.objects}
@@ -102,12 +101,8 @@ def holdings(
     # No container can speak for the files that were removed whole, so the first that is left of their set does.
     removed: dict[str | None, set[Shape]] = {}
     for library, group in zip(records.libraries, reader.libraries, strict=True):
-        codes = [
-            Code(kind, target)
-            for one in library.removals
-            if one.of_whole_files
-            for target, kind in (one.removed or {}).items()
-        ]
+        recorded = (removal.removed or {} for removal in library.removals if removal.of_whole_files)
+        codes = [Code(kind, target) for own in recorded for target, kind in own.items()]
         went = (part for part in group.parts if library.is_set and part.location not in homes)
         codes += [Code(image.kind, image.target) for part in went for image in part.objects if image.target]
         first = next(filter(None, map(homes.get, library.parts)), None)
@@ -150,9 +145,8 @@ class _Tally(Struct):
         has = _shape(tuple(image for image, _ in staying))
         self.shapes += [has] if has else []
         if not record.is_empty:
-            had = [
-                image for image in as_built(record) if image.role != "link" or any(one.role == "link" for one in own)
-            ]
+            awaits_link = any(image.role == "link" for image in own)
+            had = [image for image in as_built(record) if image.role != "link" or awaits_link]
             self.census.append((_shape(tuple(had or own)), has))
 
         by_names = grouped(staying, lambda pair: pair[1].every_kernel if pair[1] else None)
@@ -160,11 +154,8 @@ class _Tally(Struct):
         kinds, unread = registry.index().kinds, by_names.pop(None, ())
         opaque = [image for image, _ in unread if image.role == "jit" and kinds[image.kind].read is None]
         # Most often every image has the same kernels, and there is only one place.
-        places: dict[str, tuple[int, ...]] = {}
-        for place, names in enumerate(by_names):
-            for name in map(self.spelled, names or ()):
-                places[name] = (*places.get(name, ()), place)
-        for holding, kernels in grouped(places, places.__getitem__).items():
+        places = collected((self.spelled(name), place) for place, names in enumerate(by_names) for name in names or ())
+        for holding, kernels in grouped(places, lambda name: tuple(places[name])).items():
             having, lacking = [*opaque], list[ImageRecord]()
             for place, alike in enumerate(by_names.values()):
                 (having if place in holding else lacking).extend(image for image, _ in alike)

@@ -98,6 +98,7 @@ def moves(
     pairs: Iterable[tuple[Holding | None, Holding | None]], gpus: Iterable[Gpu], blur: Blur
 ) -> Iterator[tuple[Gpu, list[Move]]]:
     families = _families(pairs, blur)
+    _sort_by_fate(families)
     # Packages have thousands of files to which the same happens, and one is judged for the rest.
     alike = list(grouped(families, _Family.likeness).values())
     fates = {fate for first, *_ in alike for fate in first.fates}
@@ -113,9 +114,8 @@ def moves(
             served_before, _ = _chances(vanished, device)
             cases.append([_judged(own[0], device, anything_left, served_before) for own in alike])
         found = {}
-        for own, (old, new, stopped, was_pruned, may_be_lost) in zip(
-            alike, map(_under_any_setting, *cases), strict=True
-        ):
+        effects = map(_under_any_setting, *cases)
+        for own, (old, new, stopped, was_pruned, may_be_lost) in zip(alike, effects, strict=True):
             for family in own if old or new or was_pruned else ():
                 lost = [kernel for fate in stopped for kernel in family.fates[fate]] or [UNNAMED] * was_pruned
                 found[family] = Move(tuple(family.names), old, new, lost, may_be_lost)
@@ -143,7 +143,6 @@ def _families(pairs: Iterable[tuple[Holding | None, Holding | None]], blur: Blur
                         kernels[kernel] = kernels.get(kernel, ()) + copies
                 for kernel, copies in kernels.items():
                     side.kernels[kernel] = side.kernels.get(kernel, _ABSENT) | {copies}
-    _sort_by_fate(list(found.values()))
     return list(found.values())
 
 
@@ -279,9 +278,8 @@ def _judged(family: _Family, device: _Device, anything_left: bool, vanished: int
     was_pruned = taken > taken_before and after < before + vanished
     old = _word(_reach(fate.old, device) for fate in family.fates)
     new = _word(_reach(fate.new, device) for fate in family.fates)
-    return _Effect(
-        old, "partial" if (stopped or was_pruned) and new and loads(new) else new, stopped, was_pruned, may_be_lost
-    )
+    new = "partial" if (stopped or was_pruned) and new and loads(new) else new
+    return _Effect(old, new, stopped, was_pruned, may_be_lost)
 
 
 @lru_cache(maxsize=1 << 12)

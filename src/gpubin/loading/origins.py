@@ -42,11 +42,9 @@ class Origins:
         found = self._owners.of(location)
         return found.package if found else None
 
-    def fields(
-        self, location: Location, first_file: Location | None = None, *, is_set: bool = False, is_changed: bool = False
-    ) -> dict[str, Any]:
-        """Those of a `Provenance`. Receipts list the files of a set, and not its folder."""
-        removals = self._removals(first_file or location, location.name, is_set=is_set)
+    def fields(self, location: Location, in_set: Location | None = None, *, is_changed: bool = False) -> dict[str, Any]:
+        """Those of a `Provenance`. Receipts list the files of a set and not its folder, so a set names one."""
+        removals = self._removals(in_set or location, location.name, is_set=in_set is not None)
         fields: dict[str, Any] = {"location": location, "removals": removals}
         if owner := self._owners.of(location):
             fields |= {"project": escaped(owner.package.name), "version": escaped(owner.package.version)}

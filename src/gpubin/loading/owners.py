@@ -5,7 +5,7 @@ import posixpath
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,11 +48,9 @@ class _Listing:
         self.packages = list(packages)
         self._modules = {package.path(f"{module}/"): package for package in self.packages for module in package.modules}
         self._owners = {
-            _spelled(
-                escaped(posixpath.normpath(package.path(path)) if package.base else path), package.manager
-            ): package
-            for package in self.packages
-            for path in package.paths or ()
+            _spelled(escaped(posixpath.normpath(own.path(path)) if own.base else path), own.manager): own
+            for own in self.packages
+            for path in own.paths or ()
         }
         self._paths = sorted(self._owners)
 
@@ -68,23 +66,13 @@ class _Listing:
 class Owners:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        self._answers: dict[Location, Owner | None] = {}
-        self._records: dict[tuple[Location, Manager], _Listing] = {}
-
-    def of(self, location: Location) -> Owner | None:
-        """The location may be a folder."""
-        if location not in self._answers:
-            self._answers[location] = self._find(location)
-        return self._answers[location]
+        self._listing = cache(lambda root, manager: _Listing(manager.installed(Root(self, root), "")))
+        self.of = cache(self._find)
+        """The owner of a file or a folder."""
 
     def packages(self, root: Location, manager: Manager) -> list[Package]:
         """Those whose records lie in a folder."""
         return self._listing(root, manager).packages
-
-    def _listing(self, root: Location, manager: Manager) -> _Listing:
-        if (root, manager) not in self._records:
-            self._records[root, manager] = _Listing(manager.installed(Root(self, root), ""))
-        return self._records[root, manager]
 
     def _find(self, location: Location) -> Owner | None:
         for root, path in roots(location):

@@ -12,7 +12,7 @@ from gpubin import registry
 from gpubin.hosts.elf import read as elf
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.names import is_boilerplate
-from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of
+from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of, without_link_input
 from gpubin.inventory.select import targets_of
 from gpubin.iterables import grouped
 from gpubin.loading import groups, runtimes
@@ -74,7 +74,7 @@ class Reader:
             libraries=libraries,
             runtimes=tuple(runtimes.installed(self.inventory, origins)),
             support=tuple(
-                SupportRecord(vendor=vendor.name, support=support, **origins.fields(support.location, is_set=True))
+                SupportRecord(vendor=vendor.name, support=support, **origins.fields(support.location, support.location))
                 for vendor in registry.VENDORS
                 for support in vendor.support(files)
             ),
@@ -152,15 +152,12 @@ class Reader:
         shapes = {library: grouped(self._deciding(library), _built) for library in libraries}
         for own in shapes.values():
             for (shape, alike), other in product(own.items(), own):
-                if shape < other and _is_for_one_gpu(other - shape):
+                if shape < other and groups.one_architecture(other - shape):
                     yield alike[0].objects, _left_out(shape, other, only_older=True)
         packages = grouped(libraries, lambda library: self.origins.owner(library.location))
         for members in (members for package, members in packages.items() if package):
-            built = {library: frozenset[Image]().union(*shapes[library]) for library in members}
-            kinds = registry.index().kinds
-            machine_code = frozenset(
-                one for images in built.values() for one in images if kinds[one.kind].role != "jit"
-            )
+            built = {library: frozenset[ImageRecord]().union(*shapes[library]) for library in members}
+            machine_code = frozenset(image for images in built.values() for image in images if image.role != "jit")
             for library in members:
                 if gpus := _left_out(built[library], machine_code):
                     by_size = sorted(library.loadable, key=lambda own: -sum(one.stored_bytes for one in own.objects))
@@ -183,13 +180,8 @@ class Reader:
             if (known := self.samples.learned.get(image))
         }
         versions = {kind: stamp.version for kind, stamp in stamps.items()}
-        obstacles = {
-            image: obstacle
-            for part in library.parts
-            for container in part.containers
-            if (obstacle := _obstacle(part, container))
-            for image in container.objects
-        }
+        stored = ((_obstacle(part, container), container) for part in library.parts for container in part.containers)
+        obstacles = {image: obstacle for obstacle, container in stored if obstacle for image in container.objects}
         containers, unlinked = (
             tuple(self._container(group, versions, obstacles) for group in own)
             for own in (library.loadable, library.unlinked)
@@ -198,7 +190,7 @@ class Reader:
         is_changed = any(container.history for container in (*containers, *unlinked))
         first_file = library.parts[0].location if library.is_set else None
         return LibraryRecord(
-            **self.origins.fields(library.location, first_file, is_set=library.is_set, is_changed=is_changed),
+            **self.origins.fields(library.location, first_file, is_changed=is_changed),
             parts=tuple(part.location for part in library.parts),
             file_count=len({part.library for part in library.parts}),
             containers=containers,
@@ -213,11 +205,8 @@ class Reader:
 
     def describe(self, containers: Sequence[Container]) -> list[ContainerRecord]:
         """Each as it is stored, with its link input, for a command that rewrites them."""
-        whole = {
-            one: Group(one.objects, ContainerRecord(history=one.history))
-            for one in containers
-            if one not in self._final
-        }
+        unsettled = (container for container in containers if container not in self._final)
+        whole = {one: Group(one.objects, ContainerRecord(history=one.history)) for one in unsettled}
         self._learn_versions(list(whole.values()))
         found = {container: self._container(group, {}, {}) for container, group in whole.items()}
         self._final |= {one: found[one] for one in found if all(image in self.samples.learned for image in one.objects)}
@@ -286,7 +275,7 @@ class Reader:
         needs = self._needs(objects, container.history)
         if earlier := container.history:
             return structs.replace(earlier, steps=(*earlier.steps, step), needs_more_than=needs)
-        loadable = [image for image in objects if kind_of(image).role != "link"] or objects
+        loadable = without_link_input(objects) or objects
         samples.look_into([loadable], data_too=True)
         samples.learn_toolkits([objects])
         kinds, is_empty = sorted({image.kind for image in objects}), samples.lacks(loadable, data_too=True)
@@ -320,21 +309,15 @@ def _must_be_decoded(image: CodeObject, history: History | None) -> bool:
     return image.version is None and kind_of(image).role == "jit"
 
 
-def _built(group: Group) -> frozenset[Image]:
+def _built(group: Group) -> frozenset[ImageRecord]:
     history = group.record.history
-    built = history.images if history else [(image.kind, image.target or "") for image in group.objects]
-    return _as_images(tuple(built))
+    return _as_images(*history.images if history else [(image.kind, image.target or "") for image in group.objects])
 
 
 @lru_cache(maxsize=1024)
-def _as_images(built: tuple[tuple[Kind, str], ...]) -> frozenset[Image]:
-    kinds = registry.index().kinds
-    return frozenset(Image(kind=kind, target=target) for kind, target in built if kinds[kind].role != "link")
-
-
-def _is_for_one_gpu(images: Iterable[Image]) -> bool:
-    targets, index = filter(None, (image.target for image in images)), registry.index()
-    return len({vendor.architecture(target) for target in targets if (vendor := index.vendor_of(target))}) == 1
+def _as_images(*built: tuple[Kind, str]) -> frozenset[ImageRecord]:
+    images = (ImageRecord(kind=kind, target=target) for kind, target in built)
+    return frozenset(image for image in images if image.role != "link")
 
 
 @lru_cache(maxsize=1024)

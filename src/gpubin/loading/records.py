@@ -168,8 +168,6 @@ class _Versioned(_Record, frozen=True, kw_only=True):
 
 
 class Records(_Versioned, frozen=True, kw_only=True):
-    """All of one input."""
-
     first_input: Provenance
     folders: tuple[str, ...] = ()
     """The inputs that are folders."""

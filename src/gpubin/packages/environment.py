@@ -160,9 +160,7 @@ def update(
     """
     installed, by_key = Installed(tree), {tree.key(path): change for path, change in changes.items()}
     packages = installed.above(changes, everywhere=is_package)
-    warnings = [
-        f"{package.record} cannot be read, and was not updated" for package in packages if package.paths is None
-    ]
+    warnings = [f"{one.record} cannot be read, and was not updated" for one in packages if one.paths is None]
     claims = list(_claims(tree, packages, changes))
     owned = {claim.key for claim in claims if not claim.is_link}
     loose = [path for path, change in changes.items() if change.is_code and tree.key(path) not in owned]
@@ -172,9 +170,7 @@ def update(
     # A record that is wrong where another is right shows which package overwrote which, so it stays wrong. Otherwise a
     # file of another size was changed on purpose, as by patchelf. With no size, that cannot be told from damage.
     wrong, vouched = _compared(claims, installed, by_key)
-    claims = [
-        claim for claim in claims if claim not in wrong or (claim.key not in vouched and wrong[claim].size is not None)
-    ]
+    claims = [one for one in claims if one not in wrong or (one.key not in vouched and wrong[one].size is not None)]
 
     owners: dict[Hashable, Package] = {}
     written: dict[Package, dict[str, FileChange]] = {}
@@ -188,8 +184,10 @@ def update(
             warnings.append(f"{package.record} lies behind a link that leaves the environment, and was not updated")
         elif own:
             written[package] = _update_package(tree, package, own, {name: own[name] for name in files}, run)
-    if not whole:
-        _leave_beside(tree, {path: changes[path] for path in loose}, run)
+    for folder, beside in grouped([] if whole else loose, posixpath.dirname).items():
+        own, receipt = {posixpath.basename(path): changes[path] for path in beside}, posixpath.join(folder, marker.NAME)
+        if any(change.removed for change in own.values()) or tree.read(receipt):
+            _extend_receipt(tree, receipt, run, own, like=beside[0])
     return Updated(warnings, reinstall_command(tree, dict.fromkeys(owners.values()), shown_as))
 
 
@@ -262,11 +260,3 @@ def _extend_receipt(tree: Tree, path: str, run: Run, changes: Mapping[str, FileC
     if (receipt := marker.read(tree, path)).is_too_new:
         raise refusal(f"a newer gpubin wrote {path}; update gpubin")
     tree.write(path, marker.extended(receipt, run, changes), like)
-
-
-def _leave_beside(tree: Tree, loose: Mapping[str, FileChange], run: Run) -> None:
-    for folder, files in grouped(loose, posixpath.dirname).items():
-        own = {posixpath.basename(file): loose[file] for file in files}
-        path = posixpath.join(folder, marker.NAME)
-        if any(change.removed for change in own.values()) or tree.read(path):
-            _extend_receipt(tree, path, run, own, like=files[0])

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpubin.deferred import hashlib
-from gpubin.io.source import CHUNK
+from gpubin.io.output import file_chunks
+from gpubin.io.pieces import digest_of
 from gpubin.packages.tree import Readable, Tree
 
 
@@ -25,19 +25,12 @@ class FileContents:
 
     @classmethod
     def of_file(cls, path: str, size: int, sha256: str | None = None) -> "FileContents":
-        def chunks() -> Iterator[bytes]:
-            with open(path, "rb") as file:
-                yield from iter(lambda: file.read(CHUNK), b"")
-
-        return cls(size, chunks, sha256)
+        return cls(size, lambda: file_chunks(path), sha256)
 
     def hash(self, algorithm: str = "sha256") -> str:
         """In hexadecimal. Empty if the bytes are gone."""
         if algorithm not in self._hashes and self._chunks:
-            digest = hashlib.new(algorithm, usedforsecurity=False)
-            for chunk in self._chunks():
-                digest.update(chunk)
-            self._hashes[algorithm] = digest.hexdigest()
+            self._hashes[algorithm] = digest_of(self._chunks(), algorithm)
         return self._hashes.get(algorithm, "")
 
 

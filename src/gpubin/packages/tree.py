@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Callable, Hashable, Iterator
+from functools import cache
 from typing import Protocol
 
 from gpubin.io.output import is_within, read_bytes
@@ -71,13 +72,8 @@ class Folder:
     def __init__(self, put: Callable[[str, bytes | None], object] | None = None, top: str | None = None) -> None:
         """Nothing above `top` is seen."""
         self._put, self._top = put, top
-        self._real_folders: dict[str, str] = {}
+        self._real = cache(lambda folder: os.path.realpath(f"{folder}/".replace("\0", "?")))
         self._written: dict[str, bytes | None] = {}
-
-    def _real(self, folder: str) -> str:
-        if folder not in self._real_folders:
-            self._real_folders[folder] = os.path.realpath(f"{folder}/".replace("\0", "?"))
-        return self._real_folders[folder]
 
     def key(self, path: str) -> str:
         folder, name = posixpath.split(path)

@@ -63,10 +63,10 @@ def extract(
             raise OutputError(f"{taken[0]} already exists{others}; nothing was written (--force overwrites)")
         for found in wanted if force else ():
             refuse_inputs(destination[found], inventory.titles())
-        with writing(folder):
-            if wanted:
-                os.makedirs(folder, exist_ok=True)
 
+        if wanted:
+            with writing(folder):
+                os.makedirs(folder, exist_ok=True)
         written = [
             Extracted(
                 id=found.id,
@@ -94,12 +94,8 @@ def _write(path: str, payload: Payload) -> int:
 
 def _file_names(inventory: Inventory) -> dict[CodeObject, str]:
     """A name for every object, whatever the filters, so that one object always gets the same name."""
-    folders = inventory.folders()
-    names: dict[CodeObject, str] = {}
-    uses: Counter[str] = Counter()
-    for part in inventory.parts():
-        if not part.containers:
-            continue
+    folders, names, uses = inventory.folders(), {}, Counter[str]()
+    for part in (part for part in inventory.parts() if part.containers):
         stem = _stem(part.location, folders)
         # Archives can repeat a name, and some file systems ignore case.
         uses[stem.lower()] += 1

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpubin.inventory.objects import CodeObject, Container, Part
 from gpubin.io.pieces import Piece
@@ -18,8 +18,7 @@ class Spool:
     """Keeps the new bytes of a whole environment readable: the first in memory, and the rest in one nameless file."""
 
     def __init__(self) -> None:
-        self._sources = KeptSources()
-        self._lock = threading.Lock()
+        self._sources, self._lock = KeptSources(), threading.Lock()
 
     def hold(self, pieces: Iterable[Piece], origin: Location) -> list[Piece]:
         held = list(pieces)
@@ -53,5 +52,5 @@ class Plan(Struct, kw_only=True):
     strip: bool = False
     """Whether host files, with or without GPU code, lose their debug data and symbols."""
     warnings: list[str] = []
-    spool: Spool | None = None
+    spool: Spool = field(default_factory=Spool)
     """Holds the bytes of new pieces, which are readable for as long as the plan lives."""

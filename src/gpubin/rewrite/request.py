@@ -16,6 +16,7 @@ from gpubin.loading.reader import Reader
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
 from gpubin.rewrite.scope import Scope
+from gpubin.vendors.history import Step
 
 _TAG = r"\w[\w.-]{0,127}"
 _REPOSITORY = r"(?:[A-Za-z0-9][\w.-]*(?::\d+)?/)?[a-z0-9][a-z0-9_./-]*"
@@ -72,6 +73,10 @@ class Request(Struct, kw_only=True):
         if self.in_place and self.output is not None:
             raise UsageError("choose between an output and rewriting in place")
         check_input(self.source)
+
+    @property
+    def step(self) -> Step:
+        return Step(self.run.command, self.run.gpubin_version, tuple(self.run.gpus or self.run.keep))
 
     @property
     def options(self) -> Options:

@@ -75,9 +75,8 @@ class Scope:
         self.files.sort(key=lambda path: path.split(os.sep))
         self._links = [link for link in links if link not in self._standing_in]
         if self._left_alone:
-            self.notes.append(
-                f"left alone, since other environments use them: {listed(self._left_alone, 3)}; name one to change it"
-            )
+            shared = listed(self._left_alone, 3)
+            self.notes.append(f"left alone, since other environments use them: {shared}; name one to change it")
 
     def _walk(self) -> Iterator[str]:
         """Yields the symbolic links."""

@@ -1,7 +1,6 @@
 """Reading the changed files again, to see that they hold what the plan says and nothing else."""
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
@@ -18,7 +17,9 @@ from gpubin.inventory import payloads
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.objects import CodeObject, Part, entry_of, unpacked_size
 from gpubin.io.output import is_within, writing
+from gpubin.io.pieces import digest_of
 from gpubin.io.units import counted, listed
+from gpubin.iterables import collected
 from gpubin.loading.gpus import oldest_level
 from gpubin.loading.reader import Reader
 from gpubin.loading.select import RANKS, loads
@@ -174,17 +175,12 @@ def _by_stored_bytes(inventory: Inventory, images: list[CodeObject]) -> dict[_Ke
     """Equal stored bytes decode alike. Images that share a compressed stream have none, and get the empty key."""
 
     def key(image: CodeObject) -> _Key:
-        entry, digest = entry_of(image), hashlib.sha256()
-        stream = entry.stream
+        entry, stream = entry_of(image), entry_of(image).stream
         if entry.problem or image.stored_estimated:
             return ()
-        for chunk in (stream.span if entry.start is None else stream.span.sub(entry.start, entry.size)).chunks():
-            digest.update(chunk)
+        stored = stream.span if entry.start is None else stream.span.sub(entry.start, entry.size)
         storage = stream.codec, entry.decoded_size, stream.md5_prefix, entry.flags
-        return *_identity(inventory, image), *storage, digest.digest()
+        return *_identity(inventory, image), *storage, digest_of(stored.chunks())
 
-    groups: dict[_Key, list[CodeObject]] = {}
     keys = ordered_map(key, images, inventory.jobs, lambda image: image.stored_bytes)
-    for image, found in zip(images, keys, strict=True):
-        groups.setdefault(found, []).append(image)
-    return groups
+    return collected(zip(keys, images, strict=True))

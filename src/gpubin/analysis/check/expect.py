@@ -23,9 +23,8 @@ def parse(written: Patterns) -> Expected:
     for word in re.findall(r"[^\s;,\"']+", text):
         answers = {vendor: targets for vendor in registry.VENDORS if (targets := vendor.built_targets(word.lower()))}
         if not answers:
-            raise UsageError(
-                f"{word!r} is not an architecture; write the list like '8.0;9.0+PTX', '80-real;90' or gfx942"
-            )
+            examples = "'8.0;9.0+PTX', '80-real;90' or gfx942"
+            raise UsageError(f"{word!r} is not an architecture; write the list like {examples}")
         for vendor, targets in answers.items():
             expected[vendor] = list(dict.fromkeys([*expected.get(vendor, ()), *targets]))
     if not expected:
@@ -33,13 +32,10 @@ def parse(written: Patterns) -> Expected:
     return expected
 
 
-def lacking(records: Records, expected: Expected, waivers: Waivers) -> list[ContainerRecord]:
-    return [
-        container
-        for vendor, targets in expected.items()
-        for containers in _judged(records, vendor, waivers).values()
-        for container in _missing(containers, targets)
-    ]
+def lacking(records: Records, expected: Expected, waivers: Waivers) -> Iterator[ContainerRecord]:
+    for vendor, targets in expected.items():
+        for containers in _judged(records, vendor, waivers).values():
+            yield from _missing(containers, targets)
 
 
 def unmet(records: Records, expected: Expected, waivers: Waivers) -> Iterator[Unmet]:

@@ -1,13 +1,12 @@
 """How one library fares on one GPU, and why, as data. `wording.py` makes the words."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from gpubin.inventory.select import targets_of
 from gpubin.loading.gpus import vendor_of
-from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Provenance, images_in
+from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Provenance
 from gpubin.loading.select import Outcome, overall
 from gpubin.model import Gpu, Loads, Problem
 from gpubin.vendors.interface import Finding
@@ -101,7 +100,3 @@ class Judgement(Struct, frozen=True, kw_only=True):
 
 Judgements: TypeAlias = dict[LibraryRecord, Judgement]
 """On one GPU."""
-
-
-def own_targets(containers: Iterable[ContainerRecord], gpu: Gpu) -> tuple[str, ...]:
-    return targets_of(image for image in images_in(containers) if image.vendor == gpu.vendor)

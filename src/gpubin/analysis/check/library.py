@@ -6,7 +6,7 @@ from functools import cached_property
 from msgspec import structs
 
 from gpubin.analysis.check.ignore import Waivers
-from gpubin.analysis.check.judgement import Containers, Judgement, Outcomes, own_targets
+from gpubin.analysis.check.judgement import Containers, Judgement, Outcomes
 from gpubin.analysis.check.policy import strings
 from gpubin.analysis.check.policy.variants import Variants
 from gpubin.analysis.check.pruned import gap
@@ -35,8 +35,8 @@ class Judge:
         self._images = images_in(self._containers)
 
     def on(self, gpu: Gpu) -> Judgement | None:
-        """None if everything in the library was waived."""
-        found = self._on_each_setting(gpu, None)
+        """None if the library has nothing for the GPU's vendor, or all of that was waived."""
+        found = self._on_each_setting(gpu, None) if self._containers and gpu.vendor == self._vendor.name else None
         is_inferred = found and not self._strict and (found.variants or found.verdict == "partial")
         return (is_inferred and (told := gap(self.library, gpu)) and self._on_each_setting(gpu, told)) or found
 
@@ -67,13 +67,14 @@ class Judge:
         used = {container: own.chosen for container, own in outcomes.items() if own.chosen and loads(own.result)}
         compiled = [container.sizes[used[container].place] for container in used if outcomes[container].result == "jit"]
         needs += [outcome.need for outcome in outcomes.values() if outcome.need]
+        deciding = outcomes if loads(grounds.verdict) else grounds.culprits()
         return Judgement(
             origin=self.library,
             gpu=gpu,
             verdict=grounds.verdict,
             grounds=grounds,
             uses=targets_of(chosen.image for chosen in used.values()),
-            has=own_targets(outcomes if loads(grounds.verdict) else grounds.culprits(), gpu),
+            has=targets_of(image for image in images_in(deciding) if image.vendor == gpu.vendor),
             floor=max(need.at_least for need in needs) or None if needs and all(need.exact for need in needs) else None,
             variants=variants,
             jit_bytes=None if None in compiled else sum(filter(None, compiled)),

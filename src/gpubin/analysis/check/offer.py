@@ -54,9 +54,7 @@ def recipe_for(container: ContainerRecord, gpu: Gpu) -> Recipe | str | None:
     if isinstance(arguments, str):
         return arguments
     # A driver prefers machine code, so that must ask for no newer one than its source does.
-    floor = (
-        software.need(Image(kind=source.kind, target=source.target, version=source.version)).at_least if software else 0
-    )
+    floor = software.need(Image(source.kind, source.target, source.version)).at_least if software else 0
     order = Order(source.version, target, level or max(floor, oldest_level(gpu)) or None)
     return Recipe(usable[source], compiler, order, tuple(arguments))
 

@@ -1,6 +1,7 @@
 """Judging: a pure function of the records and the GPUs. `judge` lists its passes, in order."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 from msgspec import structs
 
@@ -35,9 +36,8 @@ def judge(
         found += [row for library, row in rows.items() if library.location not in damaged]
         found += damaged.values()
         found += () if strict else _lacking_support(records, gpu, waivers)
-        found += (
-            unlinkable := [row for library in kept if library not in rows and (row := pruned.unlinkable(library, gpu))]
-        )
+        unlinkable = [row for library in kept if library not in rows and (row := pruned.unlinkable(library, gpu))]
+        found += unlinkable
         if not damaged and not unlinkable and _has_nothing_for(gpu, records, kept, strict=strict):
             found.append(_nothing_to_load(gpu, records, kept))
     return found
@@ -47,13 +47,9 @@ def each_library(
     libraries: Sequence[LibraryRecord], gpus: Sequence[Gpu], waivers: Waivers = NOTHING_WAIVED, *, strict: bool
 ) -> dict[Gpu, Judgements]:
     """By its own containers alone."""
-    judges = {
-        vendor: [
-            Judge(library, vendor, waivers, strict=strict) for library in libraries if library.counted(vendor.name)
-        ]
-        for vendor in set(map(vendor_of, gpus))
-    }
-    return {gpu: {one.library: row for one in judges[vendor_of(gpu)] if (row := one.on(gpu))} for gpu in gpus}
+    pairs = product(set(map(vendor_of, gpus)), libraries)
+    judges = [Judge(library, vendor, waivers, strict=strict) for vendor, library in pairs]
+    return {gpu: {one.library: row for one in judges if (row := one.on(gpu))} for gpu in gpus}
 
 
 def _with_caches(rows: Judgements, libraries: Sequence[LibraryRecord], gpu: Gpu) -> Judgements:
@@ -110,16 +106,9 @@ def _nothing_to_load(gpu: Gpu, records: Records, kept: Sequence[LibraryRecord]) 
     for library in kept:
         if any(container.has_code_of(gpu.vendor) for container in library.unlinked):
             return Judgement(origin=library, gpu=gpu, verdict="unknown", grounds="awaits-link")
-    portable, vendorless = (
-        frozenset(image for image in images_in(containers) if image.vendor is None)
-        for containers in (
-            [container for library in kept for container in library.unlinked],
-            [container for library in kept for container in library.containers],
-        )
-    )
+    portable = frozenset(image for library in kept for image in images_in(library.unlinked) if not image.vendor)
     if portable and not records.vendors:
         return Judgement(origin=records.first_input, gpu=gpu, verdict="unknown", grounds=Absence(portable=portable))
     others = tuple(registry.index().vendors[name].title for name in records.vendors if name != gpu.vendor)
-    return Judgement(
-        origin=records.first_input, gpu=gpu, verdict="none", grounds=Absence(others, vendorless=vendorless)
-    )
+    rest = frozenset(image for library in kept for image in images_in(library.containers) if not image.vendor)
+    return Judgement(origin=records.first_input, gpu=gpu, verdict="none", grounds=Absence(others, vendorless=rest))

@@ -58,20 +58,16 @@ def _in_histories(containers: Iterable[ContainerRecord], gpu: Gpu) -> Pruning | 
 
 
 def _in_receipts(origin: Provenance, row: Judgement) -> Pruning | None:
-    vendor, index = vendor_of(row.gpu), registry.index()
+    vendor, index, kinds = vendor_of(row.gpu), registry.index(), registry.index().kinds
     # What is left shows which toolkit made the rest.
     stamps = origin.stamps if isinstance(origin, LibraryRecord) else ()
     toolkit = max((stamp.toolkit for stamp in stamps if stamp.toolkit), default=None)
     for removal in origin.removals:
         if not removal.of_whole_files and row.verdict not in ("none", "partial"):
             continue
-        usable = tuple(
-            target
-            for target, kind in (removal.removed or {}).items()
-            if kind in index.kinds and index.vendor_of(target, kind) is vendor
-            if fit(vendor, Image(kind=index.kinds[kind].name, target=target, toolkit=toolkit), row.gpu.target).runs
-            is not False
-        )
+        known = ((kinds[kind].name, target) for target, kind in (removal.removed or {}).items() if kind in kinds)
+        own = (Image(kind, name, toolkit=toolkit) for kind, name in known if index.vendor_of(name, kind) is vendor)
+        usable = tuple(image.target or "" for image in own if fit(vendor, image, row.gpu.target).runs is not False)
         if usable or removal.removed is None:
             return Pruning(removal.wanted, usable)
     return None

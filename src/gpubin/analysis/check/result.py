@@ -1,6 +1,6 @@
 """What `check` returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -119,8 +119,7 @@ def explanations(result: Check) -> tuple[Explanation, ...]:
     return result._explanations
 
 
-def by_gpu(rows: Sequence[Verdict], gpus: Sequence[Gpu]) -> tuple[GpuVerdict, ...]:
-    found = []
+def by_gpu(rows: Sequence[Verdict], gpus: Sequence[Gpu]) -> Iterator[GpuVerdict]:
     for gpu in {(gpu.name, gpu.target): gpu for gpu in gpus}.values():
         own = [row for row in rows if (row.gpu, row.gpu_target) == (gpu.name, gpu.target)]
         if not own:
@@ -133,14 +132,6 @@ def by_gpu(rows: Sequence[Verdict], gpus: Sequence[Gpu]) -> tuple[GpuVerdict, ..
         # A library that is known to fail, beside one that is known to load, settles it whatever else is unknown.
         known = overall(row.verdict for row in own if row.verdict != "unknown")
         verdict = known if known == "partial" else overall(row.verdict for row in own)
-        found.append(
-            GpuVerdict(
-                gpu=gpu.name,
-                gpu_target=gpu.target,
-                verdict=verdict,
-                min_driver=floor,
-                max_driver=last,
-                remark=gpu.remark,
-            )
+        yield GpuVerdict(
+            gpu=gpu.name, gpu_target=gpu.target, verdict=verdict, min_driver=floor, max_driver=last, remark=gpu.remark
         )
-    return tuple(found)

@@ -55,15 +55,13 @@ def explained(row: Judgement) -> Explanation:
     gpu, origin, vendor = row.gpu, row.origin, vendor_of(row.gpu)
     words = _with_context(_of_grounds(row), row)
     kernels, affects = affected(words.culprits)
-    is_own = isinstance(origin, LibraryRecord) and bool(row.has)
-    own = origin.counted(gpu.vendor) if isinstance(origin, LibraryRecord) and is_own else []
+    own = origin.counted(gpu.vendor) if isinstance(origin, LibraryRecord) and row.has else []
     search, remark = _of_search(own) if isinstance(row.grounds, Containers) else (None, "")
     aside = f"{counted(row.variants, 'container')} set aside as meant for other GPUs" if row.variants else ""
     rest = [aside, affects and f"affects {affects}", words.fix if words.culprits else ""]
     command = offer_command(row.offer, origin.location.file) if row.offer else None
     way_out = ", or ".join(filter(None, [words.way_out, command and "add machine code with:"])) or None
-    software = vendor.software
-    flags = vendor.build_flags(gpu.target)
+    software, flags = vendor.software, vendor.build_flags(gpu.target)
     verdict = Verdict(
         file=origin.location.file,
         member=origin.location.member,
@@ -115,9 +113,8 @@ def _with_context(words: _Words, row: Judgement) -> _Words:
         cases = ", ".join(f"{verdict} on {target}" for target, verdict in row.by_setting.items())
         best = max(row.by_setting, key=lambda target: RANKS[row.by_setting[target]])
         gist = f"depends on the GPU's settings: {cases}"
-        words = structs.replace(
-            words, cause="settings", why=f"{gist}; name them, as in {best}, for a verdict", gist=gist
-        )
+        why = f"{gist}; name them, as in {best}, for a verdict"
+        words = structs.replace(words, cause="settings", why=why, gist=gist)
     clauses = [_MAY_BE_UNUSED * row.may_be_unused, words.why]
     if row.aside:
         clauses.insert(0, _SET_ASIDE[row.aside.why].format(name=row.aside.name, platform=vendor_of(row.gpu).platform))
@@ -262,13 +259,9 @@ def _too_new(why: str, culprits: Outcomes, gpu: Gpu, origin: Provenance) -> _Wor
         # Machine code from the same toolkit asks less of the driver, but the toolkit's runtime must still start.
         machine_code = vendor.advice([], gpu.target)
         fix = f"{fix}, and {machine_code}" if runtime else f"{machine_code}, or {fix}"
-    ways = [
-        _update(outcome.need.at_least, vendor.software, gpu),
-        f"{_another_build(origin)} made with an older toolkit",
-    ]
-    return _Words(
-        "driver", why, fix, ", or ".join(filter(None, ways)), (runtime or outcome.need).error or None, culprits
-    )
+    update = _update(outcome.need.at_least, vendor.software, gpu)
+    way_out = ", or ".join(filter(None, [update, f"{_another_build(origin)} made with an older toolkit"]))
+    return _Words("driver", why, fix, way_out, (runtime or outcome.need).error or None, culprits)
 
 
 def _of_search(counted: Sequence[ContainerRecord]) -> tuple[Literal["decides", "unjudged", "text"] | None, str]:
@@ -291,9 +284,8 @@ def affected(containers: Collection[ContainerRecord]) -> tuple[tuple[str, ...], 
             break
     own = [name for name in names if not is_boilerplate(name)] or list(names)
     kernels = tuple(own[:KERNELS_NAMED])
-    more = len(own) > len(kernels) or any(
-        one.pooled or (one.may_have_kernels and not one.kernels) for one in containers
-    )
+    unnamed = any(one.pooled or (one.may_have_kernels and not one.kernels) for one in containers)
+    more = unnamed or len(own) > len(kernels)
     return kernels, ", ".join(dict.fromkeys(map(_short_name, kernels))) + (" and more" if kernels and more else "")
 
 
@@ -310,9 +302,6 @@ def _short_name(name: str) -> str:
 def not_judged(records: Records, gpus: Sequence[Gpu], waivers: Waivers) -> Iterator[str]:
     """What has no row."""
 
-    def libraries(found: Collection[object]) -> str:
-        return counted(len(found), "library", "libraries")
-
     def files(found: Iterable[LibraryRecord]) -> str:
         return counted(sum(library.file_count for library in found), "file")
 
@@ -321,7 +310,7 @@ def not_judged(records: Records, gpus: Sequence[Gpu], waivers: Waivers) -> Itera
     judged = {library for gpu in gpus for library in with_code[vendor_of(gpu)]}
     for vendor, own in with_code.items():
         if judged and own - judged:
-            yield f"{libraries(own - judged)} with only {vendor.title} code"
+            yield f"{counted(len(own - judged), 'library')} with only {vendor.title} code"
     rest = set(kept).difference(*with_code.values())
     unlinked = {library for library in rest if library.unlinked}
     if waiting := {library for library in unlinked if any(map(library.has_code_of, records.vendors))}:
@@ -331,9 +320,9 @@ def not_judged(records: Records, gpus: Sequence[Gpu], waivers: Waivers) -> Itera
         yield f"{files(portable)} with only {kinds} for no particular GPU"
     vendorless = [(one, image) for one in rest for image in images_in(one.containers) if image.vendor is None]
     if vendorless:
-        yield f"{libraries(dict(vendorless))} with only {_code([image for _, image in vendorless])}"
+        yield f"{counted(len(dict(vendorless)), 'library')} with only {_code([image for _, image in vendorless])}"
     if ignored := set(records.libraries).difference(kept):
-        yield f"{libraries(ignored)} that you ignore"
+        yield f"{counted(len(ignored), 'library')} that you ignore"
 
 
 def _kinds(images: Iterable[ImageRecord]) -> str:

@@ -18,3 +18,7 @@ class Change(Struct, frozen=True, kw_only=True):
     """For a lost GPU: each `library`, with the `count` of kernels that stop loading and the first few `kernels`."""
     undecided: tuple[str, ...] = ()
     """The kinds of regression that it may be, as far as the bytes tell."""
+
+
+Weighed = tuple[Change, float]
+"""With the size of its worst regression."""

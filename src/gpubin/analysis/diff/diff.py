@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec import Struct
 
 from gpubin.analysis.diff.change import Change as Change
+from gpubin.analysis.diff.change import Weighed
 from gpubin.analysis.diff.gpus import gpu_changes
 from gpubin.analysis.diff.kernels import MEASURES, kernel_change
 from gpubin.analysis.diff.pairing import pair_kernels, pair_names
 from gpubin.analysis.snapshot import baseline, file
-from gpubin.analysis.snapshot.baseline import DEBUG_LEVELS, Baseline, Record, StoredLibrary
+from gpubin.analysis.snapshot.baseline import DEBUG_LEVELS, Record, Snapshot, StoredLibrary
 from gpubin.analysis.snapshot.snapshot import capture
 from gpubin.errors import InputError, UsageError
 from gpubin.fields import COMPARED_FIELDS
@@ -49,13 +50,13 @@ def diff(old: Inputs | Binary, new: Inputs | Binary, *, fail_on: Patterns = None
     return compare(_baseline(old), _baseline(new), fail_on=written, name=name)
 
 
-def compare(before: Baseline[Record], after: Baseline[Record], *, fail_on: list[str], name: Patterns = None) -> Diff:
+def compare(before: Snapshot, after: Snapshot, *, fail_on: list[str], name: Patterns = None) -> Diff:
     rules = list(map(parse_rule, fail_on))
     shared = tuple(field for field in COMPARED_FIELDS if field in before.fields and field in after.fields)
     before, after = baseline.narrowed(before, shared), baseline.narrowed(after, shared)
     counts: Counter[str] = Counter()
     rows = [*_size_changes(before, after), *gpu_changes(before, after)]
-    ranked: list[tuple[Change, float]] = []
+    ranked: list[Weighed] = []
     wanted = (lambda _: True) if name is None else name_matcher([name] if isinstance(name, str) else name)
     rows += _library_changes(before, after, wanted, ranked, counts)
     rows += [row for row, _ in sorted(ranked, key=_severity)]
@@ -71,19 +72,17 @@ def compare(before: Baseline[Record], after: Baseline[Record], *, fail_on: list[
     return Diff(rows=tuple(rows), kernels=kernels, failed=failed, problems=problems, undecided=undecided)
 
 
-def _baseline(source: Inputs | Binary) -> Baseline[Record]:
+def _baseline(source: Inputs | Binary) -> Snapshot:
     with opened(source) as inventory:
         only = inventory.inputs[0] if len(inventory.inputs) == 1 else None
-        if isinstance(only, str) and os.path.isfile(only):
-            if stored := file.load(only, inventory.limits):
-                return stored
-            # Taking a mangled snapshot for an empty binary would report everything as added.
-            if not any(part.is_recognised or part.containers or part.problems for part in inventory.parts()):
+        if isinstance(only, str) and (stored := file.load(only, inventory.limits)):
+            return stored
+        # Taking a mangled snapshot for an empty binary would report everything as added.
+        if not any(part.is_recognised or part.containers or part.problems for part in inventory.parts()):
+            if isinstance(only, Piped):
+                raise InputError("standard input is not a binary or an archive; a snapshot must be given as a file")
+            if isinstance(only, str) and os.path.isfile(only):
                 raise InputError(f"{inventory.titles()[0]}: not a snapshot, a binary or an archive; is it damaged?")
-        elif isinstance(only, Piped) and not any(
-            part.is_recognised or part.containers or part.problems for part in inventory.parts()
-        ):
-            raise InputError("standard input is not a binary or an archive; a snapshot must be given as a file")
         return capture(inventory)
 
 
@@ -103,13 +102,9 @@ def _breaks(row: Change, rule: str, allowed: float | int) -> bool:
     return rule != "size" or bool(row.new - row.old > (allowed * row.old if isinstance(allowed, float) else allowed))
 
 
-def _size_changes(old: Baseline[Record], new: Baseline[Record]) -> Iterator[Change]:
-    sizes = {
-        "download_bytes": (old.download_bytes, new.download_bytes),
-        "stored_bytes": (old.stored_bytes, new.stored_bytes),
-    }
-    known = [(name, one, other) for name, (one, other) in sizes.items() if one is not None and other is not None]
-    for index, (name, one, other) in enumerate(known):
+def _size_changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
+    sizes = [(name, getattr(old, name), getattr(new, name)) for name in ("download_bytes", "stored_bytes")]
+    for index, (name, one, other) in enumerate(row for row in sizes if None not in row):
         if one != other:
             # The rule watches the download where there is one.
             worse = ("size",) if other > one and not index else ()
@@ -117,11 +112,7 @@ def _size_changes(old: Baseline[Record], new: Baseline[Record]) -> Iterator[Chan
 
 
 def _library_changes(
-    old: Baseline[Record],
-    new: Baseline[Record],
-    wanted: Callable[[str], bool],
-    kernels: list[tuple[Change, float]],
-    counts: Counter[str],
+    old: Snapshot, new: Snapshot, wanted: Callable[[str], bool], kernels: list[Weighed], counts: Counter[str]
 ) -> Iterator[Change]:
     """Yields the changes to whole libraries. Those to kernels go to `kernels`, each with its weight."""
     before, after = ({each.name: each for each in side.libraries} for side in (old, new))
@@ -137,7 +128,9 @@ def _library_changes(
             yield Change(change="target-added", library=name, target=target, new=has[target])
         if one.ptx_version and other.ptx_version and one.ptx_version != other.ptx_version:
             yield Change(change="ptx-version-changed", library=name, old=one.ptx_version, new=other.ptx_version)
-        yield from _debug_changes(name, one, other, added=old_name is None)
+        if (before_debug := one.debug if old_name else "none") and other.debug and before_debug != other.debug:
+            worse = ("debug",) if DEBUG_LEVELS.index(other.debug) > DEBUG_LEVELS.index(before_debug) else ()
+            yield Change(change="debug-changed", library=name, old=before_debug, new=other.debug, regressions=worse)
         for kernel, was, now in pair_kernels(one, other, new.fields):
             if not wanted(kernel):
                 continue
@@ -147,23 +140,14 @@ def _library_changes(
                 counts["kernel-identical"] += 1
 
 
-def _debug_changes(
-    name: str | None, old: StoredLibrary[Record], new: StoredLibrary[Record], *, added: bool
-) -> Iterator[Change]:
-    was, now = "none" if added else old.debug, new.debug
-    if was is not None and now is not None and was != now:
-        worse = ("debug",) if DEBUG_LEVELS.index(now) > DEBUG_LEVELS.index(was) else ()
-        yield Change(change="debug-changed", library=name, old=was, new=now, regressions=worse)
-
-
-def _severity(ranked: tuple[Change, float]) -> tuple[int, float]:
+def _severity(ranked: Weighed) -> tuple[int, float]:
     row, size = ranked
     if row.regressions:
         return list(MEASURES).index(row.regressions[0]), -size
     return len(MEASURES), ("kernel-removed", "kernel-added", "kernel-changed").index(row.change)
 
 
-def _undecided(rule: str, rows: Sequence[Change], old: Baseline[Record], new: Baseline[Record]) -> bool:
+def _undecided(rule: str, rows: Sequence[Change], old: Snapshot, new: Snapshot) -> bool:
     if rule == "debug":
         has_debug = any(library.debug not in (None, "none") for library in new.libraries)
         is_known = [any(library.debug for library in side.libraries) or not side.libraries for side in (old, new)]

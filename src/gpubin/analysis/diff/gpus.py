@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from gpubin import registry
 from gpubin.analysis.diff.change import Change
 from gpubin.analysis.diff.pairing import pair_names
-from gpubin.analysis.snapshot.baseline import Baseline, Record, StoredLibrary
+from gpubin.analysis.snapshot.baseline import Record, Snapshot, StoredLibrary
 from gpubin.inventory.names import stable_name
+from gpubin.iterables import collected
 from gpubin.loading.gpus import distinct_gpus
 from gpubin.loading.holdings import UNNAMED, Holding
 from gpubin.loading.lost import Blur, Move, moves
@@ -22,7 +23,7 @@ from gpubin.model import Gpu, Loads
 _NAMED = 3
 
 
-def gpu_changes(old: Baseline[Record], new: Baseline[Record]) -> Iterator[Change]:
+def gpu_changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
     before, after = ({library.name: _holding(library) for library in side.libraries} for side in (old, new))
     pairs = [(before.get(one or ""), after.get(other or "")) for one, other in pair_names(list(before), list(after))]
     spelled = {stable_name(line[0]): line[0] for library in old.libraries for line in library.kernels}
@@ -65,7 +66,7 @@ def _holding(library: StoredLibrary[Record]) -> Holding:
     )
 
 
-def _blur(old: Baseline[Record], new: Baseline[Record]) -> Blur:
+def _blur(old: Snapshot, new: Snapshot) -> Blur:
     if (oldest := min(old.version, new.version)) >= 3:
         return Blur()
     # Some rules also need the toolkit's version, which only the stored verdicts took into account.
@@ -90,9 +91,8 @@ def _gpu_change(gpu: Gpu, was: Loads, now: Loads, found: list[Move], spelled: Ma
             }
             for move in lost
         )
-        return replace(
-            change("gpu-lost", None if is_loss(was, now) else lost[0]), regressions=("lost-gpu",), losses=losses
-        )
+        row = change("gpu-lost", None if is_loss(was, now) else lost[0])
+        return replace(row, regressions=("lost-gpu",), losses=losses)
     if doubtful := next((move for move in found if move.may_be_lost), None):
         return replace(change("gpu-changed", doubtful._replace(new="unknown")), undecided=("lost-gpu",))
     for move, one, other in [(None, was, now), *((move, move.old, move.new) for move in found)]:
@@ -107,9 +107,7 @@ def _name(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{start}*{end}"
 
 
-def _floors(side: Baseline[Record]) -> dict[str, int]:
+def _floors(side: Snapshot) -> dict[str, int]:
     """By GPU target."""
-    floors: dict[str, int] = {}
-    for loading in side.loading:
-        floors |= {target: floor for target, floor in loading.drivers.items() if floor > floors.get(target, 0)}
-    return floors
+    floors = collected(pair for loading in side.loading for pair in loading.drivers.items())
+    return {target: max(own) for target, own in floors.items()}

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from gpubin.analysis.diff.change import Change
+from gpubin.analysis.diff.change import Change, Weighed
 from gpubin.analysis.snapshot.baseline import Record
 from gpubin.fields import WATCHED_FIELDS
 from gpubin.model import Mix
@@ -85,11 +85,8 @@ def _differing(old: Values, new: Values) -> Iterator[str]:
         incidental.add("shared_bytes")
     if same_code:
         # One release of gpubin, or of the compiler, may record what another does not.
-        incidental |= {
-            field
-            for field in ("spills", "spill_store_bytes", "spill_load_bytes", "mix", "occupancy")
-            if None in (old.get(field), new.get(field))
-        }
+        optional = ("spills", "spill_store_bytes", "spill_load_bytes", "mix", "occupancy")
+        incidental |= {field for field in optional if None in (old.get(field), new.get(field))}
     if same_code and "masked_hash" not in old:
         # Version 1 gave relocatable code no stack, and did not tell the reserved shared memory from the kernel's own.
         incidental |= {"stack_bytes"} if 0 in (old["stack_bytes"], new["stack_bytes"]) else set()
@@ -99,8 +96,8 @@ def _differing(old: Values, new: Values) -> Iterator[str]:
 
 def kernel_change(
     library: str | None, name: str, was: Record | None, now: Record | None, fields: Sequence[str]
-) -> tuple[Change, float] | None:
-    """The row, and the size of its worst regression. None if the two builds are identical."""
+) -> Weighed | None:
+    """None if the two builds are identical."""
     if was is None or now is None:
         return _added_or_removed(library, name, was or now or (), fields, added=was is None)
     old, new = _values(was, fields), _values(now, fields)
@@ -119,9 +116,7 @@ def kernel_change(
     return replace(row, regressions=tuple(worse), undecided=undecided), next(iter(worse.values()), 0)
 
 
-def _added_or_removed(
-    library: str | None, name: str, record: Record, fields: Sequence[str], *, added: bool
-) -> tuple[Change, float]:
+def _added_or_removed(library: str | None, name: str, record: Record, fields: Sequence[str], *, added: bool) -> Weighed:
     values = _values(record, fields)
     known = {field: value for field, value in values.items() if value is not None and field != "masked_hash"}
     row = Change(change="kernel-added" if added else "kernel-removed", library=library, target=record[0], name=name)

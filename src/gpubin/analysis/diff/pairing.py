@@ -9,6 +9,7 @@ from itertools import product, zip_longest
 from gpubin.analysis.snapshot.baseline import Record, StoredLibrary
 from gpubin.fields import WATCHED_FIELDS
 from gpubin.inventory.names import stable_name
+from gpubin.iterables import grouped
 from gpubin.packages.pip import wheel_fields
 
 _OTHER_VERSION = re.compile(r"[-_]v?\d+(?:\.\d+)+\w*(?:-\d+(?=_))?|h[0-9a-f]{7}_\d+")
@@ -98,13 +99,8 @@ def pair_by(keys: Sequence[Callable[[str], str]], old: Sequence[str], new: Seque
 
 
 def _grouped(library: StoredLibrary[Record], targets: set[str]) -> dict[tuple[str, str], list[tuple[str, Record]]]:
-    groups: dict[tuple[str, str], list[tuple[str, Record]]] = {}
-    for name, builds, _ in library.kernels:
-        key = stable_name(name)
-        for build in builds:
-            if build[0] in targets:
-                groups.setdefault((build[0], key), []).append((name, build))
-    return groups
+    builds = ((name, build) for name, own, _ in library.kernels for build in own if build[0] in targets)
+    return grouped(builds, lambda pair: (pair[1][0], stable_name(pair[0])))
 
 
 def pair_kernels(

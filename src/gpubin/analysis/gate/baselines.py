@@ -10,14 +10,13 @@ from gpubin.analysis.diff.pairing import PACKAGE_KEYS, pair_by, pair_libraries
 from gpubin.analysis.gate.candidates import LOOSE, GateInput
 from gpubin.analysis.gate.config import Config
 from gpubin.analysis.snapshot import file
-from gpubin.analysis.snapshot.baseline import Baseline, Record, StoredPackage
+from gpubin.analysis.snapshot.baseline import Snapshot, StoredPackage
 from gpubin.errors import InputError
 from gpubin.io.limits import Limits
 from gpubin.io.span import escaped
 from gpubin.io.units import listed
 from gpubin.model import Problem
 
-Snapshot = Baseline[Record]
 UNKNOWN_SIZE = -1
 """The `stored_bytes` of a part of a snapshot that holds only totals."""
 _UPDATE = "`gpubin gate --update`"

@@ -12,11 +12,11 @@ from gpubin.analysis.check.ignore import Waivers
 from gpubin.analysis.check.result import Check, Unmet, Verdict
 from gpubin.analysis.diff.diff import Diff, compare, parse_rule
 from gpubin.analysis.gate import baselines
-from gpubin.analysis.gate.baselines import Snapshot
 from gpubin.analysis.gate.candidates import candidates
 from gpubin.analysis.gate.config import Settings, load
 from gpubin.analysis.size.size import Size, over_budget, size
 from gpubin.analysis.snapshot import file
+from gpubin.analysis.snapshot.baseline import Snapshot
 from gpubin.analysis.snapshot.snapshot import capture
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary, Inventory, inventory_of
@@ -116,13 +116,8 @@ def gate(
         rows = [_after_update(row, updated) if row.test == "baseline" else row for row in rows]
     if stored and (updated or not update):
         warnings += stored.unused(dropped=update)
-    return Gate(
-        rows=tuple(rows),
-        warnings=tuple(warnings),
-        problems=tuple(problems),
-        config=escaped(loaded.path),
-        updated=updated,
-    )
+    name = escaped(loaded.path)
+    return Gate(rows=tuple(rows), warnings=tuple(warnings), problems=tuple(problems), config=name, updated=updated)
 
 
 def _after_update(row: GateRow, updated: str | None) -> GateRow:
@@ -139,8 +134,7 @@ class _Trial:
 
     def __init__(self, title: str, binary: Binary, settings: Settings, sides: tuple[Snapshot, Snapshot] | None) -> None:
         self._title, self._binary, self._settings, self._sides = title, binary, settings, sides
-        self._checked = cache(self._check)
-        self._compared = cache(self._compare)
+        self._checked, self._compared = cache(self._check), cache(self._compare)
         # Comparing has decoded every image by now.
         self._needs_decoding = settings.verify and sides is None
 

@@ -13,7 +13,7 @@ from gpubin.inventory.binary import Inventory
 from gpubin.inventory.names import name_matcher, stable_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.select import Patterns, target_order
-from gpubin.loading.holdings import relative_name
+from gpubin.loading.holdings import namer
 from gpubin.model import Detail, Kernel
 
 # By library, then by target and name, then by the hash of the code, under which copies fold.
@@ -51,13 +51,13 @@ def asm_diffs(old: Inventory, new: Inventory, name: Patterns) -> Iterator[AsmDif
 
 def _libraries(inventory: Inventory, name: Patterns) -> _Libraries:
     matches = name_matcher([name] if isinstance(name, str) else name or ["*"])
-    folders, alone = inventory.folders(), len(inventory.inputs) == 1
+    name_of = namer(inventory)
     # Libraries without the kernel count too, or two unrelated ones would pair as the only ones on each side.
-    libraries: _Libraries = {relative_name(code.location, folders, alone=alone): {} for code in inventory.objects()}
+    libraries: _Libraries = {name_of(code.location): {} for code in inventory.objects()}
     named = inventory.contents(inventory.objects(), Detail(resources=False))
     holders = [found for found, contents in named if any(matches(kernel.name) for kernel in contents.kernels)]
     for found, contents in inventory.contents(holders, Detail(code_hash=True)):
-        library = libraries[relative_name(found.location, folders, alone=alone)]
+        library = libraries[name_of(found.location)]
         for kernel in contents.kernels:
             if matches(kernel.name):
                 builds = library.setdefault((found.target, stable_name(kernel.name)), {})

@@ -6,11 +6,11 @@ from functools import partial
 from msgspec import Struct, structs
 
 from gpubin import registry
-from gpubin.errors import UnsupportedError, UsageError
+from gpubin.errors import UnsupportedError
 from gpubin.inventory import payloads
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import demangle, name_matcher
-from gpubin.inventory.objects import CodeObject, kind_of
+from gpubin.inventory.objects import CodeObject, with_launch
 from gpubin.inventory.select import Patterns, selector, target_order
 from gpubin.iterables import grouped
 from gpubin.model import BuildInfo, Detail, Instruction, Kernel, Kind, Occupancy, Problem
@@ -56,14 +56,11 @@ def show(
     dynamic_shared: int = 0,
 ) -> Shown:
     """Describe the kernel that the glob `name` matches. `block` and `dynamic_shared` are for its occupancy."""
-    if block is not None and block < 1:
-        raise UsageError("a block has at least 1 thread")
-    if dynamic_shared < 0:
-        raise UsageError("dynamic shared memory cannot be negative")
+    launch = with_launch(Detail(), block, dynamic_shared)
     with opened(source) as inventory:
         holders = _holders(inventory, name, target)
         [held] = holders.values() if len(holders) == 1 else [{}]
-        rows, objects = _folded(_described(inventory, held, block, dynamic_shared)), {found.id: found for found in held}
+        rows, objects = _folded(_described(inventory, held, launch)), {found.id: found for found in held}
         steps = [(objects[row.object], partial(disassemble, row.kernel)) for row in rows] if asm else []
         for index, (_, listing) in enumerate(inventory.run(steps)):
             if listing is not None:
@@ -92,17 +89,11 @@ def _read(names: set[str], payload: payloads.Payload) -> tuple[list[Kernel], Bui
     return [kernel for kernel in kernels if kernel.name in names], payloads.build(payload)
 
 
-def _described(
-    inventory: Inventory, held: dict[CodeObject, set[str]], block: int | None, dynamic_shared: int
-) -> Iterator[ShownKernel]:
+def _described(inventory: Inventory, held: dict[CodeObject, set[str]], launch: Detail) -> Iterator[ShownKernel]:
     for found, result in inventory.run((found, partial(_read, names)) for found, names in held.items()):
         if result is None:
             continue
-        vendor = registry.index().vendor_of(found.target, found.kind)
         for kernel in result[0]:
-            occupancy = None
-            if vendor and found.target and kind_of(found).role == "machine":
-                occupancy = vendor.occupancy(kernel, found.target, block, dynamic_shared)
             yield ShownKernel(
                 file=found.file,
                 member=found.member,
@@ -111,7 +102,7 @@ def _described(
                 target=found.target,
                 copies=1,
                 kernel=kernel,
-                occupancy=occupancy,
+                occupancy=payloads.occupancy_of(kernel, found.target, launch.block, launch.dynamic_shared),
                 build=result[1],
             )
 

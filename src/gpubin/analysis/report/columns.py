@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 from msgspec import structs
 
-from gpubin import registry
-from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS, ROW_FIELDS
+from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS, ROW_FIELDS, WATCHED_FIELDS
 from gpubin.inventory.names import readable_name
 from gpubin.inventory.objects import CodeObject
+from gpubin.inventory.payloads import occupancy_of
 from gpubin.inventory.select import target_order
 from gpubin.model import Kernel
 
@@ -18,12 +18,8 @@ _LONGEST_NAME = 2000
 _FIELDS = tuple(name for name in ROW_FIELDS if name != "is_kernel" and KERNEL_FIELDS[name].type in (int, bool))
 _CURVE_BLOCKS = (*range(32, 256, 32), *range(256, 1025, 64))
 # Occupancy depends on none of these, and without them most kernels share their curve with others.
-_BESIDE_OCCUPANCY = dict.fromkeys(
-    (
-        *("code_bytes", "param_bytes", "constant_banks", "mix", "stack_bytes", "dynamic_stack"),
-        *("spills", "scalar_spills", "spill_store_bytes", "spill_load_bytes"),
-    )
-)
+_BESIDE_OCCUPANCY = dict.fromkeys(("code_bytes", "param_bytes", "constant_banks", "mix", "scalar_spills"))
+_BESIDE_OCCUPANCY |= dict.fromkeys((*WATCHED_FIELDS["stack"], *WATCHED_FIELDS["spills"]))
 
 
 def capped(name: str) -> str:
@@ -80,13 +76,11 @@ def _curve_places(listed: KernelsByObject, curves: list[object]) -> Iterator[int
 
 def _curve(kernel: Kernel, found: CodeObject) -> dict[str, object] | None:
     """Occupancy in percent: at the kernel's own block size, and at each size that it can be launched with."""
-    vendor, target = registry.index().vendor_of(found.target, found.kind), found.target or ""
-    own = vendor.occupancy(kernel, target, None, 0) if vendor else None
-    if vendor is None or own is None:
+    if (own := occupancy_of(kernel, found.target)) is None:
         return None
     others = () if kernel.required_threads else _CURVE_BLOCKS
     blocks = sorted({own.block, *(size for size in others if size <= (kernel.max_threads or size))})
-    fits = filter(None, (vendor.occupancy(kernel, target, block, 0) for block in blocks))
+    fits = filter(None, (occupancy_of(kernel, found.target, block) for block in blocks))
     return {
         "percent": round(100 * own.fraction, 1),
         "block": own.block,

@@ -1,8 +1,9 @@
 """Gathering what the HTML report shows, in one pass over the code objects."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
+from operator import attrgetter
 
 import msgspec
 from msgspec import Struct, structs
@@ -19,7 +20,7 @@ from gpubin.inventory.objects import CodeObject
 from gpubin.io.output import StrPath, read_bytes, write_file
 from gpubin.io.span import escaped
 from gpubin.loading import groups
-from gpubin.loading.holdings import relative_name
+from gpubin.loading.holdings import namer
 from gpubin.loading.reader import Reader
 from gpubin.model import Contents, Detail, Location, Problem
 from gpubin.version import __version__
@@ -72,7 +73,9 @@ def _gather(inventory: Inventory) -> dict[str, object]:
         escaped(os.path.basename(os.path.abspath(given))) if isinstance(given, str) else title
         for given, title in zip(inventory.inputs, inventory.titles(), strict=True)
     ]
-    name_of = _namer(inventory, titles)
+    # A report gets passed around, so it leaves out where the inputs lie, unless only that tells them apart.
+    is_ambiguous = len(set(titles)) < len(titles) or (inventory.folders() and len(titles) > 1)
+    name_of: Namer = attrgetter("path") if is_ambiguous else namer(inventory)
     found, tree, template_of = accounts(inventory), _Node("root"), cache(template_name)
     listed: KernelsByObject = []
     reader = Reader(inventory)
@@ -98,7 +101,10 @@ def _gather(inventory: Inventory) -> dict[str, object]:
         "summary": msgspec.to_builtins(structs.replace(summary, runs_on=(), libraries=(), problems=())),
         "library_count": len(summary.libraries),
         "download_is_exact": all(account.download_is_exact for account in found),
-        "problems": [[_place(plain.location, name_of), plain.kind, plain.message] for plain in problems.values()],
+        "problems": [
+            [str(structs.replace(plain.location, file=name_of(plain.location), member=None)), plain.kind, plain.message]
+            for plain in problems.values()
+        ],
         "matrix": matrix(summary.runs_on, judgements, unlinked, name_of),
         "tree": tree.packed("All"),
         "kernels": columns(listed, template_of, sets),
@@ -115,18 +121,6 @@ def _in_plain_words(problem: Problem, file_size: int | None) -> Problem:
         return problem
     # A wrong size in a header gives the same signs.
     return structs.replace(problem, message=f"the file is cut short, or its header is wrong: {problem.message}")
-
-
-def _namer(inventory: Inventory, titles: Sequence[str]) -> Namer:
-    """A report gets passed around, so it leaves out where the inputs lie, unless only that tells them apart."""
-    folders = inventory.folders()
-    if len(set(titles)) < len(titles) or (folders and len(titles) > 1):
-        return lambda location: location.path
-    return lambda location: relative_name(location, folders, alone=len(titles) == 1)
-
-
-def _place(location: Location, name_of: Namer) -> str:
-    return str(structs.replace(location, file=name_of(location), member=None))
 
 
 def _paths_around(location: Location | None) -> list[str]:

@@ -90,26 +90,17 @@ def _hidden(archive: Part, downloads: list[int]) -> dict[str, Cost]:
     return {_HIDDEN: Cost(code, decoded, code_download), _HIDDEN_HOST: Cost(host, host, sum(downloads) - code_download)}
 
 
-def _merged(spans: list[Span], base: int) -> list[Range]:
-    merged: list[Range] = []
-    for start, size in sorted((span.start - base, span.size) for span in spans):
-        if merged and start <= sum(merged[-1]):
-            merged[-1] = (merged[-1][0], max(merged[-1][1], start + size - merged[-1][0]))
-        else:
-            merged.append((start, size))
-    return merged
-
-
 def _without(ranges: Iterable[Range], holes: Iterable[Range]) -> list[Range]:
     """The bytes of `ranges`, each once and in order, that lie in none of `holes`."""
     edges = [(start + size * end, 1 - 2 * end, 0) for start, size in ranges for end in (0, 1)]
     if not edges:
         return []
     edges += [(start + size * end, 0, 1 - 2 * end) for start, size in holes for end in (0, 1)]
-    found, previous, inside, covered = [], 0, 0, 0
+    found, previous, inside, covered = list[Range](), 0, 0, 0
     for at, opens, covers in sorted(edges):
         if inside > 0 and not covered and at > previous:
-            found.append((previous, at - previous))
+            start = found.pop()[0] if found and sum(found[-1]) == previous else previous
+            found.append((start, at - start))
         previous, inside, covered = at, inside + opens, covered + covers
     return found
 
@@ -137,7 +128,7 @@ def _account(
 
     containers = {container.span: container for part in parts for container in part.containers}
     owned = [*containers, *(stream.span for stream in sharing), *(own for part in parts for own in part.gpu_sections)]
-    gpu = _merged(owned, span.start)
+    gpu = _without([(own.start - span.start, own.size) for own in owned], ())
     gaps = _without(gpu, (own for ranges in classes.values() for own in ranges.values() if own[1]))
     host = _without([(0, span.size)], gpu)
     wanted = [(list(ranges.values()), "plain" if plain else "compressed") for (_, plain), ranges in classes.items()]

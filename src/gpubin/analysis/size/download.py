@@ -18,9 +18,7 @@ Range = tuple[int, int]
 
 def deflated_size(span: Span, ranges: Sequence[Range], samples: int) -> int:
     """`ranges` are (offset, size). They are measured in full if they make no more than `samples` blocks."""
-    blocks = [
-        (at, min(_BLOCK, start + size - at)) for start, size in ranges for at in range(start, start + size, _BLOCK)
-    ]
+    blocks = [(start + at, min(_BLOCK, size - at)) for start, size in ranges for at in range(0, size, _BLOCK)]
     if len(blocks) <= samples:
         return sum(_cost(span, block) for block in blocks)
     ends = list(itertools.accumulate(size for _, size in blocks))

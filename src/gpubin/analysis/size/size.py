@@ -187,7 +187,5 @@ def _warnings(found: list[Account]) -> Iterator[str]:
     for account in found:
         stored = sum(cost.stored for cost in account.objects.values())
         if stored >= _NEAR_LINK_LIMIT:
-            yield (
-                f"{account.library.location.path} holds {format_size(stored)} of GPU code; "
-                "past 2 GiB (2.15 GB) a library can fail to link with 'relocation truncated to fit'"
-            )
+            risk = "past 2 GiB (2.15 GB) a library can fail to link with 'relocation truncated to fit'"
+            yield f"{account.library.location.path} holds {format_size(stored)} of GPU code; {risk}"

@@ -81,12 +81,10 @@ class Baseline(Struct, Generic[_R], frozen=True, kw_only=True):
     libraries: tuple[StoredLibrary[_R], ...]
 
 
-def is_record(kind: object) -> bool:
-    """A record of counts is stored as a list, without its names."""
-    return hasattr(kind, "__struct_fields__")
+Snapshot = Baseline[Record]
 
 
-def narrowed(baseline: Baseline[Record], fields: tuple[str, ...]) -> Baseline[Record]:
+def narrowed(baseline: Snapshot, fields: tuple[str, ...]) -> Snapshot:
     """With only these kernel fields, in this order."""
     if fields == baseline.fields:
         return baseline

@@ -6,6 +6,7 @@ import os
 import re
 import zlib
 from collections import Counter
+from itertools import product
 from types import GenericAlias
 from typing import Any, cast
 
@@ -20,16 +21,17 @@ from gpubin.analysis.snapshot.baseline import (
     Baseline,
     KernelLine,
     Record,
+    Snapshot,
     StoredLibrary,
-    is_record,
 )
 from gpubin.errors import InputError, too_new
-from gpubin.fields import KERNEL_FIELDS
+from gpubin.fields import KERNEL_FIELDS, is_record
 from gpubin.inventory.inputs import cannot_open
 from gpubin.inventory.names import stable_name
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, read_bytes
 from gpubin.io.span import escaped, saved_text
+from gpubin.iterables import collected
 from gpubin.loading.holdings import Copies, code_for, is_loose
 
 _LARGEST_PLAIN = 1 << 20
@@ -45,13 +47,11 @@ class _Label(Struct):
     fields: tuple[str, ...] = V1_FIELDS
 
 
-def encode(baseline: Baseline[Record]) -> bytes:
+def encode(baseline: Snapshot) -> bytes:
     """JSON with a line for each kernel, so that a commit shows what changed; gzipped once too large to read anyway."""
     # A quote inside a name is escaped, so these sequences occur only between records.
-    text = (
-        re.sub(rb'(?<=[\]}:\[]),?(?=\{"name":|\["(?:[^"\\]|\\.)*",\[\[)', rb"\g<0>\n", msgspec.json.encode(baseline))
-        + b"\n"
-    )
+    between = rb'(?<=[\]}:\[]),?(?=\{"name":|\["(?:[^"\\]|\\.)*",\[\[)'
+    text = re.sub(between, rb"\g<0>\n", msgspec.json.encode(baseline)) + b"\n"
     return text if len(text) <= _LARGEST_PLAIN else gzip.compress(text, 6, mtime=0)
 
 
@@ -62,7 +62,7 @@ def _typed(fields: tuple[str, ...]) -> Any:
     return cast(Any, Baseline)[GenericAlias(tuple, (str, *values))]
 
 
-def _checked(baseline: Baseline[Record]) -> Baseline[Record]:
+def _checked(baseline: Snapshot) -> Snapshot:
     """Damage that still parses, such as a bad merge, must not pass for a change in the code."""
     if baseline.format != FORMAT or baseline.version < 1:
         raise msgspec.ValidationError(f"there is no version {baseline.version} of {baseline.format!r}")
@@ -92,7 +92,7 @@ def is_earlier(path: str) -> bool:
     return _LABELLED.match(saved_text(head)) is not None or load(path, Limits()) is not None
 
 
-def load(path: StrPath, limits: Limits, *, made_with: str = "`gpubin snapshot`") -> Baseline[Record] | None:
+def load(path: StrPath, limits: Limits, *, made_with: str = "`gpubin snapshot`") -> Snapshot | None:
     """None if the file is not a snapshot at all."""
     name = escaped(os.fspath(path))
     if not os.path.isfile(path):
@@ -121,7 +121,7 @@ def load(path: StrPath, limits: Limits, *, made_with: str = "`gpubin snapshot`")
         raise cannot_open(name, error) from None
 
 
-def _upgraded(baseline: Baseline[Record]) -> Baseline[Record]:
+def _upgraded(baseline: Snapshot) -> Snapshot:
     """Versions 1 and 2 count a kernel's images by target, and do not say which share a container.
 
     `version` stays as it was, since it says how much the result can tell.
@@ -131,21 +131,17 @@ def _upgraded(baseline: Baseline[Record]) -> Baseline[Record]:
 
 
 def _library(library: StoredLibrary[Record], judged: set[str]) -> StoredLibrary[Record]:
-    built: dict[str, Counter[str]] = {}
-    unlinked: dict[str, Counter[str]] = {}
-    for name, records, _ in library.kernels:
-        built.setdefault(stable_name(name), Counter()).update(record[0] for record in records)
-    for targets, places in library.unlinked or ():
-        for place in places:
-            unlinked.setdefault(stable_name(library.kernels[place][0]), Counter()).update(targets)
+    built = collected((stable_name(line.name), record[0]) for line in library.kernels for record in line.records)
+    marks = (pair for targets, places in library.unlinked or () for pair in product(places, targets))
+    unlinked = collected((stable_name(library.kernels[place].name), target) for place, target in marks)
 
     kinds = {target: registry.index().kinds[code.kind] for target in library.targets if (code := code_for(target))}
     opaque = [target for target, kind in kinds.items() if kind.role == "jit" and kind.read is None]
     table: dict[tuple[Copies, Copies], int] = {}
     lines = []
     for name, records, _ in library.kernels:
-        waiting = unlinked.get(stable_name(name), Counter())
-        loaded = built[stable_name(name)] - waiting
+        waiting = Counter(unlinked.get(stable_name(name), ()))
+        loaded = Counter(built.get(stable_name(name), ())) - waiting
         # Portable code whose kernels cannot be read is taken to have the same ones as its neighbours.
         loaded.update(dict.fromkeys(opaque if loaded else (), max(loaded.values(), default=0)))
         lines.append(KernelLine(name, records, table.setdefault((_apart(loaded), _apart(waiting)), len(table))))

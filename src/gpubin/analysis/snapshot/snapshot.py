@@ -1,8 +1,7 @@
 """Reducing inputs to a baseline. It names nothing outside them, so it is the same wherever they lie."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,18 +11,19 @@ from msgspec import UNSET, UnsetType, structs
 from gpubin import registry
 from gpubin.analysis.check.passes import each_library
 from gpubin.analysis.check.policy.alternatives import never_chosen
-from gpubin.analysis.snapshot import baseline, file
+from gpubin.analysis.snapshot import file
 from gpubin.analysis.snapshot.baseline import (
     DEBUG_LEVELS,
     Baseline,
     KernelLine,
     Loading,
     Record,
+    Snapshot,
     StoredLibrary,
     StoredPackage,
 )
 from gpubin.errors import UsageError
-from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS
+from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS, is_record
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import stable_name
 from gpubin.inventory.objects import CodeObject, Part, kind_of, package_size, unpacked_size
@@ -31,7 +31,7 @@ from gpubin.inventory.select import target_order, targets_of
 from gpubin.io.output import StrPath, write_file
 from gpubin.iterables import grouped
 from gpubin.loading.gpus import distinct_gpus
-from gpubin.loading.holdings import UNNAMED, Holding, holdings, relative_name
+from gpubin.loading.holdings import UNNAMED, Holding, holdings, namer
 from gpubin.loading.reader import Reader, vendors_in
 from gpubin.loading.records import LibraryRecord
 from gpubin.model import Detail, Gpu, Kernel, Location, Problem
@@ -50,10 +50,9 @@ def snapshot(source: Inputs | Binary, path: StrPath, *, force: bool = False) -> 
 
 
 _compared_values = attrgetter(*COMPARED_FIELDS)
-_FLAG_PLACES = [1 + place for place, name in enumerate(COMPARED_FIELDS) if KERNEL_FIELDS[name].type is bool]
-_RECORD_PLACES = [
-    1 + place for place, name in enumerate(COMPARED_FIELDS) if baseline.is_record(KERNEL_FIELDS[name].type)
-]
+_TYPES = {place: KERNEL_FIELDS[name].type for place, name in enumerate(COMPARED_FIELDS, 1)}
+_FLAG_PLACES = [place for place, kind in _TYPES.items() if kind is bool]
+_RECORD_PLACES = [place for place, kind in _TYPES.items() if is_record(kind)]
 
 
 def _record(kernel: Kernel, target: str) -> Record:
@@ -66,25 +65,13 @@ def _record(kernel: Kernel, target: str) -> Record:
     return tuple(values)
 
 
-def capture(inventory: Inventory) -> Baseline[Record]:
-    folders = inventory.folders()
-
-    @cache
-    def name_of(location: Location) -> str:
-        return relative_name(location, folders, alone=len(inventory.inputs) == 1)
-
-    homes: dict[CodeObject, str] = {}
-
-    def objects() -> Iterator[CodeObject]:
-        for part in inventory.parts():
-            if found := part.objects:
-                homes.update(dict.fromkeys(found, name_of(part.library.location)))
-                yield from found
-
+def capture(inventory: Inventory) -> Snapshot:
+    name_of, parts = namer(inventory), list(inventory.parts())
+    homes = {found: name_of(part.library.location) for part in parts for found in part.objects}
     reader = Reader(inventory, every_kernel=True)
-    debug: dict[str, set[str | None]] = {}
+    debug: dict[str, set[object]] = {}
     kernels: dict[str, dict[str, list[Record]]] = {}
-    for found, contents in inventory.contents(objects(), Detail(code_hash=True, mix=True, occupancy=True, build=True)):
+    for found, contents in inventory.contents(homes, Detail(code_hash=True, mix=True, occupancy=True, build=True)):
         reader.samples.note(found, contents)
         own = kernels.setdefault(homes[found], {})
         debug.setdefault(homes[found], set()).add(contents.debug)
@@ -99,7 +86,6 @@ def capture(inventory: Inventory) -> Baseline[Record]:
         for name in sorted(by_library)
     ]
     loading = _loading(records.libraries, distinct_gpus(vendors_in(inventory)), name_of)
-    parts = list(inventory.parts())
     problems = [
         structs.replace(each, location=structs.replace(each.location, file=name_of(Location(each.location.file))))
         for each in inventory.problems()
@@ -146,18 +132,13 @@ def _loading(
         rows = [rows[own[0]] for rows in on_each.values() if own[0] in rows]
         verdicts = {row.gpu.target: row.verdict for row in rows}
         drivers = {row.gpu.target: row.driver for row in rows if row.driver}
-        found |= {
-            name: Loading(name, verdicts, drivers) for library in own if rows and (name := name_of(library.location))
-        }
+        names = [name_of(library.location) for library in own if rows]
+        found |= {name: Loading(name, verdicts, drivers) for name in names}
     return [found[name] for name in sorted(found)]
 
 
 def _library(
-    holding: Holding,
-    objects: list[CodeObject],
-    kernels: dict[str, list[Record]],
-    debug: set[str | None],
-    reader: Reader,
+    holding: Holding, objects: list[CodeObject], kernels: dict[str, list[Record]], debug: set[object], reader: Reader
 ) -> StoredLibrary[Record]:
     text = [image for image in objects if kind_of(image).role == "jit"]
     versions = {known.version for known in reader.samples.known(text)} | {image.version for image in text}
@@ -166,11 +147,8 @@ def _library(
     def ordered(builds: list[Record]) -> tuple[Record, ...]:
         return tuple(sorted(builds, key=lambda build: (order[build[0]], msgspec.json.encode(build))))
 
-    held = {
-        name: (holding.kernels.get(key, ()), holding.unlinked.get(key, ()))
-        for name in kernels
-        for key in [stable_name(name)]
-    }
+    keys = {name: stable_name(name) for name in kernels}
+    held = {name: (holding.kernels.get(key, ()), holding.unlinked.get(key, ())) for name, key in keys.items()}
     places = {copies: place for place, copies in enumerate(sorted(set(held.values()), key=str))}
     return StoredLibrary(
         name=holding.name,

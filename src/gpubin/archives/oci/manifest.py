@@ -104,10 +104,8 @@ def digest_in(path: str) -> str | None:
 
 class _Documents:
     def __init__(self, documents: Mapping[str, bytes], folder: str, reading: Reading) -> None:
-        self._documents = documents
-        self._folder = folder
+        self._documents, self._folder, self._reading = documents, folder, reading
         self._path = partial(blob_path, folder)
-        self._reading = reading
         self._visited: set[tuple[str, str]] = set()
         self.problems: list[Problem] = []
 

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from gpubin.archives.tar import read as tar_read
 from gpubin.archives.tar.read import BLOCK, TarEntry, Unpacking, installed_name
 from gpubin.errors import LimitError, ReadError
 from gpubin.io import streams
+from gpubin.io.pieces import digest_of, hashed
 from gpubin.io.source import CHUNK
 from gpubin.io.span import Span, escaped
 from gpubin.io.streams import ByteReader, StreamReader
@@ -76,12 +77,9 @@ class PossibleImage:
         yield from self._listed(files, None)
 
     def _look_ahead(self, entries: Iterable[TarEntry]) -> None:
-        try:
+        with suppress(ReadError):  # The second pass reports it.
             for entry in entries:
                 self._remember(entry)
-        except ReadError:
-            # The second pass reports it.
-            return
 
     def _remember(self, entry: TarEntry) -> None:
         """Keeps documents, and links, which `docker save` writes for a layer that occurs twice."""
@@ -125,17 +123,13 @@ class PossibleImage:
         algorithm = (manifest.digest_in(name) or "sha256").partition(":")[0]
         digest, is_compressed = hashlib.new(algorithm), streams.codec_of(stored.peek(8)) is not None
 
-        def hashed(chunks: Iterable[bytes]) -> Iterator[bytes]:
-            for chunk in chunks:
-                digest.update(chunk)
-                yield chunk
-
         changes: list[TreeEntry] = []
-        problem, whole, source = None, False, stored
+        problem, found, source = None, None, stored
         if is_compressed or stored.span is None:
             # Inside a compressed tarball, what was stored is counted by the reader that is underneath.
             used = None if is_compressed else lambda: stored.stored_position
-            source = StreamReader(hashed(iter(lambda: streams.read_some(stored, CHUNK), b"")), stored.location, used)
+            arriving = iter(lambda: streams.read_some(stored, CHUNK), b"")
+            source = StreamReader(hashed(arriving, digest), stored.location, used)
         # A layer in a stream shares the budget and the readers underneath with this thread, so it stays on it.
         ahead = is_compressed and stored.span is not None and self._reading.jobs > 1
         spend = self._reading.budget.spend
@@ -144,16 +138,12 @@ class PossibleImage:
                 # umoci leaves out the end of a layer's tar. The digest shows whether anything else is missing.
                 for entry in tar_read.entries(reader, self._reading.budget, may_lack_end=True):
                     yield from self._unpacking.member(entry, changes, reader)
-            if source.span is not None:
-                for _ in hashed(source.span.chunks()):
-                    pass
-            whole = True
+            found = f"{algorithm}:{digest_of(source.span.chunks(), algorithm) if source.span else digest.hexdigest()}"
         except ReadError as error:
             if isinstance(error, LimitError):
                 # A limit also concerns the layers after this one, even if this one is never used.
                 yield error.problem
             problem = error.problem
-        found = f"{algorithm}:{digest.hexdigest()}" if whole else None
         self.layers[name] = _Layer(changes, found, is_compressed, problem)
 
     def _fault(self, wanted: LayerName, layer: _Layer | None) -> Problem | None:

@@ -15,7 +15,7 @@ from gpubin.archives.tar import write as tar_write
 from gpubin.archives.tar.read import installed_name
 from gpubin.archives.tar.write import EntryEdit, Records, TreeEdits, edited_tar, read_records
 from gpubin.errors import as_error, refusal
-from gpubin.io.pieces import Piece, chunks, joined, length
+from gpubin.io.pieces import Piece, chunks, digest_of, joined, length
 from gpubin.io.source import CHUNK, Source
 from gpubin.io.span import Span
 from gpubin.io.streams import SpanReader
@@ -24,13 +24,8 @@ from gpubin.model import Location
 _BARE_DIGEST = re.compile(r"(?:^|[/\\!:])[0-9a-f]{64}$")
 _HASH_IN_NAME = re.compile(r"[0-9a-f]{64,128}(?=(?:\.[.\w]+)?$)")
 # These describe the old bytes: tables of contents for lazy pulling, and the digest of the plain tar.
-_STALE = (
-    "containerd.io/snapshot/stargz",
-    "io.containers.estargz",
-    "io.containers.zstd-chunked",
-    "io.github.containers.zstd-chunked",
-    "containerd.io/uncompressed",
-)
+_STALE: tuple[str, ...] = ("containerd.io/snapshot/stargz", "containerd.io/uncompressed")
+_STALE += ("io.containers.estargz", "io.containers.zstd-chunked", "io.github.containers.zstd-chunked")
 _NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 _ATTESTED = "vnd.docker.reference.digest"
 
@@ -44,20 +39,17 @@ class Blob(NamedTuple):
 
 def blob_for(old_path: str, contents: Sequence[Piece], *, rename: bool = False) -> Blob:
     """A name that was a digest becomes the new digest. Any other stays, unless `rename` is set."""
-    digest = hashlib.new((digest_in(old_path) or "sha256").partition(":")[0])
-    for chunk in chunks(contents):
-        digest.update(chunk)
-    path = _HASH_IN_NAME.sub(digest.hexdigest(), old_path)
+    algorithm = (digest_in(old_path) or "sha256").partition(":")[0]
+    path = _HASH_IN_NAME.sub(digest := digest_of(chunks(contents), algorithm), old_path)
     if rename and not _HASH_IN_NAME.search(old_path):
-        path = f"{old_path[: old_path.rfind('/') + 1]}{digest.hexdigest()}.tar"
-    return Blob(path, contents, f"{digest.name}:{digest.hexdigest()}")
+        path = f"{old_path[: old_path.rfind('/') + 1]}{digest}.tar"
+    return Blob(path, contents, f"{algorithm}:{digest}")
 
 
 class Documents:
     def __init__(self, documents: Mapping[str, bytes], image: ChosenImage, retag: Callable[[str], str]) -> None:
         self._documents, self._folder, self._configs = documents, image.folder, image.configs
-        self._retag = retag
-        self._platform = image.platform
+        self._retag, self._platform = retag, image.platform
         self._layers = [layer.path for layer in image.layers]
         self.new: dict[str, Blob] = {}
         """By old path. Each comes after those that it refers to."""

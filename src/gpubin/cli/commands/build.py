@@ -71,11 +71,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show(result: Build, folder: str) -> None:
-    rows = [
-        formats.as_row(row) | {"how": "cached" if row.cached else f"compiled ({row.reason})"} for row in result.rows
-    ]
+    built, cached = result.rows, sum(row.cached for row in result.rows)
+    rows = [formats.as_row(one) | {"how": "cached" if one.cached else f"compiled ({one.reason})"} for one in built]
     table.write_table(rows, ["target", "path", "how"])
-    cached = sum(row.cached for row in result.rows)
     packed = f", and {result.bundle}" if result.bundle else ""
     terminal.say(f"Wrote {counted(len(rows), 'file')} to {folder} ({cached} from the cache){packed}")
 

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     rows = (formats.as_row(entry) | {"source": entry.source or "(unreadable)"} for entry in result.rows)
     table.write_table(rows, [Column("last used", "last_used"), table.size("size", "bytes"), "target", "source"])
     if args.clear or args.trim:
-        terminal.say(f"Removed {counted(result.removed, 'entry', 'entries')}")
-    terminal.say(f"{counted(len(result.rows), 'entry', 'entries')} ({format_size(result.bytes)}) in {result.path}")
+        terminal.say(f"Removed {counted(result.removed, 'entry')}")
+    terminal.say(f"{counted(len(result.rows), 'entry')} ({format_size(result.bytes)}) in {result.path}")
     terminal.say(f"Limits: {format_size(result.max_bytes)}, and {result.max_days:g} days since last use")
     return common.DONE

@@ -37,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore", action="append", metavar="GLOB", help="waive matching libraries or kernels")
     add("--verify", action="store_true", help="decode every image, so that damage anywhere shows")
     add("--all", action="store_true", help="list every library, also those that are fine")
-    common.add_format(parser)
-    common.add_reading(parser)
+    common.add_format_and_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,6 +5,7 @@ A side is a shader, a file with cubins or PTX, a NumPy function as FILE.py:FUNCT
 
 import argparse
 from collections.abc import Iterator
+from itertools import product
 
 from gpubin.cli import common, runnables
 from gpubin.cli.output import formats, table, terminal
@@ -52,11 +53,8 @@ def run(args: argparse.Namespace) -> int:
         terminal.say(f"B: {runnables.describe(result.b)}")
         table.write_table(result.rows, _COLUMNS, details=_details)
     else:
-        shared = {
-            f"{field}_{side}": getattr(origin, field)
-            for side, origin in (("a", result.a), ("b", result.b))
-            for field in ("kernel", "device", "driver")
-        }
+        sides = product({"a": result.a, "b": result.b}.items(), ("kernel", "device", "driver"))
+        shared = {f"{field}_{side}": getattr(origin, field) for (side, origin), field in sides}
         fields = [*launch.Difference.__struct_fields__, *shared]
         warnings = [*result.a.warnings, *result.b.warnings]
         rows = [shared | formats.as_row(row) for row in result.rows]

@@ -6,8 +6,8 @@ import re
 
 import argcomplete
 
-from gpubin import registry
 from gpubin.cli import commands, common
+from gpubin.loading.gpus import gpus
 
 EXAMPLES = ['eval "$(gpubin completion bash)"', "gpubin completion fish | source"]
 
@@ -38,6 +38,6 @@ def answer() -> None:
 def _gpu_names(prefix: str, **_: object) -> list[str]:
     """Names are offered without the characters that would need quotes, and after any that the list has already."""
     earlier = prefix[: prefix.rfind(",") + 1]
-    products = [product for vendor in registry.VENDORS for product in vendor.catalogue().products]
+    products = gpus()
     names = {"local", *(re.sub(r"[\s()-]", "", product.name).lower() for product in products)}
     return [earlier + name for name in sorted(names | {product.target for product in products})]

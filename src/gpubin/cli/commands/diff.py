@@ -20,15 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fail-on", action="append", metavar="RULE,RULE", help=f"exit 1 on: {', '.join(RULES)}, size:+2%%, size:+5MB")
     add("--name", action="append", metavar="GLOB", help="compare only the kernels that match")
     add("--asm", action="store_true", help="with --name: show the instructions that changed")
-    add(
-        "--top",
-        type=common.whole_number,
-        default=_SCREENFUL,
-        metavar="N",
-        help="kernels in a table or Markdown; 0 for all",
-    )
-    common.add_format(parser)
-    common.add_reading(parser)
+    meaning = "kernels in a table or Markdown; 0 for all"
+    add("--top", type=common.whole_number, default=_SCREENFUL, metavar="N", help=meaning)
+    common.add_format_and_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -23,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", action="append", metavar="GLOB", help="only objects that hold a matching kernel")
     parser.add_argument("--id", type=_ids, action="extend", help="only these objects, as `gpubin list` numbers them")
     parser.add_argument("--force", action="store_true", help="overwrite files that exist")
-    common.add_format(parser)
-    common.add_reading(parser)
+    common.add_format_and_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:

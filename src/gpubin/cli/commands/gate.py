@@ -18,6 +18,7 @@ from gpubin.cli import common
 from gpubin.cli.output import changes, formats, github, sizes, stories, terminal
 from gpubin.errors import GpubinError
 from gpubin.io.units import counted
+from gpubin.iterables import grouped
 
 EXAMPLES = ["gpubin gate", "gpubin gate --update", "gpubin gate wheelhouse/*.whl --format github"]
 _STATUS = {"pass": common.DONE, "fail": common.NO, "unknown": common.INCOMPLETE}
@@ -32,8 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--update", action="store_true", help="write the baseline from this build")
     common.add_force(parser)
     parser.add_argument("--all", action="store_true", help="explain every test in full, also those that pass")
-    common.add_format(parser, ("table", "github", "markdown", "json"))
-    common.add_reading(parser)
+    common.add_format_and_reading(parser, ("table", "github", "markdown", "json"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -75,11 +75,9 @@ def _headline(result: Gate) -> str:
 
 def _explained(result: Gate, everything: bool) -> Iterator[tuple[GateRow, list[str]]]:
     """Wheels for several Pythons fail alike, so each explanation comes once, with the files that it is for."""
-    alike: dict[Hashable, list[GateRow]] = {}
-    for row in result.rows:
-        is_told = row.test == "expect" and row.verdict != "fail"
-        if row.detail is not None and not is_told and (everything or row.verdict != "pass"):
-            alike.setdefault((row.test, row.file if everything else _cause(row)), []).append(row)
+    detailed = (row for row in result.rows if row.detail is not None and (everything or row.verdict != "pass"))
+    untold = (row for row in detailed if row.test != "expect" or row.verdict == "fail")
+    alike = grouped(untold, lambda row: (row.test, row.file if everything else _cause(row)))
     return ((rows[0], [row.file for row in rows]) for rows in alike.values())
 
 
@@ -145,9 +143,8 @@ def _write_markdown(result: Gate, everything: bool) -> None:
 
 def _write_json(result: Gate) -> None:
     # A problem has other fields in JSON than its record has, and is listed once for the whole.
-    rows = [
-        formats.as_row(row) | {"detail": row.detail and formats.without(row.detail, "problems")} for row in result.rows
-    ]
+    details = (row.detail and formats.without(row.detail, "problems") for row in result.rows)
+    rows = [formats.as_row(row) | {"detail": detail} for row, detail in zip(result.rows, details, strict=True)]
     summary = {name: getattr(result, name) for name in ("verdict", "warnings", "config", "updated")}
     formats.write_rows("json", rows, GateRow, result.problems, summary)
 

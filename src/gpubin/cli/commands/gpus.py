@@ -16,10 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    listed = {
-        vendor: [*vendor.catalogue().products, *(vendor.catalogue().more() if args.all else ())]
-        for vendor in registry.VENDORS
-    }
+    catalogues = {vendor: vendor.catalogue() for vendor in registry.VENDORS}
+    listed = {vendor: [*own.products, *(own.more() if args.all else ())] for vendor, own in catalogues.items()}
     if args.format != "table":
         formats.write_rows(args.format, [product for own in listed.values() for product in own], Product)
         return common.DONE

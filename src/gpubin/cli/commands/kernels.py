@@ -42,8 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = "such as registers, spills, tensor, occupancy or name; numbers go largest first"
     add("--sort", choices=(*NUMBERS, "object", *_TEXT_FIELDS), metavar="FIELD", help=meaning)
     add("--top", type=common.whole_number, metavar="N", help="only the first N rows; 0 for all")
-    common.add_format(parser)
-    common.add_reading(parser)
+    common.add_format_and_reading(parser)
 
 
 def _ranked(batches: Iterable[Batch], field: str | None, top: int | None) -> Iterator[Batch]:
@@ -107,19 +106,16 @@ def _fields(detail: Detail) -> list[str]:
 
 
 def _encode(form: str, detail: Detail, batch: Batch) -> Encoded:
-    batch = _with_nulls(batch, detail) if detail.mix or detail.occupancy else batch
+    if detail.mix or detail.occupancy:
+        # A `Kernel` leaves out what was not read. A field that was asked for is in every row, known or not.
+        names = row_fields(detail)
+        rows = [
+            {name: value for name in names if (value := getattr(one, name)) is not None or name not in _VENDOR_COUNTS}
+            for one in batch.records
+        ]
+        batch = Batch(rows, batch.shared)
     return formats.encode(form, _fields(detail), batch)
 
 
 def _read_and_encode(form: str, detail: Detail, origin: Mapping[str, Any], payload: Payload) -> Encoded:
     return _encode(form, detail, Batch(payloads.contents(detail, payload).kernels, origin))
-
-
-def _with_nulls(batch: Batch, detail: Detail) -> Batch:
-    """A `Kernel` leaves out what was not read. A field that was asked for is in every row, known or not."""
-    names = row_fields(detail)
-    rows = [
-        {name: value for name in names if (value := getattr(kernel, name)) is not None or name not in _VENDOR_COUNTS}
-        for kernel in batch.records
-    ]
-    return Batch(rows, batch.shared)

@@ -41,8 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_filters(parser)
     parser.add_argument("--sha256", action="store_true", help="add the hash of each object, as extract writes it")
     parser.add_argument("--build", action="store_true", help="add the toolkit, flags, debug level and source paths")
-    common.add_format(parser)
-    common.add_reading(parser)
+    common.add_format_and_reading(parser)
 
 
 def _rows(binary: Binary, args: argparse.Namespace) -> Iterator[dict[str, Any]]:

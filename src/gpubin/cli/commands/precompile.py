@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ptxas", metavar="PATH", help="default: the oldest one installed that will do")
     parser.add_argument("--cache-dir", metavar="DIR", help="the build cache (default: as for build)")
     parser.add_argument("--dry-run", action="store_true", help="say how much there is to compile, and write nothing")
-    common.add_format(parser)
-    common.add_reading(parser)
+    common.add_format_and_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -32,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--driver", metavar="N", help="the oldest NVIDIA driver to serve (default: all that work now)")
     parser.add_argument("--allow-empty", action="store_true", help="pass on an input with no GPU code unchanged")
     parser.add_argument("--dry-run", action="store_true", help="say what would be saved and lost, and write nothing")
-    common.add_format(parser)
-    common.add_reading(parser)
+    common.add_format_and_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpu", action="append", metavar="G,G", help="also write the verdicts of check for these GPUs")
     add("--driver", metavar="N", help="the NVIDIA driver, for the verdicts")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, not in local processes")
-    common.add_format(parser)
-    common.add_reading(parser)
+    common.add_format_and_reading(parser)
 
 
 def _listed(name: str) -> list[str]:

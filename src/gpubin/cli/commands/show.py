@@ -11,6 +11,7 @@ from gpubin.cli.output import formats, table, terminal
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS
 from gpubin.inventory.binary import Binary
 from gpubin.io.units import counted, listed
+from gpubin.iterables import collected
 
 EXAMPLES = [
     "gpubin show torch.whl --name '*cunn_SoftMaxForward<4, float*'",
@@ -29,8 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--asm", action="store_true", help="add the disassembly, with spills marked")
     add("--block", type=common.whole_number, metavar="N", help="threads per block (default: the launch bounds)")
     add("--dynamic-shared", type=common.byte_size, default=0, metavar="SIZE", help="per block (default: 0)")
-    common.add_format(parser, ("table", "json"))
-    common.add_reading(parser)
+    common.add_format_and_reading(parser, ("table", "json"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -94,10 +94,7 @@ def _write_resources(rows: Sequence[ShownKernel]) -> None:
 
 def _write_topic(title: str, describe: Callable[[ShownKernel], Iterator[str]], rows: Sequence[ShownKernel]) -> None:
     """Targets with the same answer share a line, which keeps a kernel with ten targets on one screen."""
-    answers: dict[str, list[str]] = {}
-    for row in rows:
-        if answer := "; ".join(describe(row)):
-            answers.setdefault(answer, []).append(_label(row, rows))
+    answers = collected((answer, _label(row, rows)) for row in rows if (answer := "; ".join(describe(row))))
     if answers:
         terminal.say_heading(title)
     for answer, labels in answers.items():

@@ -17,8 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = "N rows and a remainder; 0 for all (default: a screenful in a table, else all)"
     add("--top", type=common.whole_number, metavar="N", help=meaning)
     add("--max-download", type=common.byte_size, metavar="SIZE", help="exit 1 above this, such as 400MiB")
-    common.add_format(parser)
-    common.add_reading(parser)
+    common.add_format_and_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:

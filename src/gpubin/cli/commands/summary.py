@@ -24,8 +24,7 @@ _COLUMNS = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_paths(parser)
-    common.add_format(parser)
-    common.add_reading(parser)
+    common.add_format_and_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:

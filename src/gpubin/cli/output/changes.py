@@ -16,15 +16,10 @@ from gpubin.iterables import grouped
 
 _LOSSES_SHOWN, _MOVES_SHOWN = 4, 3
 INCOMPLETE = "a side could not be read in full, so nothing is reported as missing from it"
-UNDECIDED = (
-    "a side does not record it, as with a snapshot of an earlier version or the spills of code from before CUDA 12.6"
-)
+UNDECIDED = "a side does not record it, as with a snapshot of an earlier version or spills from before CUDA 12.6"
 # The watched fields first, worst first. A hash is no figure to show: it stands behind "different code".
-_FIELD_NAMES = {
-    name: KERNEL_FIELDS[name].use.label
-    for name in (*chain(*WATCHED_FIELDS.values()), *COMPARED_FIELDS)
-    if KERNEL_FIELDS[name].type is not str
-}
+_IN_ORDER = [KERNEL_FIELDS[name] for name in chain(*WATCHED_FIELDS.values(), COMPARED_FIELDS)]
+_FIELD_NAMES = {field.name: field.use.label for field in _IN_ORDER if field.type is not str}
 _STYLES = {"-": "red", "+": "green", "@": "cyan"}
 
 
@@ -61,9 +56,8 @@ def _headlines(result: Diff) -> Iterator[tuple[str, str]]:
     added, removed = ([row.name for row in rows(f"library-{word}")] for word in ("added", "removed"))
     if libraries := clauses(added=added, removed=removed):
         yield "Libraries", libraries
-    added, removed = (
-        sorted((row.target for row in rows(f"target-{word}")), key=target_order) for word in ("added", "removed")
-    )
+    targets = ([row.target for row in rows(f"target-{word}")] for word in ("added", "removed"))
+    added, removed = (sorted(own, key=target_order) for own in targets)
     yield "Targets", clauses(added=added, removed=removed) or "unchanged"
     lost, gained, changed = (list(map(_gpu_move, rows(f"gpu-{word}"))) for word in ("lost", "gained", "changed"))
     yield "GPUs", clauses(lost=lost, gained=gained, changed=changed) or "unchanged"
@@ -107,11 +101,8 @@ def _moves(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     hidden = {"mix", "occupancy", *(["spills", "spill_load_bytes"] if "spill_store_bytes" in new else [])}
     if "shared_bytes" in new:
         hidden.add("static_shared_bytes")
-    moves = {
-        field: f"{title} {_value(old[field])} -> {_value(new[field])}"
-        for field, title in _FIELD_NAMES.items()
-        if field in new and field not in hidden
-    }
+    shown = (field for field in _FIELD_NAMES if field in new and field not in hidden)
+    moves = {field: f"{_FIELD_NAMES[field]} {_value(old[field])} -> {_value(new[field])}" for field in shown}
     counts = {name: (old["mix"][name], count) for name, count in (new.get("mix") or {}).items() if old["mix"]}
     mix = {name: f"{name} {was:,} -> {now:,}" for name, (was, now) in counts.items() if was != now}
     yield from (mix.pop(name) for name in ("tensor", "fp64") if name in mix and 0 in counts[name])
@@ -156,11 +147,9 @@ def _show_markdown(headlines: list[tuple[str, str]], kernels: list[dict[str, Any
     if kernels:
         terminal.write(b"\n")
         # A comment has a size limit, and one C++ name can take a good part of it.
-        rows = [
-            row | {"change": row["change"].replace("->", "→"), "kernel": terminal.cut(row["kernel"], 120)}
-            for row in kernels
-        ]
-        formats.write_rows("markdown", rows, list(kernels[0]))
+        for row in kernels:
+            row.update(change=row["change"].replace("->", "→"), kernel=terminal.cut(row["kernel"], 120))
+        formats.write_rows("markdown", kernels, list(kernels[0]))
     if more:
         terminal.write(f"\n{more}\n")
 

@@ -110,25 +110,20 @@ def write_encoded(
 ) -> None:
     """`problems` is called after the last row."""
     if form == "json":
-        _write_document(chunks, problems, summary)
-        return
+        extra = {} if summary is None else {"summary": summary}
+        opening = _escaped(_encoder.encode({"schema_version": _SCHEMA_VERSION, **extra}))[:-1] + b',"rows":['
+        separator = b""
+        for chunk in filter(None, chunks):
+            terminal.write(opening + separator + b"\n" + chunk)
+            opening, separator = b"", b","
+        listed = _escaped(_encoder.encode([problem_row(problem) for problem in problems()]))
+        return terminal.write(opening + b'\n],"problems":' + listed + b"}\n")
     if form == "csv":
         terminal.write((",".join(fields) + "\n").encode())
     elif form == "markdown":
         terminal.write((_markdown_row(fields) + "|---" * len(fields) + "|\n").encode())
     for chunk in chunks:
         terminal.write(chunk)
-
-
-def _write_document(chunks: Iterable[Encoded], problems: Callable[[], Sequence[Problem]], summary: object) -> None:
-    extra = {} if summary is None else {"summary": summary}
-    opening = _escaped(_encoder.encode({"schema_version": _SCHEMA_VERSION, **extra}))[:-1] + b',"rows":['
-    separator = b""
-    for chunk in filter(None, chunks):
-        terminal.write(opening + separator + b"\n" + chunk)
-        opening, separator = b"", b","
-    listed = _escaped(_encoder.encode([problem_row(problem) for problem in problems()]))
-    terminal.write(opening + b'\n],"problems":' + listed + b"}\n")
 
 
 def write_rows(

@@ -17,12 +17,10 @@ _COMMAND = re.compile(r"(?m)^([^\S\n]*:)(?=:)|(##)(?=\[)")
 
 
 def annotate(level: str, title: str, lines: list[str], file: str | None = None) -> None:
-    properties = {"title": title}
+    fields = {"title": title}
     if file is not None:
-        properties["file"] = os.path.relpath(file, os.environ.get("GITHUB_WORKSPACE") or None).replace(os.sep, "/")
-    written = ",".join(
-        f"{name}={terminal.printable(text).translate(_PROPERTY_ESCAPES)}" for name, text in properties.items()
-    )
+        fields["file"] = os.path.relpath(file, os.environ.get("GITHUB_WORKSPACE") or None).replace(os.sep, "/")
+    written = ",".join(f"{key}={terminal.printable(text).translate(_PROPERTY_ESCAPES)}" for key, text in fields.items())
     message = "\n".join(map(terminal.printable, lines)).translate(_MESSAGE_ESCAPES)
     terminal.write(f"::{level} {written}::{message}\n".encode())
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from gpubin import registry
 from gpubin.cli.output import formats, table, terminal
 from gpubin.cli.output.formats import Batch
 from gpubin.cli.output.table import Column
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS
 from gpubin.inventory.names import readable_name
-from gpubin.model import Detail, Kernel, Occupancy
+from gpubin.inventory.payloads import occupancy_of
+from gpubin.model import Detail, Kernel
 
 _FEW_ROWS = 20
 # One field means different things for the two vendors, so the table gives each meaning a column.
@@ -38,21 +38,13 @@ def _columns(detail: Detail, asked: Sequence[str]) -> list[Column]:
         if field.use.column:
             columns += _SPLIT.get(name) or [table.number(field.use.column, name, optional=field.use.optional_column)]
     if detail.mix:
-        columns += [
-            table.number("instrs" if name == "instructions" else name, name, optional=name == "unknown")
-            for name in MIX_COUNTS
-        ]
+        columns.append(table.number("instrs", "instructions"))
+        columns += [table.number(name, name, optional=name == "unknown") for name in MIX_COUNTS[1:]]
     if detail.occupancy:
         columns += _OCCUPANCY
     shown = {*_SHOWN_SPLIT, *(column.field for column in columns)}
     columns += [table.number(name, name) for name in dict.fromkeys(asked) if name not in shown]
     return [*columns, Column("name", "name", distinct=True)]
-
-
-def _fit(kernel: Kernel, target: str | None, detail: Detail) -> Occupancy | None:
-    """Rows hold neither the block size nor the hint, so the vendor is asked again."""
-    vendor = registry.index().vendor_of(target) if kernel.occupancy is not None else None
-    return vendor.occupancy(kernel, target, detail.block, detail.dynamic_shared) if vendor and target else None
 
 
 def _row(kernel: Kernel, origin: table.Row, detail: Detail) -> dict[str, Any]:
@@ -66,7 +58,8 @@ def _row(kernel: Kernel, origin: table.Row, detail: Detail) -> dict[str, Any]:
         row["vector_spills"] = kernel.spills - (kernel.scalar_spills or 0)
     if kernel.mix:
         row |= {count: NUMBERS[count](kernel) for count in MIX_COUNTS} | {"unknown": kernel.mix.unknown or None}
-    if fit := _fit(kernel, origin["target"], detail):
+    # Rows hold neither the block size nor the hint.
+    if detail.occupancy and (fit := occupancy_of(kernel, origin["target"], detail.block, detail.dynamic_shared)):
         row |= {"block": f"{'*' * fit.block_assumed}{fit.block:,}", "hint": fit.hint}
         row["assumed"] = fit.block if fit.block_assumed else None
     return row

@@ -26,7 +26,7 @@ def show(result: Check, paths: Sequence[str], *, expected: Sequence[str] | None,
         own = [told for told in deciding if (told.row.gpu, told.row.gpu_target) == (whole.gpu, whole.gpu_target)]
         terminal.say_wrapped(headline(whole, own), style=_STYLES[whole.verdict])
     if expected:
-        lacking = counted(len(result.unmet), "library", "libraries")
+        lacking = counted(len(result.unmet), "library")
         verdict = f"not met by {lacking}" if result.unmet else "met by every container with kernels"
         terminal.say_wrapped(f"expected {' '.join(expected)}: {verdict}", style="red" if result.unmet else "green")
         list_unmet(result.unmet, paths, everything)
@@ -65,7 +65,7 @@ def _tell(story: Story, paths: Sequence[str], everything: bool) -> None:
     for group in shown[1:]:
         _name(group, paths, everything)
     if hidden := sum(map(len, groups[len(shown) :])):
-        terminal.say(f"{'':11}and {counted(hidden, 'more library', 'more libraries')}, which --all shows")
+        terminal.say(f"{'':11}and {counted(hidden, 'more library')}, which --all shows")
 
 
 def _offer(explained: list[Explanation], everything: bool) -> None:
@@ -125,7 +125,7 @@ def _closing(result: Check, stories: list[Story]) -> Iterator[str]:
     if counts := [f"{count:,} on {gpu}" for gpu, count in set_aside.items() if count]:
         yield f"Containers set aside as run-time variants for other GPUs: {', '.join(counts)}. --strict counts them."
     if count := len(with_search("decides")):
-        yield f"For {counted(count, 'library', 'libraries')} the verdict rests on code found by search."
+        yield f"For {counted(count, 'library')} the verdict rests on code found by search."
     extras = [row for row in result.rows if row.set_aside == "extra"]
     if extras:
         names = listed((os.path.basename(row.member or row.file) for row in extras), 3)
@@ -135,6 +135,6 @@ def _closing(result: Check, stories: list[Story]) -> Iterator[str]:
     if passed_over := libraries(result.rows) - libraries(deciding) - libraries(extras):
         skipped.insert(0, counted(len(passed_over), "alternative build or cache", "alternative builds or caches"))
     if searched := with_search("unjudged"):
-        skipped.append(f"code found by search in {counted(len(searched), 'library', 'libraries')}")
+        skipped.append(f"code found by search in {counted(len(searched), 'library')}")
     if skipped:
         yield f"Not counted: {'; '.join(skipped)}."

@@ -74,10 +74,8 @@ def write_table(
     """A column may be just a field's name. A new `heading` starts a block, and `details` go under their row."""
     rows, room = map(as_row, records), terminal.width()
     offered = [Column(column, column) if isinstance(column, str) else column for column in columns]
-    shown: list[Column] = []
-    widths: list[int] = []
-    current, earlier = None, list[str]()
-    started = False
+    shown, widths, earlier = list[Column](), list[int](), list[str]()
+    current, started = None, False
     while sample := list(islice(rows, _SAMPLE)):
         # An optional column joins when its first value comes, and the titles are then printed again.
         needed = [column for column in offered if column in shown or _is_needed(column, sample)]
@@ -123,9 +121,8 @@ def _first_widths(columns: Sequence[Column], cells: Sequence[Sequence[str]], roo
     widths = [_widest([column.title, *texts]) for column, texts in zip(columns, cells, strict=True)]
     for index, column in enumerate(columns):
         if column.elastic and room is not None:
-            widths[index] = max(
-                min(widths[index], room - sum(widths) + widths[index] - 2 * len(widths) + 2), _NARROWEST
-            )
+            excess = max(sum(widths) + 2 * (len(widths) - 1) - room, 0)
+            widths[index] = max(widths[index] - excess, _NARROWEST)
     return widths
 
 

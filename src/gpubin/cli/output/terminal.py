@@ -59,9 +59,7 @@ def styled(text: str, style: str | None) -> str:
 class _Progress:
     """One status line on standard error, for a person at a terminal, once the work has proved slow."""
 
-    def __init__(self) -> None:
-        self._next = 0.0
-        self._showing = False
+    _next, _showing = 0.0, False
 
     def start(self) -> None:
         self._next = time.monotonic() + 0.5

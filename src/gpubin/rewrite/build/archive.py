@@ -14,6 +14,7 @@ from gpubin.inventory.inputs import DiskFile, plain_files
 from gpubin.inventory.objects import Part
 from gpubin.io.pieces import Piece, chunks, length
 from gpubin.io.source import KeptSources
+from gpubin.iterables import collected
 from gpubin.packages import pip
 from gpubin.packages.environment import RECORDS, refuse_damage, update
 from gpubin.packages.marker import Run
@@ -40,9 +41,7 @@ class Repacker(Struct, kw_only=True):
 
     def repack(self) -> None:
         members: dict[Part, list[Part]] = {part: [] for part in self.inventory.parts() if part.archive}
-        for part in self.inventory.parts():
-            if part.parent is not None:
-                members.setdefault(part.parent, []).append(part)
+        members |= collected((part.parent, part) for part in self.inventory.parts() if part.parent)
         # Backwards, each archive comes after its members.
         for part in reversed(members):
             if not _is_folder(part) and (repacking := self._repacking(part, members[part])):
@@ -73,16 +72,13 @@ class Repacker(Struct, kw_only=True):
 
     def _update_records(self, archive: Part, members: list[Part], tree: MemberTree) -> None:
         by_position, changed = {member.position: member for member in members}, tree.changed()
-        outcomes = {
-            position: self._change(by_position[position], tree.contents.get(position)) for position in changed.values()
-        }
+        outcomes = {place: self._change(by_position[place], tree.contents.get(place)) for place in changed.values()}
         changes, place = {path: outcomes[position] for path, position in changed.items()}, f"{archive.location.path}!"
         if not changes:
             return
         self.vouched += refuse_damage(tree, changes, place)
-        self.warnings += [
-            place + warning for warning in update(tree, changes, self.run, is_package=tree.is_package).warnings
-        ]
+        updated = update(tree, changes, self.run, is_package=tree.is_package)
+        self.warnings += [place + warning for warning in updated.warnings]
         # A package inside another archive keeps its file name, and so its version.
         if self.run.local_version and tree.is_wheel and archive.parent is None:
             for wheel in (package for package in pip.PIP.installed(tree, "") if package.receipt and not package.base):

@@ -9,11 +9,12 @@ from msgspec import Struct, structs
 from gpubin.archives.interface import FolderChanges
 from gpubin.errors import ReadError, refusal
 from gpubin.inventory.binary import Inventory
-from gpubin.inventory.objects import CodeObject, Part, kind_of
+from gpubin.inventory.objects import CodeObject, Part, without_link_input
 from gpubin.inventory.select import targets_of
 from gpubin.io.output import writing
 from gpubin.io.pieces import Piece, length
 from gpubin.io.source import KeptSources
+from gpubin.iterables import collected
 from gpubin.packages import pip
 from gpubin.packages.environment import refuse_damage
 from gpubin.packages.marker import Run
@@ -139,15 +140,12 @@ def _costs_of_editing(rebuilt: Mapping[Part, Rebuilt]) -> Iterator[str]:
 
 def _targets(images: Iterable[CodeObject]) -> dict[str, str]:
     """As a receipt lists them: each target with its kind of code. What no runtime loads is left out."""
-    loaded = (image for image in images if kind_of(image).role != "link")
-    return dict(sorted({(image.target, image.kind) for image in loaded if image.target}))
+    return dict(sorted({(image.target, image.kind) for image in without_link_input(images) if image.target}))
 
 
 def _lost_targets(inventory: Inventory, gone: set[CodeObject]) -> dict[Part, dict[str, str]]:
-    by_library: dict[Part, list[CodeObject]] = {}
-    for part in inventory.parts():
-        by_library.setdefault(part.library, []).extend(gone.intersection(part.objects))
-    return {library: _targets(images) for library, images in by_library.items() if images}
+    lost = collected((part.library, image) for part in inventory.parts() for image in part.objects if image in gone)
+    return {library: _targets(images) for library, images in lost.items()}
 
 
 def _file(original: Original, part: Part, paths: list[str], packed: Repacker) -> DiskChange:
@@ -157,12 +155,8 @@ def _file(original: Original, part: Part, paths: list[str], packed: Repacker) ->
         raise refusal(f"{part.location.path} would be renamed to {taken[0]}, another file of the input; move that away")
     if new != paths and scope.is_linked_to(part) and (scope.is_folder or original.request.in_place):
         raise refusal(f"{part.location.path} would be renamed, and a symbolic link leads to it")
-    old, pieces, lost = (
-        FileContents.of_file(paths[0], part.size),
-        packed.contents.get(part),
-        packed.lost_targets.get(part),
-    )
-    return DiskChange(paths=paths, new_paths=new, old=old, pieces=pieces, lost_targets=lost or {})
+    old, lost = FileContents.of_file(paths[0], part.size), packed.lost_targets.get(part, {})
+    return DiskChange(paths=paths, new_paths=new, old=old, pieces=packed.contents.get(part), lost_targets=lost)
 
 
 def _in_folder(folder: str, new: FolderChanges) -> Iterator[DiskChange]:

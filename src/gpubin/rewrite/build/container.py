@@ -42,8 +42,7 @@ class _Room:
     """Makes threads wait while others hold too much. A job larger than the room runs alone."""
 
     def __init__(self) -> None:
-        self._taken = 0
-        self._changed = threading.Condition()
+        self._taken, self._changed = 0, threading.Condition()
 
     @contextlib.contextmanager
     def taking(self, size: int) -> Iterator[None]:
@@ -77,8 +76,7 @@ def _work(job: ContainerJob) -> int:
 
 
 def _revise(job: ContainerJob, limits: Limits) -> Revised:
-    span, form, images = job.container.span, job.container.format, job.container.objects
-    assert form is not None and form.rewrite is not None
+    span, images = job.container.span, job.container.objects
     outcomes = dict(_stripped(job, limits)) if job.strip else {}
     unstripped = [why for why in outcomes.values() if isinstance(why, str)]
     replaced = {index: code for index, code in outcomes.items() if isinstance(code, bytes)}
@@ -94,8 +92,7 @@ def _revise(job: ContainerJob, limits: Limits) -> Revised:
     for new, history in attempts:
         if all(keep) and not new and not codecs:
             break
-        revision = Revision(keep, new, codecs, history=history)
-        pieces = form.rewrite(span, job.container.entries, revision, limits.meter(span))
+        pieces = job.container.rewritten(Revision(keep, new, codecs, history=history), limits)
         if length(pieces) < span.size or (length(pieces) == span.size and not all(keep)):
             altered = {images[index]: hashlib.sha256(data).hexdigest() for index, data in new.items()}
             return Revised(pieces=pieces, altered=altered, unstripped=unstripped)

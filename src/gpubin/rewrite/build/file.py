@@ -3,6 +3,7 @@
 import struct
 from collections import ChainMap
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec import Struct
 
@@ -84,12 +85,8 @@ def _changed_sections(part: Part, span: Span, new: Mapping[Container, list[Piece
         old, alignment = container.span, container.format.alignment if container.format else 1
         return Slot(offset=old.start - span.start, size=old.size, pieces=new.get(container, [old]), alignment=alignment)
 
-    changed = []
-    for section in part.gpu_sections:
-        inside = [container for container in part.containers if _lies_in(section, container)]
-        if any(container in new for container in inside):
-            changed.append((section, list(map(slot, inside))))
-    return changed
+    sections = ((section, list(filter(partial(_lies_in, section), part.containers))) for section in part.gpu_sections)
+    return [(section, list(map(slot, inside))) for section, inside in sections if any(one in new for one in inside)]
 
 
 def _without_link_input(part: Part, span: Span, plan: Plan) -> tuple[dict[Container, list[Piece]], list[str]]:
@@ -105,15 +102,13 @@ def _without_link_input(part: Part, span: Span, plan: Plan) -> tuple[dict[Contai
     offsets = _device_links(elf.Elf(span))
     # Where the wrappers do not say, any container may be the result of the link.
     links = [loaded[offset] for offset in offsets] if offsets and offsets <= loaded.keys() else loaded.values()
-    linked = [
-        {image.target for image in link.objects if image not in plan.dropped and kind_of(image).role == "machine"}
-        for link in links
-    ]
+    staying = (set(link.objects) - plan.dropped for link in links)
+    linked = [{image.target for image in own if kind_of(image).role == "machine"} for own in staying]
     for image in (image for container in inputs for image in container.objects):
         if image not in plan.dropped and not (linked and all(image.target in targets for targets in linked)):
             why = f"a driver may link its {image.target or image.kind} code when it loads the file"
             return {}, [f"{image.section}: {why}"]
-    return {container: _empty(container) for container in inputs}, []
+    return {one: one.rewritten(Revision([False] * len(one.entries)), Limits()) for one in inputs}, []
 
 
 def _device_links(file: elf.Elf) -> set[int]:
@@ -140,9 +135,3 @@ def _is_link_input(container: Container) -> bool:
     if not (container.relocatable and container.objects and form and form.rewrite):
         return False
     return container.span.location().section in form.link_sections
-
-
-def _empty(container: Container) -> list[Piece]:
-    span, form = container.span, container.format
-    assert form is not None and form.rewrite is not None
-    return form.rewrite(span, container.entries, Revision([False] * len(container.entries)), Limits().meter(span))

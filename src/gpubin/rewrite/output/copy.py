@@ -116,10 +116,8 @@ def _refuse_misnamed_wheel(path: str, source: str, members: Iterable[Part], labe
     version = pip.labelled(version, label) if label else version
     own = pip.labelled_wheel(os.path.basename(source), label) or os.path.basename(source)
     if os.path.basename(path) != own and pip.is_misnamed(os.path.basename(path), project, version):
-        raise UsageError(
-            f"{path} is no name for a wheel of {project} {version}; "
-            "give -o a folder, and set the version with --local-version"
-        )
+        advice = "give -o a folder, and set the version with --local-version"
+        raise UsageError(f"{path} is no name for a wheel of {project} {version}; {advice}")
 
 
 def _put(path: str, data: bytes | None) -> None:

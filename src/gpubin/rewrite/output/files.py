@@ -5,9 +5,10 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from gpubin.io.source import CHUNK
+from gpubin.io.output import file_chunks
+from gpubin.io.pieces import hashed
 from gpubin.packages.package import FileContents
 
 _HOLE = bytes(64 << 10)
@@ -17,12 +18,7 @@ def write_like(path: str, data: Iterable[bytes], model: str | None) -> FileConte
     """Write a new file, and wait for the disk. `model` is the file that it will replace."""
     digest = hashlib.sha256()
 
-    def hashed() -> Iterator[bytes]:
-        for chunk in data:
-            digest.update(chunk)
-            yield chunk
-
-    size = _write(path, hashed(), model, durable=True)
+    size = _write(path, hashed(data, digest), model, durable=True)
     if model is not None:
         copy_attributes(os.path.realpath(model), path)
         os.utime(path)
@@ -31,8 +27,7 @@ def write_like(path: str, data: Iterable[bytes], model: str | None) -> FileConte
 
 def copy(old: str, new: str) -> None:
     if _is_sparse(old):
-        with open(old, "rb") as file:
-            _write(new, iter(lambda: file.read(CHUNK), b""), old, durable=False)
+        _write(new, file_chunks(old), old, durable=False)
     else:
         os.close(os.open(new, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         shutil.copyfile(old, new)

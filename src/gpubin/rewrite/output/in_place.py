@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from gpubin.errors import RefusedError
-from gpubin.io.output import LEFTOVER, discard, locked, writing
+from gpubin.io.output import LEFTOVER, absolute, discard, locked, writing
 from gpubin.packages import pip
 from gpubin.packages.environment import Installed, Updated
 from gpubin.packages.marker import Run
@@ -66,12 +66,8 @@ def _turn(source: str, root: str) -> Iterator[list[str]]:
 
 def _journals_above(root: str) -> list[str]:
     """Anyone can put a file in a folder such as /tmp, so only ours and those of the input's owner count."""
-    paths = (
-        os.path.join(os.path.realpath(f"{folder}/"), name)
-        for folder in folders_above(tree_path(root))
-        for name in names_in(f"{folder}/")
-        if name.endswith(".journal") and LEFTOVER.fullmatch(name)
-    )
+    above = ((folder, name) for folder in folders_above(tree_path(root)) for name in names_in(f"{folder}/"))
+    paths = (absolute(f"{top}/{name}") for top, name in above if name.endswith(".journal") and LEFTOVER.fullmatch(name))
     owners, found = {os.lstat(root).st_uid, os.geteuid() if hasattr(os, "geteuid") else 0}, []
     for path in paths:
         with contextlib.suppress(FileNotFoundError):

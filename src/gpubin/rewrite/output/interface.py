@@ -41,9 +41,9 @@ class Output(ABC):
     def stage(self, original: Original, changes: Changes) -> dict[str, str]:
         """Write the new files under temporary names, and give those by the first path of each old file."""
 
-    @abstractmethod
     def update_records(self, run: Run) -> Updated:
         """Stage the records and receipts that lie on disk. Those inside an archive were built with it."""
+        return Updated([], None)
 
     @abstractmethod
     def commit(self, run: Run) -> None:
@@ -99,9 +99,6 @@ class DryRun(Output):
                 with open(staged[change.paths[0]], "xb") as file:
                     file.writelines(chunks(pieces))
         return staged
-
-    def update_records(self, run: Run) -> Updated:
-        return Updated([], None)
 
     def commit(self, run: Run) -> None:
         pass

@@ -84,12 +84,9 @@ def _state(path: str) -> tuple[int, int] | None:
 def _sync_folders(paths: Iterable[str]) -> None:
     for folder in set(map(os.path.dirname, paths)):
         # Not every system can open or flush a folder.
-        with contextlib.suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+            opened.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            os.fsync(descriptor)
 
 
 def _described(contents: FileContents | None) -> _File | None:
@@ -201,12 +198,9 @@ def _finish(journal: str, found: _Journal, root: str, run: Run) -> None:
                 continue
             os.replace(waiting_name(path), path) if step.new else os.unlink(path)
         discard(waiting_name(path))
-        old, new = step.old, step.new
-        done[path] = FileChange(
-            FileContents(old.bytes, None, old.sha256) if old else None,
-            FileContents.of_file(path, new.bytes, new.sha256) if new else None,
-            step.removed,
-        )
+        old = FileContents(step.old.bytes, None, step.old.sha256) if step.old else None
+        new = FileContents.of_file(path, step.new.bytes, step.new.sha256) if step.new else None
+        done[path] = FileChange(old, new, step.removed)
     _sync_folders(done)
     discard(*(waiting_name(os.path.join(os.path.dirname(journal), record)) for record in found.records))
     records = Replacement(journal)
@@ -217,11 +211,9 @@ def _finish(journal: str, found: _Journal, root: str, run: Run) -> None:
 def _finish_version_1(journal: str, steps: list[_StepOfVersion1]) -> None:
     """It has no hashes, so a waiting file is read again. It also lists the records, which wait with the rest."""
     paths, is_whole = [_resolved(journal, step.path, may_be_record=not step.remove) for step in steps], True
-    has_begun = any(
-        _state(path) != step.was and not os.path.lexists(waiting_name(path))
-        for path, step in zip(paths, steps, strict=True)
-    )
-    for path, step in zip(paths, steps, strict=True):
+    pairs = list(zip(paths, steps, strict=True))
+    has_begun = any(_state(path) != step.was and not os.path.lexists(waiting_name(path)) for path, step in pairs)
+    for path, step in pairs:
         # Otherwise the step is done, or something has installed another file since.
         if has_begun and _state(path) == step.was:
             if step.remove and is_whole:

@@ -65,9 +65,7 @@ def survey(reader: Reader, gpus: Sequence[Gpu]) -> tuple[dict[Task, Gpu], list[L
     for gpu in (gpu for gpu in gpus if gpu.driver or gpu.release):
         # A container from an earlier release's run has code from two toolkits, and no history that says so.
         own = (image for image in homes if image.vendor == gpu.vendor and kind_of(image).role == "machine")
-        reader.samples.learn(
-            one for one in own if fit(vendor_of(gpu), Image(kind=one.kind, target=one.target), gpu.target).runs
-        )
+        reader.samples.learn(one for one in own if fit(vendor_of(gpu), Image(one.kind, one.target), gpu.target).runs)
     records, judgements = read_and_judge(reader, gpus)
     rows = {(row.origin.location, row.gpu): row for row in judgements}
     tasks: dict[Task, Gpu] = {}
@@ -137,9 +135,7 @@ def plan_adding(made: Mapping[Task, Made], reader: Reader, spool: Spool, step: S
             additions.append(task.compiler.addition(code, target, task.source.compression))
             new = NewImage(kind=task.compiler.writes, target=target, sha256=hashlib.sha256(code).hexdigest())
             plan.added.setdefault(container, []).append(new)
-        assert container.format is not None and container.format.rewrite is not None
         history = reader.history_after(step, container)
         revision = Revision([True] * len(container.entries), added=additions, history=history)
-        pieces = container.format.rewrite(span, container.entries, revision, reader.inventory.limits.meter(span))
-        plan.containers[container] = spool.hold(pieces, span.location())
+        plan.containers[container] = spool.hold(container.rewritten(revision, reader.inventory.limits), span.location())
     return plan

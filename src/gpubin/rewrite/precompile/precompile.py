@@ -12,6 +12,7 @@ from gpubin.inventory.objects import entry_of, unpacked_size
 from gpubin.inventory.select import Patterns
 from gpubin.io.output import StrPath
 from gpubin.io.units import listed
+from gpubin.iterables import grouped
 from gpubin.loading.gpus import parse_driver, resolve, vendor_of, with_software
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
@@ -25,7 +26,6 @@ from gpubin.rewrite.scope import Scope
 from gpubin.rewrite.verify import Verified
 from gpubin.toolchain import precompilers
 from gpubin.toolchain.precompilers import Program
-from gpubin.vendors.history import Step
 from gpubin.version import __version__
 
 _REASONS_SHOWN = 10
@@ -78,13 +78,11 @@ def precompile(
         driver=parse_driver(driver),
         local_version=parse_label(local_version),
     )
-    step = Step(run.command, __version__, tuple(run.gpus))
-    path, tags = os.fspath(source), Tags(tag, ["precompiled", *step.wanted])
+    path, tags = os.fspath(source), Tags(tag, ["precompiled", *run.gpus])
     request = Request(
         source=path, output=output, in_place=in_place, force=force, run=run, gpus=gpus, tags=tags, reading=reading
     )
-    rows: list[PrecompiledModule] = []
-    left: list[Left] = []
+    rows, left = list[PrecompiledModule](), list[Left]()
     if output is None and not in_place:
         # Nothing is compiled, so there is nothing to build.
         with opened(request, Scope(request.source)) as original:
@@ -100,7 +98,7 @@ def precompile(
         made = {task: result for task, result in results.items() if isinstance(result, Made)}
         _refuse_if_only_left(left, len(made))
         rows.extend(_row(task, chosen[task], result.was_cached) for task, result in made.items())
-        adding = plan_adding(made, original.reader, spool, step)
+        adding = plan_adding(made, original.reader, spool, request.step)
         adding.warnings += [f"the build cache was not updated: {runner.cache_trouble}"] if runner.cache_trouble else []
         return adding
 
@@ -147,13 +145,9 @@ def _choose(original: Original, ptxas: StrPath | None, left: list[Left]) -> tupl
 
 def describe(left: Sequence[Left]) -> list[str]:
     """A line for each library, GPU and reason, up to a screenful."""
-    groups: dict[tuple[str, str, str], list[str]] = {}
-    for row in left:
-        modules = groups.setdefault((row.member or row.file, row.gpu, row.reason), [])
-        if row.module is not None:
-            modules.append(f"{row.module} ({row.source})" if row.source else str(row.module))
-    lines = []
-    for (library, gpu, reason), modules in groups.items():
+    groups, lines = grouped(left, lambda row: (row.member or row.file, row.gpu, row.reason)), []
+    for (library, gpu, reason), rows in groups.items():
+        modules = [f"{row.module} ({row.source})" if row.source else row.module for row in rows if row.module]
         named = f", module{'s' * (len(modules) > 1)} {listed(modules, 3)}" if modules else ""
         lines.append(f"{library}{named}, on {gpu}: {reason}")
     return lines[:_REASONS_SHOWN] + ([f"and {len(lines) - _REASONS_SHOWN:,} more"] if lines[_REASONS_SHOWN:] else [])

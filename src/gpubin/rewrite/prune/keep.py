@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpubin import registry
-from gpubin.inventory.objects import CodeObject, Container, Part, kind_of
+from gpubin.inventory.objects import CodeObject, Container, Part, kind_of, without_link_input
+from gpubin.inventory.select import targets_of
 from gpubin.loading.gpus import oldest_level, vendor_of
 from gpubin.loading.reader import Reader
 from gpubin.loading.records import ImageRecord
@@ -46,8 +47,7 @@ def kept(container: Container, images: Images, asked_for: set[int], wanted: Want
     # What a runtime does with an empty container is not documented. It does know what to do with a wrong image.
     for vendor in {image.vendor for image in images} - {None}:
         own = [stored for stored in container.objects if stored.vendor == vendor]
-        loadable = [stored for stored in own if kind_of(stored).role != "link"] or own
-        if found.isdisjoint(loadable):
+        if found.isdisjoint(loadable := without_link_input(own) or own):
             found.add(min(loadable, key=lambda stored: stored.stored_bytes))
     return found
 
@@ -125,9 +125,7 @@ def _sets(reader: Reader, parts: list[Part]) -> Iterator[set[Part]]:
                 yield {owners[image] for image in group.objects if image in owners}
     for part in parts:
         moved = reader.inventory.moved_containers(part)
-        suffixes = {
-            each.format.outsourcing.manifest_suffix for each in moved if each.format and each.format.outsourcing
-        }
+        suffixes = {one.format.outsourcing.manifest_suffix for one in moved if one.format and one.format.outsourcing}
         paths = part.moved_to.search_paths if part.moved_to else ()
         # A manifest would go on naming the archives that went.
         if moved and not any(path.endswith(tuple(suffixes)) for path in paths):
@@ -150,9 +148,7 @@ def _unused(members: set[Part], wanted: Wanted, reader: Reader) -> set[Part]:
             return set()
         needed.update(objects[place] for place, _, fit in candidates if fit.runs is not False)
     roles = ("link", "jit") if wanted.all_ptx else ("link",)
-    for image in objects:
-        if None in (image.vendor, image.target) or kind_of(image).role in roles:
-            needed.add(image)
+    needed.update(image for image in objects if None in (image.vendor, image.target) or kind_of(image).role in roles)
     return {part for part in members if needed.isdisjoint(part.objects)}
 
 
@@ -167,21 +163,13 @@ def _place(part: Part) -> tuple[str, str]:
 
 def _architectures(parts: set[Part]) -> set[tuple[str, str]]:
     """Each folder, with each architecture that these files in it have code for."""
-    return {
-        (_place(part)[0], vendor.architecture(image.target))
-        for part in parts
-        for image in part.objects
-        if image.target and (vendor := registry.index().vendor_of(image.target))
-    }
+    targets = ((_place(part)[0], target) for part in parts for target in targets_of(part.objects))
+    return {(folder, registry.index().architecture(target)) for folder, target in targets}
 
 
 def _indexes(parts: list[Part], going: set[Part], staying: set[Part]) -> set[Part]:
     """The files that only describe an architecture whose code has all gone from their folder."""
     gone = _architectures(going) - _architectures(staying)
-    folders = {folder for folder, _ in gone}
-    places = {part: _place(part) for part in parts if folders and not part.containers}
-    return {
-        part
-        for part, (folder, name) in places.items()
-        if folder in folders and any((folder, vendor.index_target(name)) in gone for vendor in registry.VENDORS)
-    }
+    others = ((part, *_place(part)) for part in parts if gone and not part.containers)
+    described = ((part, folder, one.index_target(name)) for part, folder, name in others for one in registry.VENDORS)
+    return {part for part, folder, target in described if (folder, target) in gone}

@@ -1,7 +1,7 @@
 """What `prune` takes out, and how it compresses the rest."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from msgspec import structs
 
@@ -10,38 +10,29 @@ from gpubin.inventory.binary import Inventory
 from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of
 from gpubin.io.limits import Limits
 from gpubin.io.units import counted
+from gpubin.iterables import collected
 from gpubin.loading.gpus import oldest_level, vendor_of
-from gpubin.loading.reader import Reader
 from gpubin.loading.records import ContainerRecord
 from gpubin.model import Gpu
 from gpubin.rewrite.build.container import ContainerJob, revise_all
-from gpubin.rewrite.plan import Plan, Spool
+from gpubin.rewrite.plan import Plan
 from gpubin.rewrite.prune import keep
-from gpubin.vendors.history import Step
+from gpubin.rewrite.request import Original
 from gpubin.vendors.interface import ContainerFormat, Software, Vendor
 
+_Kept = Mapping[Container, set[CodeObject]]
 
-def plan_pruning(
-    reader: Reader,
-    wanted: keep.Wanted,
-    step: Step,
-    is_linked_to: Callable[[Part], bool],
-    *,
-    strip: bool,
-    compress: bool,
-) -> Plan:
-    inventory, spool = reader.inventory, Spool()
-    plan = Plan(strip=strip, spool=spool)
-    unused = keep.for_other_gpus(reader, wanted, is_linked_to)
+
+def plan_pruning(original: Original, wanted: keep.Wanted) -> Plan:
+    reader, inventory, run = original.reader, original.inventory, original.request.run
+    plan, strip, step = Plan(strip=run.strip), run.strip, original.request.step
+    unused = keep.for_other_gpus(reader, wanted, original.scope.is_linked_to)
     plan.removed = {part for part in unused if _can_be_written(part, inventory)}
     plan.dropped = {image for part in plan.removed for image in part.objects}
 
     editable = set(prunable(inventory))
-    own = {
-        part: [container for container in part.containers if container in editable]
-        for part in inventory.parts()
-        if part not in plan.removed
-    }
+    staying_parts = (part for part in inventory.parts() if part not in plan.removed)
+    own = collected((part, one) for part in staying_parts for one in part.containers if one in editable)
     everything = [container for containers in own.values() for container in containers]
     records = dict(zip(everything, reader.describe(everything), strict=True))
     useful = {images: keep.useful(images, wanted) for images in {record.images for record in records.values()}}
@@ -50,9 +41,7 @@ def plan_pruning(
     jobs = []
     for part, containers in own.items():
         staying = {container: kept[container] for container in containers}
-        codecs = (
-            choose(part, staying, wanted.gpus, wanted.driver, records, inventory.limits) if compress and staying else {}
-        )
+        codecs = _codecs(part, staying, wanted, records, inventory.limits) if run.compress else {}
         for container, images in staying.items():
             own_codecs = {image: codecs[image] for image in images if image in codecs}
             if strip or own_codecs or len(images) < len(container.objects):
@@ -61,7 +50,7 @@ def plan_pruning(
                 jobs.append(job)
 
     unstripped = Counter[str]()
-    for job, result in zip(jobs, revise_all(jobs, inventory, spool), strict=True):
+    for job, result in zip(jobs, revise_all(jobs, inventory, plan.spool), strict=True):
         unstripped.update(result.unstripped)
         if result.pieces is not None:
             plan.containers[job.container] = result.pieces
@@ -93,13 +82,8 @@ def _caveats(plan: Plan, wanted: keep.Wanted) -> Iterator[str]:
             yield caveat
 
 
-def choose(
-    part: Part,
-    kept: Mapping[Container, set[CodeObject]],
-    gpus: Sequence[Gpu],
-    driver: int | None,
-    records: Mapping[Container, ContainerRecord],
-    limits: Limits,
+def _codecs(
+    part: Part, kept: _Kept, wanted: keep.Wanted, records: Mapping[Container, ContainerRecord], limits: Limits
 ) -> dict[CodeObject, str]:
     codecs: dict[CodeObject, str] = {}
     for form in {container.format for container in kept}:
@@ -115,7 +99,7 @@ def choose(
                 codecs[found] = image.codec
             if vendor is None or (software := vendor.software) is None or image.grouped:
                 continue
-            allowed = max(software.need(image).at_least, _ceiling(vendor, software, found, gpus, driver))
+            allowed = max(software.need(image).at_least, _ceiling(vendor, software, found, wanted))
             for codec in readable:
                 if software.need(structs.replace(image, codec=codec)).at_least <= allowed:
                     codecs[found] = codec
@@ -135,11 +119,11 @@ def _is_read_by_its_host(part: Part, form: ContainerFormat, limits: Limits) -> b
     return not any(section.name in form.registering_sections for section in sections)
 
 
-def _ceiling(vendor: Vendor, software: Software, image: CodeObject, gpus: Sequence[Gpu], driver: int | None) -> int:
+def _ceiling(vendor: Vendor, software: Software, image: CodeObject, wanted: keep.Wanted) -> int:
     """The newest driver that can be relied on. With no GPU named, the image's own stands in."""
-    own = [gpu for gpu in gpus if gpu.vendor == vendor.name]
+    own = [gpu for gpu in wanted.gpus if gpu.vendor == vendor.name]
     if not own and image.target:
         own = [Gpu(image.target, vendor.name, vendor.home_gpu(image.target))]
     if any(map(software.doubt, own)):
         return 0
-    return min((oldest_level(gpu, driver) for gpu in own), default=0)
+    return min((oldest_level(gpu, wanted.driver) for gpu in own), default=0)

@@ -14,6 +14,7 @@ from gpubin.inventory.inputs import ReadingOptions
 from gpubin.inventory.objects import CodeObject, Part, package_size, unpacked_size
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
 from gpubin.io.output import StrPath
+from gpubin.iterables import grouped
 from gpubin.loading.gpus import distinct_gpus, parse_driver, resolve
 from gpubin.loading.holdings import holdings
 from gpubin.loading.lost import Blur, moves
@@ -28,7 +29,6 @@ from gpubin.rewrite.prune.plan import plan_pruning, prunable
 from gpubin.rewrite.request import Original, Request, Tags
 from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.rewrite.verify import Verified
-from gpubin.vendors.history import Step
 from gpubin.version import __version__
 
 _DOWNLOAD_SAMPLES = 1024
@@ -92,8 +92,7 @@ def prune(
         driver=branch,
         local_version=parse_label(local_version),
     )
-    step = Step(run.command, __version__, tuple(run.gpus or patterns))
-    path, tags = os.fspath(source), Tags(tag, step.wanted)
+    path, tags = os.fspath(source), Tags(tag, run.gpus or patterns)
     request = Request(
         source=path, output=output, in_place=in_place, force=force, run=run, gpus=gpus, tags=tags, reading=reading
     )
@@ -105,7 +104,7 @@ def prune(
         _refuse_if_useless(original, wanted)
         # Losses are counted by kernel, and damage must not be sealed into a new container.
         original.reader.samples.learn(old.objects())
-        return plan_pruning(original.reader, wanted, step, original.scope.is_linked_to, strip=strip, compress=compress)
+        return plan_pruning(original, wanted)
 
     return rewrite(request, plan, _report)
 
@@ -178,10 +177,8 @@ def _refuse_if_useless(original: Original, wanted: Wanted) -> None:
 
 
 def _libraries(inventory: Inventory, changes: Changes, staying: set[CodeObject]) -> Iterator[PrunedLibrary]:
-    grouped: dict[Part, list[Part]] = {part.library: [] for part in changes.sizes if not part.unpacks}
-    for part in inventory.parts():
-        grouped.get(part.library, []).append(part)
-    for library, parts in grouped.items():
+    members = grouped(inventory.parts(), lambda part: part.library)
+    for library, parts in {part.library: members[part.library] for part in changes.sizes if not part.unpacks}.items():
         everything = [image for part in parts for image in part.objects]
         kept = targets_of(image for image in everything if image in staying)
         doubts = dict.fromkeys(doubt for part in parts for doubt in changes.doubts.get(part, ()))

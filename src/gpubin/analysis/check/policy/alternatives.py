@@ -5,14 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
-from itertools import compress
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from msgspec import structs
 
 from gpubin import registry
 from gpubin.analysis.check.judgement import Aside, Judgement, Judgements
-from gpubin.iterables import grouped
+from gpubin.iterables import collected, grouped
 from gpubin.loading import runtimes
 from gpubin.loading.gpus import vendor_of
 from gpubin.loading.records import LibraryRecord, Records, Soname
@@ -97,20 +97,14 @@ class _Environment:
         self._vendor, self._names = vendor, names
         self._installed = [runtime for runtime in records.runtimes if runtime.vendor == vendor.name]
         self._folders = sorted((os.path.join(folder, "") for folder in records.folders), key=len)
-        self._libraries = [
-            library
-            for library in records.libraries
-            if not library.is_cache and any(container.has_code_of(vendor.name) for container in library.containers)
-        ]
+        installed = (library for library in records.libraries if not library.is_cache)
+        self._libraries = [one for one in installed if any(own.has_code_of(vendor.name) for own in one.containers)]
         alike = _groups(self._libraries, lambda library: self._pattern(library.location, None))
         builds = [self._build(library) for group in alike for library in group]
         groups = _groups(builds, lambda each: self._pattern(each.library.location, each))
-        proven = [len({each.marks for each in group}) > 1 for group in groups]
         # Folders that one library shows to be for different releases are so for their other libraries too.
-        folders = {each for each in map(_folders_of, compress(groups, proven)) if len(each) > 1}
-        self._builds = [
-            group for group, is_proven in zip(groups, proven, strict=True) if is_proven or _folders_of(group) in folders
-        ]
+        folders = {each for each in map(_folders_of, filter(_differ, groups)) if len(each) > 1}
+        self._builds = [group for group in groups if _differ(group) or _folders_of(group) in folders]
         self._namesakes = Counter(map(_name_of, self._libraries))
         self.rivals = [self._narrowed(group) for group in self._builds]
 
@@ -144,14 +138,6 @@ class _Environment:
         return _Build(library, runtime, toolkit, (frozenset(runtime | itself), toolkit or versions))
 
     @cached_property
-    def _releases(self) -> dict[Soname, set[Version | None]]:
-        found = dict[Soname, set[Version | None]]()
-        for runtime in self._installed:
-            if re.fullmatch(self._names.library, runtime.name.stem):
-                found.setdefault(runtime.name, set()).add(runtime.release)
-        return found
-
-    @cached_property
     def _asked_for(self) -> set[Soname | None]:
         """What the libraries that have no alternative need, directly or through one that has."""
         members = {each.library for group in self._builds for each in group}
@@ -175,12 +161,8 @@ class _Environment:
         usable = [each for each in builds if each.runtime and each.runtime.keys() <= present]
         if not usable:
             return Rivals(members, {})
-        ruled_out = {
-            each.library: Aside("no-runtime", name)
-            for each in builds
-            for library, name in each.runtime.items()
-            if library not in present
-        }
+        wanted = ((build.library, *runtime) for build in builds for runtime in build.runtime.items())
+        ruled_out = {library: Aside("no-runtime", file) for library, name, file in wanted if name not in present}
         # Of two installed runtimes, a process uses the one that its other libraries have loaded.
         in_use = [each for each in usable if each.runtime.keys() <= self._asked_for] or usable
         picked = self._for_installed_releases(in_use) or in_use
@@ -191,21 +173,20 @@ class _Environment:
     def _for_installed_releases(self, builds: list[_Build]) -> list[_Build]:
         """For each release: the newest build that is no newer, or else the oldest, within its major version."""
         start = _shared_folder_length([each.library for each in builds])
-        own = [
-            runtimes.tagged_release(each.library.location.path[start:], self._names) or each.toolkit for each in builds
-        ]
-        releases = {release for found in self._releases.values() for release in found}
-        picked = set()
-        for release in filter(None, releases):
+        own = [runtimes.tagged_release(one.library.location.path[start:], self._names) or one.toolkit for one in builds]
+        runtime = (one for one in self._installed if re.fullmatch(self._names.library, one.name.stem))
+        releases, picked = collected((one.name, one.release) for one in runtime), set()
+        for release in filter(None, chain(*releases.values())):
             if same := [each for each in own if each and each[0] == release[0]]:
                 picked.add(max((each for each in same if each <= release), default=min(same)))
         # A runtime whose release is not known leaves every build for it in the running.
-        unknown = {library for library, found in self._releases.items() if None in found and len(found) == 1}
-        return [
-            each
-            for each, release in zip(builds, own, strict=True)
-            if release is None or release in picked or unknown & each.runtime.keys()
-        ]
+        unknown = {library for library, found in releases.items() if not any(found)}
+        pairs = zip(builds, own, strict=True)
+        return [build for build, release in pairs if not release or release in picked or unknown & build.runtime.keys()]
+
+
+def _differ(builds: list[_Build]) -> bool:
+    return len({build.marks for build in builds}) > 1
 
 
 def _name_of(library: LibraryRecord) -> Soname | None:

@@ -59,15 +59,11 @@ def _refused(own: Outcomes, served: Outcomes, others: Outcomes) -> Outcomes:
     refused = {module: outcome for module, outcome in own.items() if outcome.chosen and not loads(outcome.result)}
     if not refused:
         return {}
-    available = frozenset[str]().union(
-        *(_kernels(other) for other, one in (others | served).items() if loads(one.result))
-    )
+    available = {name for other, own in (others | served).items() if loads(own.result) for name in _kernels(other)}
     targets = {module.images[0].target for module in served}
     found = {}
     for module, outcome in refused.items():
         if not (_kernels(module) and _kernels(module) <= available):
-            may_choose = targets and module.images[0].target not in targets
-            found[module] = (
-                outcome._replace(result="unknown", doubt=outcome.doubt or "string") if may_choose else outcome
-            )
+            doubtful = outcome._replace(result="unknown", doubt=outcome.doubt or "string")
+            found[module] = doubtful if targets and module.images[0].target not in targets else outcome
     return found

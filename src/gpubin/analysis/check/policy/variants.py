@@ -6,7 +6,7 @@ is an inference. docs/load-rules.md gives the rule in words, with its measured e
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from gpubin import registry
 from gpubin.iterables import grouped
@@ -29,8 +29,8 @@ class Variants:
         self._vendor = vendor
         self._shapes = {container: frozenset(container.built_for(vendor.name)) for container in containers}
         self._counts = Counter(self._shapes.values())
-        self._fits: dict[tuple[tuple[Kind, str], str], bool] = {}
-        self._groups: dict[str, dict[Shape, list[Shape]]] = {}
+        self._runs = cache(lambda image, device: vendor.fit(Image(*image), device).runs is not False)
+        self._by_other_images = cache(lambda device: grouped(self._counts, partial(self._other_images, device=device)))
         self._jit_kinds = {kind.name for kind in registry.index().kinds.values() if kind.role == "jit"}
         self._generations = {shape: {vendor.generation(target) for _, target in shape} for shape in self._counts}
 
@@ -38,27 +38,18 @@ class Variants:
         """Those of the containers with nothing for the GPU that are meant for other GPUs."""
         if not failing or not self._supports(device):
             return set()
-        verdicts: dict[Shape, bool] = {}
-        for container in failing:
-            if (shape := self._shapes[container]) not in verdicts:
-                verdicts[shape] = bool(shape) and self._is_variant(container, shape, device)
-        return {container for container in failing if verdicts[self._shapes[container]]}
+        alike = grouped(failing, self._shapes.__getitem__).items()
+        return {one for shape, own in alike if shape and self._is_variant(own[0], shape, device) for one in own}
 
     def possibly_unused(self, containers: Collection[ContainerRecord]) -> list[ContainerRecord]:
         """Those that a library which chooses its code may never use, although they would load."""
-        return [
-            container
-            for container in containers
-            if self._chooses_at_run_time and self._shapes[container] not in self._base_set
-        ]
+        return [one for one in containers if self._chooses_at_run_time and self._shapes[one] not in self._base_set]
 
     def _supports(self, device: str) -> bool:
         """Whether the library is meant for the GPU at all. If not, nothing is set aside."""
         if not any(self._loads(shape, device) for shape in self._counts):
             return False
-        if not all(self._loads(shape, device) for shape in self._base):
-            return False
-        if self._skips_in_its_own_code(device):
+        if not all(self._loads(shape, device) for shape in self._base) or self._skips_in_its_own_code(device):
             return False
         if self._chooses_at_run_time and any(self._is_tuned_for(shape, device) for shape in self._counts):
             return True
@@ -66,9 +57,8 @@ class Variants:
         general = [shape for shape in plain if self._breadth(shape) > 1]
         # With no general code, the measure is the GPU that is served best.
         homes = {self._vendor.home_gpu(target) for shape in plain for _, target in shape}
-        whole = sum(map(self._counts.__getitem__, general)) or max(
-            (self._loading(plain, home) for home in homes), default=0
-        )
+        shares = (self._loading(plain, home) for home in homes)
+        whole = sum(map(self._counts.__getitem__, general)) or max(shares, default=0)
         return self._loading(general or self._counts, device) >= _LEAST_SHARE * whole
 
     def _loading(self, shapes: Iterable[Shape], device: str) -> int:
@@ -79,11 +69,8 @@ class Variants:
         [(shape, _)] = self._counts.most_common(1)
         if not shape or self._is_narrow(shape) or self._breadth(shape) < 3 or self._loads(shape, device):
             return False
-        generations = {self._vendor.generation(target) for target in self._targets_for(device)}
-        return not generations.isdisjoint(self._generations[shape])
-
-    def _targets_for(self, device: str) -> set[str]:
-        return {target for shape in self._counts for _, target in shape if self._vendor.home_gpu(target) == device}
+        own = {target for other in self._counts for _, target in other if self._vendor.home_gpu(target) == device}
+        return not self._generations[shape].isdisjoint(map(self._vendor.generation, own))
 
     def _is_tuned_for(self, shape: Shape, device: str) -> bool:
         """Whether it is machine code for few GPUs, this one among them."""
@@ -153,9 +140,7 @@ class Variants:
 
     def _newest(self, shape: Shape) -> frozenset[str]:
         homes = {target: self._vendor.home_gpu(target) for _, target in shape}
-        return frozenset(
-            each for each in homes if not any(self._vendor.is_newer(other, homes[each]) for other in homes)
-        )
+        return frozenset(one for one in homes if not any(self._vendor.is_newer(other, homes[one]) for other in homes))
 
     def _is_one_flag_for(self, images: Shape, device: str) -> bool:
         architectures = {self._vendor.architecture(target) for _, target in images}
@@ -163,12 +148,6 @@ class Variants:
 
     def _other_images(self, shape: Shape, device: str) -> Shape:
         return frozenset(image for image in shape if not self._runs(image, device))
-
-    def _by_other_images(self, device: str) -> dict[Shape, list[Shape]]:
-        """The shapes, in groups that differ only in their images for this GPU."""
-        if device not in self._groups:
-            self._groups[device] = grouped(self._counts, lambda shape: self._other_images(shape, device))
-        return self._groups[device]
 
     @cached_property
     def _base(self) -> list[Shape]:
@@ -189,13 +168,6 @@ class Variants:
         devices = {product.target for product in self._vendor.catalogue().products}
         devices |= {self._vendor.home_gpu(target) for shape in self._counts for _, target in shape}
         return not any(all(self._loads(shape, device) for shape in self._counts) for device in devices)
-
-    def _runs(self, image: tuple[Kind, str], device: str) -> bool:
-        if (image, device) not in self._fits:
-            self._fits[image, device] = (
-                self._vendor.fit(Image(kind=image[0], target=image[1]), device).runs is not False
-            )
-        return self._fits[image, device]
 
     def _loads(self, shape: Shape, device: str) -> bool:
         return not shape or any(self._runs(image, device) for image in shape)
