@@ -1,6 +1,7 @@
 """The records that every layer shares. They hold no file data, so they are cheap to keep and can be pickled."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Struct, field, structs
@@ -20,6 +21,7 @@ Cause: TypeAlias = Literal[
 Debug: TypeAlias = Literal["none", "lineinfo", "full"]
 Version: TypeAlias = tuple[int, int]
 Triple: TypeAlias = tuple[int, int, int]
+Progress: TypeAlias = Callable[[str], object]
 Clues: TypeAlias = tuple[tuple[str, ...], ...]
 """For each glob, the words that a stored name must hold to match it."""
 
@@ -91,6 +93,12 @@ class Problem(Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         return f"{self.location}: {self.message}"
+
+
+class Versioned(Struct):
+    """All that every version of a stored format has, so that a newer one can be told from damage."""
+
+    version: int
 
 
 class Param(Struct, frozen=True, gc=False):

@@ -7,7 +7,8 @@ from functools import partial
 
 import gpubin
 from gpubin.inventory import payloads
-from gpubin.inventory.binary import inventory_of
+from gpubin.inventory.objects import entry_of
+from gpubin.iterables import grouped
 from gpubin.model import Detail
 from tests.support.builders import cuda, hosts
 from tests.support.builders.raw import noise
@@ -17,7 +18,8 @@ READ = partial(payloads.contents, Detail(params=True, code_hash=True))
 
 
 def tasks_of(binary):
-    return [task for _, task in inventory_of(binary).tasks((found, READ) for found in binary.objects())]
+    sharing = grouped(map(entry_of, binary.objects()), lambda entry: entry.stream).values()
+    return [payloads.DecodeTask([(entry, READ) for entry in entries], gpubin.Limits()) for entries in sharing]
 
 
 def test_threads_and_spawned_processes_agree(tmp_path):

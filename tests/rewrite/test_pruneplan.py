@@ -1,24 +1,22 @@
 """What a plan compresses, strips and removes, read back from its pieces."""
 
-import contextlib
 import hashlib
 import os
 
 import pytest
 
 import gpubin
-from gpubin.inventory.binary import Inventory
-from gpubin.inventory.inputs import Options
 from gpubin.inventory.select import target_matcher
 from gpubin.io import source
 from gpubin.io.limits import Limits
 from gpubin.io.pieces import joined
 from gpubin.loading.gpus import resolve
-from gpubin.loading.reader import Reader
+from gpubin.packages.marker import Run
 from gpubin.rewrite.prune.keep import Wanted
 from gpubin.rewrite.prune.plan import plan_pruning
+from gpubin.rewrite.request import Request, Tags, opened
+from gpubin.rewrite.scope import Scope
 from gpubin.vendors.entry import Addition, Revision
-from gpubin.vendors.history import Step
 from gpubin.vendors.nvidia import fatbin
 from tests.support import tools
 from tests.support.builders import amd, cuda, hosts
@@ -28,11 +26,11 @@ from tests.support.pruning import without_history
 
 def planned(path, gpu=None, keep=None, *, strip=False, compress=False, driver=None):
     """The plan, and the bytes of its new containers."""
-    with contextlib.closing(Inventory([str(path)], Options(), None)) as old:
-        reader = Reader(old)
-        reader.samples.learn(old.objects())
-        wanted = Wanted(resolve(gpu) if gpu else [], target_matcher(keep), False, driver)
-        plan = plan_pruning(reader, wanted, Step("prune", "0", ()), lambda _: False, strip=strip, compress=compress)
+    run = Run(command="prune", gpubin_version="0", gpus={}, strip=strip, compress=compress)
+    dry_run = {"output": None, "in_place": False, "force": False, "tags": Tags(None, []), "reading": {}}
+    with opened(Request(source=str(path), run=run, gpus=[], **dry_run), Scope(str(path))) as original:
+        original.reader.samples.learn(original.inventory.objects())
+        plan = plan_pruning(original, Wanted(resolve(gpu) if gpu else [], target_matcher(keep), False, driver))
         return plan, b"".join(map(joined, plan.containers.values()))
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,7 @@ else:
     packages, oci_read, oci_write = deferred("archives", "packages oci.read oci.write")
     zip_read, zip_write = deferred("archives", "zip.read zip.write")
 
+_ZIP_MAGICS, _DEB_MAGIC = (LOCAL_MAGIC, END_MAGIC), ar.MAGIC + b"debian-binary"
 _TAR_NAME = re.compile(r"\.(?:tar\.\w+|t[gbx]z2?|tzst)$")
 # Recognised and not read, so that they never pass for files with no GPU code.
 _PACKERS = {
@@ -70,9 +71,7 @@ def _is_conda(span: Span, head: bytes) -> bool:
 def _starts_tar(stored: ByteReader) -> bool:
     head = streams.decoded_head(stored, 512)
     # One whose start is damaged has only its name to show that it may hide a library.
-    is_named_as_one = (
-        streams.codec_of(stored.peek(8)) is not None and _TAR_NAME.search(stored.location.path) is not None
-    )
+    is_named_as_one = bool(streams.codec_of(stored.peek(8)) and _TAR_NAME.search(stored.location.path))
     return looks_like_tar(head) or (is_named_as_one and (len(head) < 512 or not head.strip(b"\0")))
 
 
@@ -82,28 +81,17 @@ def _compressed_member(span: Span, reading: Reading) -> Iterator[Member]:
     yield Member(name, 0, 0, lambda location: reading.held(data, location))
 
 
+def _starts(*magics: bytes) -> Callable[[Span, bytes], bool]:
+    return lambda _, head: head.startswith(magics)
+
+
 ZIP = Archive(
-    name="zip",
-    sniff=lambda _, head: head.startswith((LOCAL_MAGIC, END_MAGIC)),
-    members=zip_read.members,
-    is_package=True,
-    repack=zip_write.repack,
+    name="zip", sniff=_starts(*_ZIP_MAGICS), members=zip_read.members, is_package=True, repack=zip_write.repack
 )
-AR = Archive(
-    name="ar",
-    sniff=lambda _, head: head.startswith((ar.MAGIC, ar.THIN_MAGIC)),
-    members=ar.members,
-    is_library=True,
-    repack=ar.repack,
-)
+AR = Archive(name="ar", sniff=_starts(ar.MAGIC, ar.THIN_MAGIC), members=ar.members, is_library=True, repack=ar.repack)
 _package = partial(Archive, is_package=True, sequential=True)
 CONDA = _package(name="conda", sniff=_is_conda, members=packages.conda_members, repack=packages.repack_conda)
-DEB = _package(
-    name="deb",
-    sniff=lambda _, head: head.startswith(ar.MAGIC + b"debian-binary"),
-    members=packages.deb_members,
-    repack=packages.repack_deb,
-)
+DEB = _package(name="deb", sniff=_starts(_DEB_MAGIC), members=packages.deb_members, repack=packages.repack_deb)
 # Any tarball, plain or compressed, may turn out to hold a container image.
 TAR = _package(
     name="tar",

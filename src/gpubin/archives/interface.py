@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from gpubin.errors import ReadError, cause
 from gpubin.io.limits import Budget, Limits
 from gpubin.io.pieces import Piece, chunks
 from gpubin.io.source import KeptSources, Source
-from gpubin.io.span import Span
+from gpubin.io.span import Holder, Span
 from gpubin.io.streams import ByteReader, chunks_of, codec_of, encoded
 from gpubin.model import Location, Problem
 
@@ -55,15 +54,11 @@ class Reading(NamedTuple):
     platform: str | None
     named: bool
     """Whether the user named this archive."""
-    hold: Callable[[Iterable[bytes]], Source]
+    hold: Holder
     jobs: int = 1
 
     def held(self, data: ByteReader, location: Location) -> Span:
-        """A stream, made readable by position."""
-        try:
-            return Span(self.hold(chunks_of(data)), location)
-        except OSError as error:
-            raise ReadError(location, f"cannot unpack to a temporary file: {cause(error)} (set TMPDIR)") from None
+        return Span.of_stream(chunks_of(data), location, self.hold)
 
 
 class Repacking(NamedTuple):

@@ -64,7 +64,7 @@ def _with_new_tarballs(span: Span, tarballs: list[tuple[Member, str]], repacking
         before = len(unpacking.changes)
         records |= read_records(unpacking.files_of(tarball), span.location(), repacking, folder)
         tars.append([change._replace(name=folder + change.name) for change in unpacking.changes[before:]])
-    tree, new = TreeEdits(tars, records, repacking, is_package=True), {}
+    tree, new = TreeEdits(tars, records, repacking, "package"), {}
     for (tarball, _), changes in zip(tarballs, tars, strict=True):
         if edits := list(tree.of(changes)):
             stored = tarball.open(span.location().inside(tarball.name))

@@ -92,10 +92,8 @@ class DeviceArray(HasLayout):
         with device.calling("wrap the buffer"):
             device.check(buffer)
         if base_offset + padded(layout.nbytes) > buffer.size:
-            raise UsageError(
-                f"the array does not fit: it needs {padded(layout.nbytes):,} bytes (whole 4-byte words) "
-                f"at base offset {base_offset:,}, but the buffer has {buffer.size:,}"
-            )
+            needs = f"{padded(layout.nbytes):,} bytes (whole 4-byte words) at base offset {base_offset:,}"
+            raise UsageError(f"the array does not fit: it needs {needs}, but the buffer has {buffer.size:,}")
         return cls._over(layout, device, buffer, base_offset)
 
     @property

@@ -65,10 +65,7 @@ class Layout:
         """The size of the backing: up to the end of the highest element, so the offset and gaps count."""
         if 0 in self.shape:
             return 0
-        reach = sum(
-            (length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True) if stride > 0
-        )
-        return self.offset + reach + self.itemsize
+        return self.offset + reach_back(self.shape, [-stride for stride in self.strides]) + self.itemsize
 
     @property
     def is_contiguous(self) -> bool:
@@ -113,11 +110,7 @@ def may_overlap(layout: Layout | NDArray[Any]) -> bool:
 
 
 def _row_major(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    strides = []
-    for length in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= max(length, 1)
-    return tuple(reversed(strides))
+    return tuple(itemsize * math.prod(filter(None, shape[axis + 1 :])) for axis in range(len(shape)))
 
 
 def viewed(layout: Layout, view: Callable[[NDArray[Any]], NDArray[Any]]) -> Layout:

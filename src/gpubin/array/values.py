@@ -5,7 +5,7 @@ Each error for a bad one is a `GpubinError`, and also the built-in one that NumP
 
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -49,10 +49,8 @@ def numpy_errors() -> Iterator[None]:
 def integer(value: Any, what: str) -> int:
     """A Python integer, which cannot overflow. `True` and `2.0` are taken for mistakes."""
     if not isinstance(value, bool | np.bool_):
-        try:
+        with suppress(TypeError):
             return operator.index(value)
-        except TypeError:
-            pass
     raise ArrayTypeError(f"{what} must be an integer, not {type(value).__name__}")
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import BinaryIO, Unpack
 
 from msgspec import Struct
@@ -15,7 +15,7 @@ from gpubin.inventory.select import Patterns
 from gpubin.io.output import StrPath, path_list
 from gpubin.io.units import format_size
 from gpubin.loading.gpus import resolve, with_software
-from gpubin.model import Problem
+from gpubin.model import Problem, Progress
 from gpubin.parallel.threads import job_count
 
 _PROBLEMS_KEPT = 20
@@ -95,7 +95,7 @@ def scan(
 
 
 class _TimeLeft:
-    def __init__(self, progress: Callable[[str], object], sizes: Sequence[int]) -> None:
+    def __init__(self, progress: Progress, sizes: Sequence[int]) -> None:
         self._progress, self._started = progress, time.monotonic()
         self._inputs, self._bytes = len(sizes), sum(sizes)
         self._inputs_done = self._bytes_done = 0

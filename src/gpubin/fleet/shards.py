@@ -23,7 +23,7 @@ from gpubin.fields import KERNEL_FIELDS, SCAN_DETAIL, row_fields
 from gpubin.inventory.objects import OBJECT_FIELDS, ORIGIN_FIELDS
 from gpubin.io.output import PendingFiles, discard, locked, read_bytes, write_file, writing
 from gpubin.io.span import escaped
-from gpubin.model import Location
+from gpubin.model import Location, Versioned
 
 try:
     import pyarrow as pa
@@ -89,11 +89,6 @@ def _column(values: Sequence[Any], data_type: Any) -> Any:
         return pa.array(known, data_type)
 
 
-class _FolderLabel(Struct):
-    format: str
-    version: int
-
-
 class Done(Struct):
     """What an input's finished shards were made from."""
 
@@ -139,7 +134,7 @@ def _checked_version(folder: str) -> int:
                 raise OutputError(f"{folder} already has a {name!r} that no scan made; choose another folder")
         write_file(path, _label_text())
     try:
-        version = msgspec.json.decode(read_bytes(path), type=_FolderLabel).version
+        version = msgspec.json.decode(read_bytes(path), type=Versioned).version
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise OutputError(f"{path} is damaged ({error}); scan into a new folder") from None
     if version > VERSION:
@@ -192,7 +187,7 @@ def _widen(folder: str, table: str, key: str, sizes: Mapping[str, int | None]) -
 
 
 def _label_text() -> bytes:
-    return msgspec.json.encode(_FolderLabel("gpubin-scan", VERSION)) + b"\n"
+    return msgspec.json.encode({"format": "gpubin-scan", "version": VERSION}) + b"\n"
 
 
 def scratch_path(folder: str, name: str) -> str:

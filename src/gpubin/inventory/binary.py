@@ -18,13 +18,13 @@ from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, has_
 from gpubin.inventory.payloads import DecodeTask, Payload
 from gpubin.inventory.select import Patterns, selector
 from gpubin.inventory.walk.walk import Walk
-from gpubin.io.codecs import Stream
 from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, refuse_inputs, refuse_replacing
 from gpubin.io.source import KeptSources
 from gpubin.io.span import escaped
 from gpubin.io.units import apportion, listed
-from gpubin.model import Contents, Detail, Kernel, Problem
+from gpubin.iterables import collected
+from gpubin.model import Contents, Detail, Kernel, Problem, Progress
 from gpubin.parallel.pool import Workers
 from gpubin.parallel.threads import job_count, ordered_map
 from gpubin.vendors.entry import Entry
@@ -47,11 +47,8 @@ class Inventory:
                 check_input(given if isinstance(given, str) else given.path)
             elif isinstance(given, Process):
                 mappings(given.pid)
-        self.inputs = inputs
-        self.limits = options.limits
-        self.platform = options.platform
-        self.jobs = job_count(jobs)
-        self.on_progress: Callable[[str], object] = lambda _: None
+        self.inputs, self.limits, self.platform, self.jobs = inputs, options.limits, options.platform, job_count(jobs)
+        self.on_progress: Progress = lambda _: None
         self._kept_sources = KeptSources()
         self._workers = Workers(self.jobs)
         self._walk = Walk(options, self._workers, self._kept_sources, self._show_part).parts(inputs, admits)
@@ -127,8 +124,7 @@ class Inventory:
         if self._interrupted:
             raise UsageError("reading this input was interrupted; open it again")
         self._interrupted = True
-        part = next(self._walk, None)
-        if part is not None:
+        if (part := next(self._walk, None)) is not None:
             self._adopt(part)
         self._interrupted = False
         return part is not None
@@ -180,15 +176,6 @@ class Inventory:
             raise as_error(decoded.failure)
         return cast(R, decoded.result)
 
-    def tasks(
-        self, steps: Iterable[tuple[CodeObject, Callable[[Payload], R]]]
-    ) -> Iterator[tuple[list[CodeObject], DecodeTask[R]]]:
-        """Objects that share a stream stay together, so that it is decoded once."""
-        for _, group in itertools.groupby(steps, lambda step: entry_of(step[0]).stream):
-            sharing = list(group)
-            task = DecodeTask([(entry_of(found), work) for found, work in sharing], self.limits)
-            yield [found for found, _ in sharing], task
-
     def run(
         self, steps: Iterable[tuple[CodeObject, Callable[[Payload], R]]], *, parses: bool = False
     ) -> Generator[tuple[CodeObject, R | None], None, None]:
@@ -199,9 +186,11 @@ class Inventory:
         waiting = deque[list[CodeObject]]()
 
         def tasks() -> Iterator[DecodeTask[R]]:
-            for sharing, task in self.tasks(steps):
-                waiting.append(sharing)
-                yield task
+            """Objects that share a stream stay together, so that it is decoded once."""
+            for _, group in itertools.groupby(steps, lambda step: entry_of(step[0]).stream):
+                sharing = list(group)
+                waiting.append([found for found, _ in sharing])
+                yield DecodeTask([(entry_of(found), work) for found, work in sharing], self.limits)
 
         if parses:
             if not self._parts:
@@ -246,17 +235,10 @@ def _place(problem: Problem) -> tuple[object, ...]:
 
 def _stored_sizes(entries: list[Entry]) -> dict[Entry, int]:
     """A compressed stream that several entries share is split in proportion to their decoded sizes."""
-    sizes: dict[Entry, int] = {}
-    sharing: dict[Stream, list[Entry]] = {}
-    for entry in entries:
-        if entry.start is None:
-            sizes[entry] = entry.stream.span.size
-        elif entry.stream.codec == "none":
-            sizes[entry] = 0 if entry.problem else entry.size
-        else:
-            sharing.setdefault(entry.stream, []).append(entry)
-    for stream, members in sharing.items():
-        sizes.update(zip(members, apportion(stream.span.size, [each.size for each in members]), strict=True))
+    sizes = {entry: entry.stream.span.size for entry in entries}
+    for stream, members in collected((entry.stream, entry) for entry in entries if entry.start is not None).items():
+        own = [0 if entry.problem and stream.codec == "none" else entry.size for entry in members]
+        sizes.update(zip(members, own if stream.codec == "none" else apportion(stream.span.size, own), strict=True))
     return sizes
 
 

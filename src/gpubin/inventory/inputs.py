@@ -14,7 +14,7 @@ from gpubin.io.limits import Limits
 from gpubin.io.output import LEFTOVER, read_bytes
 from gpubin.io.source import CHUNK
 from gpubin.io.span import escaped, saved_text
-from gpubin.model import Location, Problem
+from gpubin.model import Location, Problem, Progress
 
 _MAPPING = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) (\S+) \S+ \S+ (\d+) +(/.*?)( \(deleted\))?$")
 _REPLACED = "it was deleted or replaced after the process mapped it"
@@ -64,7 +64,7 @@ class ReadingOptions(TypedDict, total=False):
     deep_search: bool
     limits: Limits | None
     jobs: int | None
-    progress: Callable[[str], object] | None
+    progress: Progress | None
 
 
 def options_in(reading: ReadingOptions, **more: bool) -> Options:
@@ -163,8 +163,7 @@ def _reachable(pid: int, name: str, inode: int, addresses: str, deleted: bool) -
 
 def check_input(path: str) -> None:
     try:
-        mode = os.stat(path).st_mode
-        if stat.S_ISDIR(mode):
+        if stat.S_ISDIR(mode := os.stat(path).st_mode):
             os.scandir(path).close()
         elif stat.S_ISREG(mode):
             os.close(os.open(path, os.O_RDONLY))

@@ -1,9 +1,11 @@
 """Following a library's reference to the archives that hold its code, as its loader would."""
 
+import contextlib
 import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from gpubin.errors import ReadError
@@ -30,8 +32,8 @@ class MovedCode:
         self._files: dict[tuple[int, int] | str, Part] = {}
         self._members: dict[tuple[Part, str], Part] = {}
         self._installed: dict[str, list[Part]] = {}
-        self._manifests: dict[Part, dict[str, str]] = {}
-        self._found: dict[Part, list[Container]] = {}
+        self._manifest = cache(_manifest)
+        self.containers = cache(lambda library: list(dict.fromkeys(self._reachable(library))))
         for part in parts:
             self._index(part)
 
@@ -50,11 +52,6 @@ class MovedCode:
                     held = self._held.setdefault(name, _Held(container.format.outsourcing, set(), {}))
                     held.targets.update(entry.target for entry in container.entries if entry.target)
                     held.containers.setdefault(part, []).append(container)
-
-    def containers(self, library: Part) -> list[Container]:
-        if library not in self._found:
-            self._found[library] = list(dict.fromkeys(self._reachable(library)))
-        return self._found[library]
 
     def _reachable(self, library: Part) -> Iterator[Container]:
         reference = library.moved_to
@@ -96,15 +93,6 @@ class MovedCode:
         # Packages are installed over one another, and the archive for each GPU may come in a package of its own.
         return self._installed.get(path, []) if _is_installed(origin) else []
 
-    def _manifest(self, part: Part, rules: Outsourcing) -> dict[str, str]:
-        if part not in self._manifests:
-            try:
-                self._manifests[part] = rules.read_manifest(_manifest_bytes(part))
-            except (ReadError, OSError, ValueError):
-                # The loader finds no archive through it either, and the library's problem names it.
-                self._manifests[part] = {}
-        return self._manifests[part]
-
     def problem(self, library: Part) -> Problem | None:
         reference = library.moved_to
         if reference is None or self.containers(library):
@@ -119,10 +107,12 @@ class MovedCode:
         return Problem(library.location, "missing", message)
 
 
-def _manifest_bytes(part: Part) -> bytes:
-    if part.problems or part.size > _LARGEST_MANIFEST:
-        return b""
-    return read_bytes(part.location.file, _LARGEST_MANIFEST) if part.parent is None else part.kept_text() or b""
+def _manifest(part: Part, rules: Outsourcing) -> dict[str, str]:
+    # The loader finds no archive through a damaged one either, and the library's problem names it.
+    with contextlib.suppress(ReadError, OSError, ValueError):
+        if not part.problems and part.size <= _LARGEST_MANIFEST:
+            return rules.read_manifest((part.kept_text() or b"") if part.parent else read_bytes(part.location.file))
+    return {}
 
 
 def _is_installed(member: Part) -> bool:

@@ -99,11 +99,6 @@ class Part(Struct, eq=False):
     def kept_text(self) -> bytes | None:
         return None if self.packed_text is None else zlib.decompress(self.packed_text)
 
-    def forget_bytes(self, *, close: bool) -> None:
-        if self.span is not None and close:
-            self.span.source.close()
-        self.span = None
-
     @property
     def objects(self) -> "list[CodeObject]":
         return [found for container in self.containers for found in container.objects]
@@ -173,9 +168,7 @@ class CodeObject:
     def __init__(self, owner: _Input, entry: Entry, number: int, found_by: FoundBy, stored_bytes: int) -> None:
         index = registry.index()
         vendor = index.vendor_of(entry.target, entry.kind)
-        self._owner = owner
-        self._entry = entry
-        self._kind = index.kinds[entry.kind]
+        self._owner, self._entry, self._kind = owner, entry, index.kinds[entry.kind]
         self.vendor = vendor.name if vendor else None
         self.id = number
         self.kind = entry.kind
@@ -233,7 +226,7 @@ class CodeObject:
 
     def read(self) -> bytes:
         """The decoded bytes. LTO-IR and entries of an unknown layout come as stored."""
-        return self._owner.with_payload(self, payloads.all_bytes)
+        return self._owner.with_payload(self, lambda payload: payload.span.read())
 
     def sha256(self) -> str:
         """The hash of the file that `extract` writes: the decoded bytes, less the NULs that end PTX."""

@@ -128,10 +128,6 @@ def location_of(entry: Entry) -> Location:
     return structs.replace(entry.stream.span.location(), decoded_offset=entry.start)
 
 
-def all_bytes(payload: Payload) -> bytes:
-    return payload.span.read()
-
-
 def file_bytes(payload: Payload) -> memoryview:
     """The object as a file of its own."""
     view, entry = payload.span.view(), payload.entry

@@ -1,8 +1,8 @@
 """Conditions on a kernel's numbers, such as `spills>0 and tensor>0`. They are parsed, and never run as code."""
 
-import operator
 import re
 from collections.abc import Callable
+from operator import eq, ge, gt, le, lt, ne
 from typing import NoReturn, TypeAlias
 
 from gpubin.deferred import difflib
@@ -16,15 +16,7 @@ _Test: TypeAlias = Callable[[Kernel], bool | None]
 
 _TOKEN = re.compile(r"[<>=!]=?|[\w.%]+|\S")
 _PLAIN_NUMBER = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(%?)")
-_COMPARISONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "=": operator.eq,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
+_COMPARISONS = {"<": lt, "<=": le, ">": gt, ">=": ge, "=": eq, "==": eq, "!=": ne}
 _DEEPEST = 32
 
 

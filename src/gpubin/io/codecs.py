@@ -110,9 +110,7 @@ class Inflater:
     """Iterates over a zlib or raw deflate stream in bounded chunks. Afterwards, `consumed` is its stored length."""
 
     def __init__(self, span: Span, *, raw: bool = False, step: int = CHUNK) -> None:
-        self._span = span
-        self._step = step
-        self._raw = raw
+        self._span, self._step, self._raw = span, step, raw
         self.consumed = 0
 
     def __iter__(self) -> Iterator[bytes]:

@@ -43,10 +43,8 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     def check_unit(self, location: Location, decoded: int) -> None:
         if decoded > self.max_unit_bytes:
-            raise LimitError(
-                location,
-                f"decodes to {decoded:,} bytes, over the limit of {self.max_unit_bytes:,} (--max-unit-bytes raises it)",
-            )
+            what = f"decodes to {decoded:,} bytes, over the limit of {self.max_unit_bytes:,}"
+            raise _over(location, what, "--max-unit-bytes")
 
     def check_member(self, location: Location, stored: int, decoded: int) -> None:
         # A member goes to a temporary file, not to memory, so a huge one may pass at a believable ratio.
@@ -55,9 +53,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     def check_depth(self, location: Location, depth: int) -> None:
         if depth >= self.max_depth:
-            raise LimitError(
-                location, f"archives are nested deeper than the limit of {self.max_depth} (--max-depth raises it)"
-            )
+            raise _over(location, f"archives are nested deeper than the limit of {self.max_depth}", "--max-depth")
 
     def meter(self, span: Span, size: int = 0) -> "Meter":
         """`size` is the length of the whole, where `span` is only its start."""
@@ -70,10 +66,8 @@ class Meter:
     __slots__ = ("_misses", "_span", "left", "limits")
 
     def __init__(self, limits: Limits, span: Span, allowance: int) -> None:
-        self.limits = limits
-        self._span = span
+        self.limits, self._span, self.left = limits, span, allowance
         self._misses = 0
-        self.left = allowance
 
     def spend_miss(self) -> None:
         """Charge for a search hit that took a parser to rule out. Honest files have a handful."""
@@ -87,29 +81,22 @@ class Meter:
     def spend(self, size: int) -> None:
         self.left -= size
         if self.left < 0:
-            raise LimitError(
-                self._span.location(),
-                "headers and tables ask for more reading than the limit allows (--max-reread raises it)",
-            )
+            what = "headers and tables ask for more reading than the limit allows"
+            raise _over(self._span.location(), what, "--max-reread")
 
 
 class MemberMeter:
     """Counts members against the bytes that they came from. Each takes time and memory, however little it holds."""
 
     def __init__(self, limits: Limits, size: float = 0) -> None:
-        self._free = limits.max_members
-        self._spent = 0
-        self.size = size
+        self._free, self.size, self._spent = limits.max_members, size, 0
 
     def spend(self, location: Location, *, files: int = 0, bare: int = 0, padding: int = 0) -> None:
         """`bare` members have no contents. `padding` is bytes of the input that say nothing, and so pay for nothing."""
         spent = self._spent + files * _FILE_PRICE + bare * _BARE_MEMBER_PRICE + padding
         if spent > self._free * _BARE_MEMBER_PRICE + self.size:
-            raise LimitError(
-                location,
-                f"too many empty or tiny members for its size, over the limit of {self._free:,} "
-                "(--max-members raises it)",
-            )
+            what = f"too many empty or tiny members for its size, over the limit of {self._free:,}"
+            raise _over(location, what, "--max-members")
         self._spent = spent
 
 
@@ -152,7 +139,9 @@ class Budget:
         return verdicts
 
     def refusal(self, location: Location) -> LimitError:
-        return LimitError(
-            location,
-            f"not decoded: the input expands past the limit of {self._total:,} bytes (--max-input-bytes raises it)",
-        )
+        what = f"not decoded: the input expands past the limit of {self._total:,} bytes"
+        return _over(location, what, "--max-input-bytes")
+
+
+def _over(location: Location, what: str, flag: str) -> LimitError:
+    return LimitError(location, f"{what} ({flag} raises it)")

@@ -74,8 +74,8 @@ def file_sha256(path: StrPath) -> str:
 
 
 def discard(*paths: str) -> None:
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+    for path in filter(os.path.lexists, paths):
+        with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
 
 

@@ -161,8 +161,7 @@ class KeptSources:
 
     def __init__(self) -> None:
         self._sources: list[Source] = []
-        self._files = 0
-        self._memory = 0
+        self._files = self._memory = 0
         self._spool: io.FileIO | None = None
 
     def keep(self, source: Source) -> None:
@@ -201,8 +200,7 @@ class _PackedSource(Source):
 
     def __init__(self, blocks: list[bytes], size: int) -> None:
         super().__init__()
-        self.size = size
-        self._blocks = blocks
+        self.size, self._blocks = size, blocks
         self._latest = -1, b""
 
     def _block(self, index: int) -> bytes:

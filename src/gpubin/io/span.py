@@ -3,7 +3,7 @@
 import io
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from msgspec import structs
@@ -11,6 +11,8 @@ from msgspec import structs
 from gpubin.errors import DamageError, ReadError, cause
 from gpubin.io.source import CHUNK, Buffer, Source
 from gpubin.model import Location
+
+Holder = Callable[[Iterable[bytes]], Source]
 
 
 class Span:
@@ -22,11 +24,7 @@ class Span:
     __slots__ = ("_origin", "_origin_start", "size", "source", "start")
 
     def __init__(self, source: Source, origin: Location) -> None:
-        self.source = source
-        self.start = 0
-        self.size = source.size
-        self._origin = origin
-        self._origin_start = 0
+        self.source, self.start, self.size, self._origin, self._origin_start = source, 0, source.size, origin, 0
 
     @classmethod
     def of(cls, data: Buffer, origin: Location) -> "Span":
@@ -38,6 +36,13 @@ class Span:
             return cls(Source.from_path(path), origin)
         except OSError as error:
             raise ReadError(origin, f"cannot open: {cause(error)}") from None
+
+    @classmethod
+    def of_stream(cls, chunks: Iterable[bytes], origin: Location, hold: Holder = Source.from_chunks) -> "Span":
+        try:
+            return cls(hold(chunks), origin)
+        except OSError as error:
+            raise ReadError(origin, f"cannot unpack to a temporary file: {cause(error)} (set TMPDIR)") from None
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process gets the file if it can open it, and otherwise a copy of this range alone."""
@@ -73,9 +78,7 @@ class Span:
 
     def relocated(self, origin: Location) -> "Span":
         """The same bytes, with offsets counted from `origin`."""
-        span = self.sub(0)
-        span._origin, span._origin_start = origin, span.start
-        return span
+        return _range_of(self.source, self.start, self.size, origin, self.start)
 
     def as_section(self, name: str) -> "Span":
         return self.relocated(structs.replace(self.location(), section=name, section_offset=0))

@@ -1,5 +1,6 @@
 """Compressed files whose decoded size is not declared, read and written front to back in bounded memory."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,9 +11,8 @@ from gpubin.io.source import CHUNK
 from gpubin.io.span import Span
 from gpubin.model import Location
 
-_MAGICS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ\0": "xz", ZSTD_MAGIC: "zstd"} | {
-    b"BZh%d" % n: "bzip2" for n in range(1, 10)
-}
+_MAGICS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ\0": "xz", ZSTD_MAGIC: "zstd"}
+_MAGICS |= {b"BZh%d" % n: "bzip2" for n in range(1, 10)}
 # A parallel zstd writer starts with a frame that decoders skip.
 _MAGICS |= {bytes([0x50 + n]) + b"\x2a\x4d\x18": "zstd" for n in range(16)}
 _ANY_MAGIC = tuple(_MAGICS)
@@ -175,9 +175,8 @@ def _decoded_chunks(stored: ByteReader, codec: str, most: int) -> Iterator[bytes
                 return
             decoder = new_decoder()
         elif decoder.needs_input and not (data := read_some(stored, _INPUT_STEP)):
-            raise DamageError(
-                stored.location.moved(stored.position), f"{codec} data ends early, as in a cut-off download"
-            )
+            place = stored.location.moved(stored.position)
+            raise DamageError(place, f"{codec} data ends early, as in a cut-off download")
         try:
             chunk, data = decoder.decompress(data, most), b""
         except corrupt as error:
@@ -217,7 +216,6 @@ def decoded_head(stored: ByteReader, size: int) -> bytes:
 
 def deflater(window_bits: int, *, hard: bool) -> Any:
     """zlib-ng is several times faster, and zlib at its best level packs a little tighter."""
-    import zlib
 
     return zlib.compressobj(9, wbits=window_bits) if hard else zlib_ng.compressobj(7, wbits=window_bits)
 

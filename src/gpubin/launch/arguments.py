@@ -84,10 +84,8 @@ def normalise(given: Sequence[object], labels: Sequence[str]) -> list[Argument]:
             raise UsageError(f"{labels[index]}: the elements of this output overlap one another")
         for earlier, other in arrays.items():
             if earlier < index and (one.is_output or other.is_output) and _overlap(one.view, other.view):
-                raise UsageError(
-                    f"{labels[index]} overlaps {labels[earlier]}; an output needs memory of its own, "
-                    "and an array that is updated in place is passed once, as InOut"
-                )
+                why = "an output needs memory of its own, and an array updated in place is passed once, as InOut"
+                raise UsageError(f"{labels[index]} overlaps {labels[earlier]}; {why}")
     return arguments
 
 
@@ -113,10 +111,8 @@ def _argument(given: object, label: str) -> Argument:
         return Value(bytes(given), _c_dtype(given), isinstance(given, _C_POINTERS))
     if isinstance(given, int | float):
         example = "bool_" if isinstance(given, bool) else "int32" if isinstance(given, int) else "float32"
-        raise UsageError(
-            f"{label}: a Python {type(given).__name__} does not say which type the kernel takes; "
-            f"pass a NumPy or ctypes scalar, such as np.{example}({given!r})"
-        )
+        advice = f"pass a NumPy or ctypes scalar, such as np.{example}({given!r})"
+        raise UsageError(f"{label}: a Python {type(given).__name__} does not say which type the kernel takes; {advice}")
     raise UsageError(f"{label}: expected an array, or a NumPy or ctypes scalar or struct, not {type(given).__name__}")
 
 
@@ -143,10 +139,8 @@ def _memory(array: object, role: str, name: str | None, label: str) -> Memory:
 
 
 def _strided(label: str, view: Array) -> UsageError:
-    return UsageError(
-        f"{label}: a plain pointer cannot describe a strided view (shape {view.shape}, strides {view.strides}); "
-        "pass a copy made by np.ascontiguousarray"
-    )
+    fault = f"a plain pointer cannot describe a strided view (shape {view.shape}, strides {view.strides})"
+    return UsageError(f"{label}: {fault}; pass a copy made by np.ascontiguousarray")
 
 
 def _check_type(dtype: np.dtype[Any], label: str) -> None:

@@ -14,6 +14,7 @@ from gpubin.errors import UsageError
 from gpubin.io.output import StrPath
 from gpubin.launch import guards, saved
 from gpubin.launch.arguments import Array, Memory, as_list, leaves, memories, normalise
+from gpubin.launch.guards import Observed
 from gpubin.launch.interface import Origin
 from gpubin.launch.runner import Runnable, prepare
 
@@ -82,10 +83,7 @@ def compare(a: Side, b: Side, args: Iterable[object], *, atol: float = 0, rtol: 
         raise UsageError("there is nothing to compare: no argument is an output")
     stored = [saved.read(side, arguments) for side in (a, b) if isinstance(side, str | os.PathLike)]
     one, other = (stored.pop(0) if side is None else guards.observe(side) for side in ready)
-    rows = [
-        _difference(index, memory, one.arrays[index], other.arrays[index], tolerance)
-        for index, memory in arrays.items()
-    ]
+    rows = [_difference(index, arrays[index], one.arrays[index], other.arrays[index], tolerance) for index in arrays]
     rows = [row for row in rows if arrays[row.argument].is_output or not row.passed]
     return Comparison(passed=all(row.passed for row in rows), rows=rows, a=one.origin, b=other.origin)
 
@@ -96,9 +94,7 @@ def _count_and_first(mask: Array | None) -> tuple[int, tuple[int, ...] | None]:
     return int(np.count_nonzero(mask)), tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
 
 
-def _difference(
-    index: int, memory: Memory, a: guards.Observed, b: guards.Observed, tolerance: _Tolerance
-) -> Difference:
+def _difference(index: int, memory: Memory, a: Observed, b: Observed, tolerance: _Tolerance) -> Difference:
     row = Difference(argument=index, name=memory.name or f"arg{index}", elements=memory.view.size)
     row.stray_bytes_a, row.first_stray_a = a.stray_bytes, a.first_stray
     row.stray_bytes_b, row.first_stray_b = b.stray_bytes, b.first_stray

@@ -89,11 +89,8 @@ class _PythonFunction:
         if returned is None:
             return
         name, results = self.origin.kernel, returned if isinstance(returned, tuple) else (returned,)
-        outputs = {
-            index: guards.elements(memory, buffers[index])
-            for index, memory in memories(self.arguments).items()
-            if memory.is_output
-        }
+        arrays = memories(self.arguments).items()
+        outputs = {index: guards.elements(memory, buffers[index]) for index, memory in arrays if memory.is_output}
         if len(results) != len(outputs):
             raise UsageError(f"{name} returned {len(results)} values, but the arguments have {len(outputs)} outputs")
         # Copied first, since one result may be a view of another output.
@@ -179,11 +176,12 @@ def _cuda(launch: Launch, given: Sequence[object]) -> Origin:
         images = cuda.every_image(inventory, source, launch.kernel)
         warnings = [f"an image may have been missed: {problem}" for problem in inventory.problems()[:1]]
     # Only PTX tells floats from integers, and what it says holds for the cubins with the same parameters.
-    misfits = {_layout(each.kernel): error for each in images if (error := _misfit(each.kernel, given))}
+    misfits = {_layout(each.kernel): error for each in images if (error := _fault(_check_fit, each.kernel, given))}
     fitting, faults = [], []
     for each in images:
         target = each.image.target or "an unknown target"
-        if fault := misfits.get(_layout(each.kernel)) or _bad_block(launch, each.kernel):
+        bad_block = None if launch.block is None else _fault(cuda.block_size, launch, each.kernel)
+        if fault := misfits.get(_layout(each.kernel)) or bad_block:
             faults.append(fault)
             warnings.append(f"this would fail on a GPU that uses the {target} image: {fault}")
         else:
@@ -196,22 +194,17 @@ def _cuda(launch: Launch, given: Sequence[object]) -> Origin:
     return Origin(kernel=name, device=_DEVICE, driver=_DRIVER, warnings=tuple(dict.fromkeys(warnings)))
 
 
+def _check_fit(kernel: Kernel, given: Sequence[object]) -> None:
+    _check_writable(demangle(kernel.name), bind(kernel, given).arguments)
+
+
+def _fault(check: Callable[..., object], *arguments: object) -> UsageError | None:
+    try:
+        check(*arguments)
+    except UsageError as error:
+        return error
+    return None
+
+
 def _layout(kernel: Kernel) -> tuple[int, ...] | None:
     return None if kernel.params is None else tuple(param.size for param in kernel.params)
-
-
-def _misfit(kernel: Kernel, given: Sequence[object]) -> UsageError | None:
-    try:
-        _check_writable(demangle(kernel.name), bind(kernel, given).arguments)
-    except UsageError as error:
-        return error
-    return None
-
-
-def _bad_block(launch: Launch, kernel: Kernel) -> UsageError | None:
-    try:
-        if launch.block is not None:
-            cuda.block_size(launch, kernel)
-    except UsageError as error:
-        return error
-    return None

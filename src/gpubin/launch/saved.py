@@ -21,6 +21,7 @@ from gpubin.io.output import StrPath, atomic_file, read_or_empty
 from gpubin.launch.arguments import Argument, Array, fingerprint, leaves, memories
 from gpubin.launch.guards import Observed, Results
 from gpubin.launch.interface import Origin
+from gpubin.model import Versioned
 
 VERSION = 1
 _HEADER = "gpubin-results.json"
@@ -29,16 +30,13 @@ NPY_ERRORS = (ValueError, TypeError, EOFError, SyntaxError, OverflowError, Memor
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, KeyError, RuntimeError)
 
 
-class _ResultsVersion(msgspec.Struct):
-    version: int
-
-
 class _Strays(msgspec.Struct):
     stray_bytes: Annotated[int, msgspec.Meta(ge=0)]
     first_stray: int | None
 
 
-class _ResultsHeader(_ResultsVersion):
+class _ResultsHeader(msgspec.Struct):
+    version: int
     kernel: str
     device: str
     driver: str
@@ -82,13 +80,11 @@ def read(path: StrPath, arguments: Sequence[Argument]) -> Results:
 def _read(archive: zipfile.ZipFile, name: str, arguments: Sequence[Argument]) -> Results:
     with archive.open(_HEADER) as member:
         text = member.read(_LARGEST_HEADER)
-    if (version := msgspec.json.decode(text, type=_ResultsVersion).version) != VERSION:
+    if (version := msgspec.json.decode(text, type=Versioned).version) != VERSION:
         raise InputError(f"{name}: these results are of version {version}, and this gpubin reads version {VERSION}")
     header = msgspec.json.decode(text, type=_ResultsHeader)
     if header.inputs_sha256 != fingerprint(arguments):
-        raise UsageError(
-            f"{name}: these results were saved for other inputs; the arguments must be the same throughout"
-        )
+        raise UsageError(f"{name}: these results were saved for other inputs; the arguments must be the same")
     arrays = {}
     for index, memory in memories(arguments).items():
         view, strays = memory.view, header.arrays[index]

@@ -53,9 +53,7 @@ class SpirvModule:
         names = {target: _string(name) for target, *name in self._by_opcode[_NAME]}
         pointees = {pointer: pointee for pointer, _, pointee, *_ in self._by_opcode[_POINTER]}
         members = {block: len(types) for block, *types in self._by_opcode[_STRUCT]}
-        locked = {
-            (block, member) for block, member, mark, *_ in self._by_opcode[_MEMBER_DECORATE] if mark == _NON_WRITABLE
-        }
+        locked = {operands[:2] for operands in self._by_opcode[_MEMBER_DECORATE] if operands[2] == _NON_WRITABLE}
         slots = {}
         for pointer, variable, storage, *_ in self._by_opcode[_VARIABLE]:
             if (place := self._place(variable)) is None:
@@ -64,15 +62,10 @@ class SpirvModule:
             name = names.get(variable) or names.get(block, "")
             if storage not in (_UNIFORM, _STORAGE_BUFFER):
                 raise UsageError(f"binding {place[1]} is an image or sampler, and only buffers can be bound")
-            if storage == _UNIFORM and (block, _BUFFER_BLOCK) not in self._marks:
-                kind = "uniform"
-            elif (variable, _NON_WRITABLE) in self._marks or all(
-                (block, n) in locked for n in range(members.get(block, 1))
-            ):
-                kind = "read-only-storage"
-            else:
-                kind = "storage"
-            slots[place] = BufferSlot(*place, name, kind)
+            is_locked = all((block, member) in locked for member in range(members.get(block, 1)))
+            kind = "read-only-storage" if is_locked or (variable, _NON_WRITABLE) in self._marks else "storage"
+            is_uniform = storage == _UNIFORM and (block, _BUFFER_BLOCK) not in self._marks
+            slots[place] = BufferSlot(*place, name, "uniform" if is_uniform else kind)
         return [slots[place] for place in sorted(slots)]
 
     def can_extend(self, slot: BufferSlot) -> bool:

@@ -41,7 +41,7 @@ class DeviceInfo(NamedTuple):
     limits: dict[str, int]
 
 
-def compile_shader(source: str, code: str | bytes) -> DeviceInfo:
+def _checked(source: str, code: str | bytes) -> DeviceInfo:
     return _in_child(source, partial(_compile, source, code))
 
 
@@ -172,13 +172,7 @@ class Shader:
     """WebGPU drops or redirects a store beyond a binding. With `guarded`, bindings take in guard bytes to catch it."""
 
     def __init__(
-        self,
-        launch: Launch,
-        code: bytes,
-        given: Sequence[object],
-        *,
-        guarded: bool,
-        compile_: _Compile = compile_shader,
+        self, launch: Launch, code: bytes, given: Sequence[object], *, guarded: bool, compile_: _Compile = _checked
     ) -> None:
         self._source = source = source_name(launch)
         self._grid = extent(launch.grid, "grid")
@@ -197,9 +191,8 @@ class Shader:
         self.arguments = normalise(given, labels)
         self._warnings = [f"{source}: element types are not checked for SPIR-V"] * isinstance(module, spirv.SpirvModule)
         self._sizes = [self._bound_size(index, module, info, guarded) for index in range(len(labels))]
-        self._code = module.hiding(
-            {slot.name: self._extra(index) for index, slot in enumerate(self._slots) if module.can_extend(slot)}
-        )
+        extra = {slot.name: self._extra(index) for index, slot in enumerate(self._slots) if module.can_extend(slot)}
+        self._code = module.hiding(extra)
         if module.has_loop and "llvmpipe" in info.name and re.search(r"Mesa (?:1\d|2[0-2])\.", info.driver):
             self._warnings.append(f"{source}: this version of Mesa silently ends a loop after 65,535 iterations")
         name = f"{source}: {self._entry}"

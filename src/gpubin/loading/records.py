@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpubin import registry
 from gpubin.errors import InputError
-from gpubin.model import Kind, Location, Problem, Version
+from gpubin.model import Kind, Location, Problem, Version, Versioned
 from gpubin.packages.marker import Gap
 from gpubin.vendors.history import History
 from gpubin.vendors.interface import Image, Support
@@ -163,11 +163,8 @@ class InstalledRuntime(_Record, frozen=True, kw_only=True):
     release: Version | None = None
 
 
-class _Versioned(_Record, frozen=True, kw_only=True):
+class Records(_Record, frozen=True, kw_only=True):
     version: int
-
-
-class Records(_Versioned, frozen=True, kw_only=True):
     first_input: Provenance
     folders: tuple[str, ...] = ()
     """The inputs that are folders."""
@@ -189,7 +186,7 @@ def to_json(records: Records) -> bytes:
 
 def from_json(data: bytes, name: str) -> Records:
     try:
-        if (version := msgspec.json.decode(data, type=_Versioned).version) != VERSION:
+        if (version := msgspec.json.decode(data, type=Versioned).version) != VERSION:
             raise InputError(f"{name}: this gpubin reads library records of version {VERSION}, not {version}")
         return msgspec.json.decode(data, type=Records)
     except msgspec.DecodeError as error:

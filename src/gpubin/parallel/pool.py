@@ -35,8 +35,7 @@ class Pool:
     def __init__(self, size: int, setup: Callable[[], object] | None = None, *, lean: bool = False) -> None:
         """Each child first calls `setup`. A `lean` one starts sooner: it skips `site`, and leaves no last words."""
         self._size, self._setup, self._lean = size, setup, lean
-        self._can_start = True
-        self._owner = os.getpid()
+        self._can_start, self._owner = True, os.getpid()
         self._children: list[Child] = []
         self._idle: list[Child] = []
         self._changed = threading.Condition()

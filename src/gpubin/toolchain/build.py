@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -23,6 +23,7 @@ from gpubin.io.output import (
     refuse_replacing,
     scratch_folder,
 )
+from gpubin.model import Progress
 from gpubin.parallel.program import run_program
 from gpubin.parallel.threads import job_count
 from gpubin.toolchain import compilers, images, plan
@@ -86,7 +87,7 @@ def build(
     cache: bool = True,
     cache_dir: StrPath | None = None,
     jobs: int | None = None,
-    progress: Callable[[str], object] | None = None,
+    progress: Progress | None = None,
 ) -> Build:
     """Compile each source for each target into the folder `output`. If any compile fails, nothing is written.
 
@@ -167,14 +168,8 @@ def build(
 
 
 def _row(job: CompileJob, result: _Result) -> Built:
-    return Built(
-        **job._asdict(),
-        cached=result.reason is None,
-        bytes=len(result.code),
-        reason=result.reason,
-        seconds=result.seconds,
-        messages=result.messages or None,
-    )
+    size, why, messages = len(result.code), result.reason, result.messages or None
+    return Built(**job._asdict(), cached=not why, bytes=size, reason=why, seconds=result.seconds, messages=messages)
 
 
 def _settings(recipe: CompileRecipe, job: CompileJob) -> CompileSettings:
@@ -185,11 +180,7 @@ def _settings(recipe: CompileRecipe, job: CompileJob) -> CompileSettings:
 
 
 def _compile_all(
-    recipe: CompileRecipe,
-    missed: Mapping[CompileJob, str],
-    store: Store | None,
-    workers: int,
-    progress: Callable[[str], object],
+    recipe: CompileRecipe, missed: Mapping[CompileJob, str], store: Store | None, workers: int, progress: Progress
 ) -> dict[CompileJob, _Result]:
 
     recorder, stop = Recorder(), threading.Event()

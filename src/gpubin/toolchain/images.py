@@ -80,9 +80,8 @@ def check_bundle(jobs: Sequence[CompileJob]) -> None:
             raise UsageError(f"a bundle holds one object for each target, so not both {one} and {other}")
         (processor, features), (other_processor, other_features) = map(targets.split, (one.target, other.target))
         if processor == other_processor and features.keys() != other_features.keys():
-            raise UsageError(
-                f"a bundle cannot hold both {one.target} and {other.target}: all or none must state each feature"
-            )
+            why = "all or none must state each feature"
+            raise UsageError(f"a bundle cannot hold both {one.target} and {other.target}: {why}")
 
 
 def pack(images: Sequence[tuple[str, bytes]], *, compress: bool) -> bytes:

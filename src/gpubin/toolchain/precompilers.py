@@ -52,12 +52,8 @@ def choose(compiler: Precompiler, found: Sequence[Program], order: Order) -> Pro
             return program
         objections.append(f"{program.path} {objection}")
     why = "; ".join(objections) or f"{name} is not installed"
-    usable = [
-        program.release.level
-        for program in found
-        if not compiler.objection(program.release, order._replace(level=None))
-    ]
-    if usable:
+    on_any_driver = order._replace(level=None)
+    if usable := [release.level for _, release in found if not compiler.objection(release, on_any_driver)]:
         why += f", where {order.level} must do (--driver {min(usable)} allows that)"
     if package := compiler.package(order):
         return f"{why}; get a {name} that will do with: pip install '{package}'"

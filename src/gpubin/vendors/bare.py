@@ -21,21 +21,15 @@ _SIGNATURE = signature(MAGIC, rb"[\x01\x02]\x01\x01.{9}[\x01-\x03]\0[\xbe\xe0]\0
 
 _GPU_TRIPLE = re.compile(rb"amdgcn-amd-amd|nvptx(?:64)?-nvidia-")
 _TAIL = 1 << 20
+_Identify = Callable[[Span, Meter], tuple[str | None, str | None]]
 
 
 class GpuElf:
     """The hooks of a `CodeKind` whose objects are ELF files."""
 
-    def __init__(
-        self,
-        kind: Kind,
-        identify: Callable[[Span, Meter], tuple[str | None, str | None]],
-        empty_section_types: frozenset[int] = frozenset(),
-    ) -> None:
+    def __init__(self, kind: Kind, identify: _Identify, empty_section_types: frozenset[int] = frozenset()) -> None:
         """`identify` gives an object's target and version."""
-        self._kind = kind
-        self._identify = identify
-        self._empty_section_types = empty_section_types
+        self._kind, self._identify, self._empty_section_types = kind, identify, empty_section_types
         self.finder = Finder(_SIGNATURE, self._embedded)
 
     def as_file(self, span: Span, head: bytes, meter: Meter) -> Bare | None:

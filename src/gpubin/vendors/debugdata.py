@@ -57,9 +57,8 @@ def stripped(span: Span, meter: Meter, empty_types: frozenset[int] = frozenset()
     headers = file.section_headers()
     meter.spend(len(headers))
     debug = {index for index, each in enumerate(headers) if _is_debug(elf.string_at(names, each.sh_name))}
-    debug |= {
-        i for i, each in enumerate(headers) if each.sh_type in (elf.SHT_REL, elf.SHT_RELA) and each.sh_info in debug
-    }
+    relocations = (index for index, each in enumerate(headers) if each.sh_type in (elf.SHT_REL, elf.SHT_RELA))
+    debug |= {index for index in relocations if headers[index].sh_info in debug}
     if not any(headers[index].sh_size for index in debug):
         return None
     if file.header.e_type == elf.ET_REL:

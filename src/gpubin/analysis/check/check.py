@@ -41,7 +41,9 @@ def check(
     With no source it judges the active environment, by default on this machine's GPUs. With `expect` and no `gpu` it
     only checks that list.
     """
-    least, expected = least_rank(require), {} if expect is None else expectations.parse(expect)
+    if require not in REQUIREMENTS:
+        raise UsageError(f"require must be native, jit or partial, not {require!r}")
+    expected = {} if expect is None else expectations.parse(expect)
     if source is None:
         source, gpu = active_environment(), gpu or (None if expected else "local")
     releases, waivers = {"cuda": cuda, "rocm": rocm}, Waivers(ignore)
@@ -56,7 +58,7 @@ def check(
             reader.look_closer(expectations.lacking(reader.read(), expected, waivers), waivers.covers_name)
         records, judgements = read_and_judge(reader, gpus, waivers, strict=strict)
     explanations = tuple(map(wording.explained, judgements))
-    rows = tuple(explanation.row for explanation in explanations)
+    rows, least = tuple(explanation.row for explanation in explanations), RANKS[cast(Loads, require)]
     return Check(
         rows=rows,
         failures=tuple(row for row in rows if row.decides and row.verdict != "unknown" and RANKS[row.verdict] < least),
@@ -66,12 +68,6 @@ def check(
         not_judged=tuple(wording.not_judged(records, gpus, waivers)),
         _explanations=explanations,
     )
-
-
-def least_rank(require: str) -> int:
-    if require not in REQUIREMENTS:
-        raise UsageError(f"require must be native, jit or partial, not {require!r}")
-    return RANKS[cast(Loads, require)]
 
 
 def read_and_judge(

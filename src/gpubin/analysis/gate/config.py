@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin.analysis.check import expect
-from gpubin.analysis.check.check import least_rank
+from gpubin.analysis.check.check import REQUIREMENTS
 from gpubin.analysis.diff.diff import parse_rule
 from gpubin.errors import UsageError, noted
 from gpubin.inventory.inputs import opening
@@ -57,6 +57,11 @@ class Config(Struct, frozen=True, kw_only=True):
         return joined.removeprefix(os.curdir + os.sep) or os.curdir
 
 
+def _requirement(written: str) -> None:
+    if written not in REQUIREMENTS:
+        raise UsageError(f"must be native, jit or partial, not {written!r}")
+
+
 _TYPES = {field.encode_name: field.type for field in structs.fields(Settings)}
 _LISTS = ("paths", "gpus", "expect", "ignore", "fail-on")
 _MAY_BE_NUMBERS = ("gpus", "driver", "expect", "max-download")
@@ -80,7 +85,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "driver": parse_driver,
     "cuda": lambda written: parse_release(written, "CUDA"),
     "rocm": lambda written: parse_release(written, "ROCm"),
-    "require": least_rank,
+    "require": _requirement,
     "expect": expect.parse,
     "max-download": parse_size,
     "fail-on": lambda written: [parse_rule(rule) for rule in split_list(written)],

@@ -261,12 +261,12 @@ def _outcome(layout: PossibleImage, records: Records, stored: Callable[[str], Sp
     documents = Documents(layout.documents, layout.image, repacking.retag) if layout.image and paths else None
     shared = {layout.links.get(path, path) for path in documents.layers_of_other_images()} if documents else set()
     layers = {name: layer.changes for name, layer in layout.layers.items()}
-    tree = TreeEdits([layers.get(real[path], []) for path in paths], records, repacking, layered=True)
+    tree = TreeEdits([layers.get(real[path], []) for path in paths], records, repacking, "layers")
 
     new: dict[str, Blob] = {}
     for name, changes in layers.items():
         is_layer = name in real.values()
-        if edits := list((tree if is_layer else TreeEdits([changes], records, repacking)).of(changes)):
+        if edits := list((tree if is_layer else TreeEdits([changes], records, repacking, "plain")).of(changes)):
             contents, plain_digest = _layer(stored(name), edits, repacking)
             if is_layer:
                 new[name] = blob_for(name, contents, rename=name in shared)._replace(plain_digest=plain_digest)
@@ -274,7 +274,7 @@ def _outcome(layout: PossibleImage, records: Records, stored: Callable[[str], Sp
                 _refuse_stray_blob(name)
                 new[name] = Blob(name, contents, plain_digest)
     beside = []
-    for edit in TreeEdits([layout.top], records, repacking).of(layout.top):
+    for edit in TreeEdits([layout.top], records, repacking, "plain").of(layout.top):
         if edit.entry.name in paths and edit.contents is not None:
             new[edit.entry.name] = blob_for(edit.entry.name, edit.contents)
         else:

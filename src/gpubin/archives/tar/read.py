@@ -96,10 +96,9 @@ def entries(reader: ByteReader, budget: Budget, *, may_lack_end: bool = False) -
         extra = _extra_members(last, _LARGEST_HEADER - file.allowance, len(archive.pax_headers))
         for meter in (so_far, budget.members):
             meter.spend(reader.location, files=has_contents, bare=extra + (not has_contents))
-        yield _entry(info, last, reader, budget)._replace(
-            stored_start=stored_start, place=(start, info.offset_data, archive.offset)
-        )
-        if reader.position < (end := info.offset_data + _stored_size(info)):
+        place = start, info.offset_data, archive.offset
+        yield _entry(info, last, reader, budget)._replace(stored_start=stored_start, place=place)
+        if _is_file(info) and reader.position < (end := info.offset_data + sum(size for _, size in _extents(info))):
             reader.skip(end - reader.position)
             if reader.position < end:
                 raise _cut(reader, last)
@@ -121,27 +120,22 @@ def _extents(info: tarfile.TarInfo) -> list[tuple[int, int]]:
     return [(0, info.size)] if sparse is None else [extent for extent in sparse if extent[1] > 0]
 
 
-def _stored_size(info: tarfile.TarInfo) -> int:
-    return sum(size for _, size in _extents(info)) if _is_file(info) else 0
-
-
 def _cut(reader: ByteReader, where: str) -> DamageError:
     return DamageError(reader.location.moved(reader.position), f"tar is cut short at {where}, as in a cut-off download")
 
 
 def _check_end(reader: ByteReader, block: bytes, start: int, last: str, may_lack_end: bool) -> None:
+    place = reader.location.moved(start)
     if block.strip(b"\0"):
         if len(block) < BLOCK:
             raise _cut(reader, f"the header after {last}")
-        raise DamageError(
-            reader.location.moved(start), f"the tar header after {last} is corrupt; the rest was not read"
-        )
+        raise DamageError(place, f"the tar header after {last} is corrupt; the rest was not read")
     if not block and not may_lack_end:
         raise _cut(reader, f"the end of {last}")
     # Reading on also checks the compressed stream's checksum, which comes last.
     while rest := reader.read(CHUNK):
         if b"ustar" in rest:
-            raise DamageError(reader.location.moved(start), "more members follow the end of the tar, and were not read")
+            raise DamageError(place, "more members follow the end of the tar, and were not read")
 
 
 def _entry(info: tarfile.TarInfo, name: str, reader: ByteReader, budget: Budget) -> TarEntry:
@@ -203,7 +197,7 @@ class Unpacking:
 
     def settled(self) -> Settled:
         """What is left of the tars that `files_of` has read."""
-        return self.settled_as(list(FileTree(self.changes).files()), self.changes)
+        return self.settled_as(list(FileTree(self.changes).files()), self.changes, None)
 
     def member(self, entry: TarEntry, changes: list[TreeEntry], reader: ByteReader | None) -> Iterator[Member]:
         """Adds the entry to `changes`, and yields it if it is a file. `reader` is what it came from."""
@@ -220,9 +214,7 @@ class Unpacking:
     def _opened(self, data: ByteReader, location: Location) -> Span:
         return self._reading.held(data, location) if data.span is None else data.span.relocated(location)
 
-    def settled_as(
-        self, visible: list[tuple[int, str]], changes: list[TreeEntry], remark: str | None = None
-    ) -> Settled:
+    def settled_as(self, visible: list[tuple[int, str]], changes: list[TreeEntry], remark: str | None) -> Settled:
         """The files of `changes` that are not visible are hidden."""
         files = {change.value for change in changes if isinstance(change.value, int)}
         hidden = sorted(files - {position for position, _ in visible})

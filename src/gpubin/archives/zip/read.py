@@ -15,10 +15,10 @@ from zlib_ng import zlib_ng
 from gpubin.archives.interface import Member, Reading
 from gpubin.archives.zip import LOCAL_MAGIC
 from gpubin.deferred import bz2, lzma
-from gpubin.errors import DamageError, ReadError, UnsupportedError, cause
+from gpubin.errors import DamageError, UnsupportedError
 from gpubin.io.codecs import Inflater
 from gpubin.io.limits import MemberMeter
-from gpubin.io.source import CHUNK, Source
+from gpubin.io.source import CHUNK
 from gpubin.io.span import Span
 from gpubin.io.streams import SpanReader
 from gpubin.model import Location, Problem
@@ -139,10 +139,7 @@ def open_member(span: Span, info: zipfile.ZipInfo, location: Location) -> Span:
         return stored
     if info.file_size <= _LARGEST_IN_MEMORY:
         return Span.of(b"".join(chunks), location)
-    try:
-        return Span(Source.from_chunks(chunks), location)
-    except OSError as error:
-        raise ReadError(location, f"cannot unpack to a temporary file: {cause(error)} (set TMPDIR)") from None
+    return Span.of_stream(chunks, location)
 
 
 def contents(span: Span, info: zipfile.ZipInfo, location: Location) -> Iterator[bytes]:

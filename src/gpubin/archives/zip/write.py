@@ -16,6 +16,7 @@ from gpubin.io import streams
 from gpubin.io.pieces import Piece, chunks, length
 from gpubin.io.source import Source
 from gpubin.io.span import Span
+from gpubin.iterables import collected
 from gpubin.parallel.threads import ordered_map
 
 _Members = dict[zipfile.ZipInfo, Sequence[Piece] | None]
@@ -39,9 +40,7 @@ def repack(span: Span, repacking: Repacking) -> list[Piece]:
     is_wheel = sum(name.endswith(".dist-info") for name in files.names("")) == 1
     tree = MemberTree(files, read, repacking.replacements, repacking.removed, is_wheel=is_wheel)
     repacking.update_records(tree)
-    beside: dict[object, list[tuple[str, bytes]]] = {}
-    for path, (data, like) in tree.added.items():
-        beside.setdefault(tree.key(like), []).append((path, data))
+    beside = collected((tree.key(like), (path, data)) for path, (data, like) in tree.added.items())
     members: _Members = {}
     for position, info in infos.items():
         for path, data in beside.get(position, ()):

@@ -62,11 +62,8 @@ class Walk:
     def __init__(
         self, options: Options, workers: Workers, kept_sources: KeptSources, progress: Callable[[Part], object]
     ) -> None:
-        self._options = options
+        self._options, self._workers, self._kept_sources, self._progress = options, workers, kept_sources, progress
         self._open = partial(open_part, options=options)
-        self._workers = workers
-        self._kept_sources = kept_sources
-        self._progress = progress
 
     def parts(self, given: Sequence[Given], admits: Admits | None) -> Generator[Part, None, None]:
         """Every file and member, each archive before its members, in an order that depends on the input alone."""
@@ -75,9 +72,6 @@ class Walk:
         with closing(self._workers.map(self._open, on_disk, _weight, ahead=_BATCHES_AHEAD)) as opened:
             for opening in openings:
                 yield from self._expanded(next(opened) if opening.is_on_disk else self._open(opening), opening, None)
-
-    def _opened(self, openings: list[Opening]) -> Iterator[Part]:
-        return heavy_first_map(self._open, openings, self._workers.jobs, lambda opening: opening.part.size >= _HEAVY)
 
     def _expanded(self, part: Part, opening: Opening, budget: Budget | None) -> Iterable[Part]:
         """An opened part, and all that is in it."""
@@ -105,7 +99,7 @@ class Walk:
             self._keep(part)
         else:
             for unneeded in (*inside, part):
-                unneeded.forget_bytes(close=owns_source(unneeded))
+                _forget_bytes(unneeded)
         return _forgiven([part, *inside], opening)
 
     def _keep(self, part: Part) -> None:
@@ -132,7 +126,8 @@ class Walk:
     def _with_members(self, parent: Part, listed: list[Member | Settled], budget: Budget) -> Iterator[Part]:
         openings = list(self._admitted(parent, [member for member in listed if isinstance(member, Member)], budget))
         yield parent
-        for opening, part in zip(openings, self._opened(openings), strict=True):
+        parts = heavy_first_map(self._open, openings, self._workers.jobs, lambda opening: opening.part.size >= _HEAVY)
+        for opening, part in zip(openings, parts, strict=True):
             yield from self._expanded(part, opening, budget)
 
     def _as_they_arrive(self, parent: Part, members: Iterator[Member | Settled], budget: Budget) -> list[Part]:
@@ -155,8 +150,7 @@ class Walk:
             found += tree
         for position in settled.hidden:
             trees[position][0].packed_share = settled.packed_sizes[position]
-        hidden = [trees[position] for position in settled.hidden]
-        parent.hidden = [tree for tree in hidden if any(part.containers for part in tree)]
+        parent.hidden = [trees[place] for place in settled.hidden if any(part.containers for part in trees[place])]
         parent.notes = (settled.remark,) if settled.remark else ()
         return found
 
@@ -173,9 +167,7 @@ class Walk:
     def _admitted(self, parent: Part, members: list[Member], budget: Budget) -> Iterator[Opening]:
         """An opening for each member. Those that are over a limit are already refused."""
         parts = [self._member_part(parent, member) for member in members]
-        sizes = [
-            (part.packed_size or 0, 0 if part.problems or part.packed_size is None else part.size) for part in parts
-        ]
+        sizes = [(one.packed_size or 0, 0 if one.problems or one.packed_size is None else one.size) for one in parts]
         for member, part, fits in zip(members, parts, budget.admit(sizes), strict=True):
             if not fits:
                 part.problems.append(budget.refusal(part.location).problem)
@@ -243,6 +235,12 @@ def owns_source(part: Part) -> bool:
     return part.parent is None or not (span.source.has_name or (outer and outer.source is span.source))
 
 
+def _forget_bytes(part: Part) -> None:
+    if part.span is not None and owns_source(part):
+        part.span.source.close()
+    part.span = None
+
+
 def open_part(opening: Opening, options: Options) -> Part:
     part = opening.part
     if opening.open is None:
@@ -267,11 +265,9 @@ def open_part(opening: Opening, options: Options) -> Part:
             part.packed_text = zlib.compress(span.read(), 1)
     except ReadError as error:
         part.problems.append(error.problem)
-    if not (part.containers or part.archive or part.parent is None or (options.keep_host_files and part.host)):
-        part.forget_bytes(close=owns_source(part))
-    elif (
-        part.span and part.parent is None and (part.size < _WORTH_A_DESCRIPTOR or not (part.containers or part.unpacks))
-    ):
+    if part.parent and not (part.containers or part.archive or (options.keep_host_files and part.host)):
+        _forget_bytes(part)
+    elif part.span and not part.parent and (part.size < _WORTH_A_DESCRIPTOR or not (part.containers or part.unpacks)):
         part.span.source.release_descriptor()
     return part
 

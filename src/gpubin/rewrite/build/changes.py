@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, structs
 
@@ -15,6 +15,7 @@ from gpubin.io.output import writing
 from gpubin.io.pieces import Piece, length
 from gpubin.io.source import KeptSources
 from gpubin.iterables import collected
+from gpubin.model import Progress
 from gpubin.packages import pip
 from gpubin.packages.environment import refuse_damage
 from gpubin.packages.marker import Run
@@ -62,7 +63,7 @@ class Changes(Struct, frozen=True, kw_only=True):
     def files(self) -> list[DiskChange]:
         return [change for own in self.on_disk.values() for change in own]
 
-    def to_write(self, progress: Callable[[str], object]) -> Iterator[tuple[DiskChange, Sequence[Piece]]]:
+    def to_write(self, progress: Progress) -> Iterator[tuple[DiskChange, Sequence[Piece]]]:
         for number, change in enumerate(files := self.files, 1):
             if change.pieces is not None:
                 progress(f"writing {number} of {len(files)}: {change.paths[0]}")

@@ -34,10 +34,8 @@ _DEBUG_INFO = ("-debug-info-kind", "-fcoverage-mapping", "-generate-line-info", 
 _IN_GCC = ("lib*/gcc*/*/*/crtbegin.o", "lib*/*-*-*/gcc/*/*/crtbegin.o", "include/c++/*", "*-*-*/include/c++/*")
 # Red Hat installs later releases beside the system's, and Gentoo chooses among several in a file.
 _IN_SYSTEM = ("opt/rh/*toolset-*/root/usr/lib*/gcc/*/*/crtbegin.o", "etc/env.d/gcc/*")
-_IN_ROCM = (
-    *("bin/.hipVersion", "share/hip/version", "../share/hip/version"),
-    *("amdgcn/bitcode/ockl.bc", "lib*/amdgcn/bitcode/ockl.bc"),
-)
+_IN_ROCM = ["bin/.hipVersion", "share/hip/version", "../share/hip/version"]
+_IN_ROCM += ["amdgcn/bitcode/ockl.bc", "lib*/amdgcn/bitcode/ockl.bc"]
 
 
 def digest(data: bytes | str) -> str:

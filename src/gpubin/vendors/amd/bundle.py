@@ -14,6 +14,7 @@ from gpubin.io.codecs import Stream
 from gpubin.io.limits import Meter
 from gpubin.io.pieces import Piece, Zeros, length
 from gpubin.io.span import Span, align_up, text
+from gpubin.iterables import grouped
 from gpubin.model import Problem
 from gpubin.vendors import history
 from gpubin.vendors.amd import targets
@@ -163,12 +164,8 @@ def _header_bytes(span: Span, meter: Meter) -> int:
 
 def _from_image_sections(sections: Sequence[tuple[str, Span]]) -> Iterator[tuple[list[Entry], bool]]:
     """SYCL's images are loaded as they are. All others await a device link."""
-    by_awaiting_link: dict[bool, list[Entry]] = {}
-    for entry_id, data in sections:
-        if not entry_id.startswith("host-"):
-            entry = describe(entry_id, data.peek(64), Stream.plain(data))
-            by_awaiting_link.setdefault(entry.kind != "sycl", []).append(entry)
-    return ((group, awaits_link) for awaits_link, group in by_awaiting_link.items())
+    own = (describe(name, data.peek(64), Stream.plain(data)) for name, data in sections if not name.startswith("host-"))
+    return ((group, awaits_link) for awaits_link, group in grouped(own, lambda entry: entry.kind != "sycl").items())
 
 
 FORMAT = ContainerFormat(

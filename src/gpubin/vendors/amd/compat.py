@@ -68,10 +68,8 @@ def settings(device: str, built: Sequence[str]) -> list[str]:
     processor, stated = targets.split(device)
     named = {name for target in built if fit(target, device).runs for name in targets.split(target)[1]}
     unstated = sorted(named & {"xnack", "sramecc"} - set(stated))
-    return [
-        targets.join(processor, stated | dict(zip(unstated, values, strict=True)))
-        for values in itertools.product("-+", repeat=len(unstated))
-    ]
+    choices = itertools.product("-+", repeat=len(unstated))
+    return [targets.join(processor, stated | dict(zip(unstated, values, strict=True))) for values in choices]
 
 
 def advice(built: Sequence[str], device: str) -> str:

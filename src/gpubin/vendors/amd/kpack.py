@@ -107,12 +107,8 @@ def entries(span: Span, meter: Meter) -> Iterator[Entry]:
     if version != 1:
         raise UnsupportedError(span.location(), f"kpack archive has unknown version {version}")
     table = metadata.unpack(span.sub(table_offset, None, "kpack table"), _Table, "kpack table")
-    if table.compression_scheme not in ("none", "zstd-per-kernel"):
-        codec, blobs = "unsupported", []
-    elif table.compression_scheme == "none":
-        codec, blobs = "none", list(table.blobs)
-    else:
-        codec, blobs = "zstd", _frames(span, table.zstd_offset)
+    codec = {"none": "none", "zstd-per-kernel": "zstd"}.get(table.compression_scheme, "unsupported")
+    blobs = _frames(span, table.zstd_offset) if codec == "zstd" else table.blobs
 
     for key, items in table.toc.items():
         for name, item in items.items():
@@ -127,9 +123,7 @@ def entries(span: Span, meter: Meter) -> Iterator[Entry]:
                 entry.problem = error.problem
             else:
                 meter.spend(stored.size)
-                entry.stream = (
-                    Stream.plain(stored) if codec == "none" else Stream(stored, codec, item.original_size or 0)
-                )
+                entry.stream = Stream(stored, codec, stored.size if codec == "none" else item.original_size or 0)
                 entry.kind = (codec == "none" and payload_kind(stored.peek(20))) or entry.kind
             yield entry
 

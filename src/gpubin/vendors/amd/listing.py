@@ -5,6 +5,8 @@ The instructions' syntax: https://llvm.org/docs/AMDGPUInstructionSyntax.html
 
 import re
 
+from msgspec.structs import replace
+
 from gpubin.errors import UnsupportedError
 from gpubin.hosts.elf.read import STT_FUNC, SYMBOL_TABLES, Elf, string_at
 from gpubin.io.span import Span, text
@@ -93,10 +95,7 @@ def _with_spills(instructions: list[Instruction], kernel: Kernel) -> list[Instru
             return not holders.isdisjoint(words[1:3])
         return _vector_spills(kernel) > 0 and _SCRATCH.match(each.text) is not None
 
-    return [
-        Instruction(each.address, each.text, is_spill(each, words), each.labels)
-        for each, words in zip(instructions, operands, strict=True)
-    ]
+    return [replace(one, spill=is_spill(one, words)) for one, words in zip(instructions, operands, strict=True)]
 
 
 def _spill_note(kernel: Kernel) -> str | None:

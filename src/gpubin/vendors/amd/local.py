@@ -3,6 +3,7 @@
 The ROCm release is left unknown: wheels bring their own runtime, so /opt/rocm does not say which one loads the code.
 """
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -29,11 +30,9 @@ def _processor(major: int, minor: int, stepping: int) -> str:
 def _gpu_nodes() -> list[_KfdNode]:
     readable = []
     for path in sorted(KFD_NODES.glob("*/properties"), key=lambda path: path.parent.name.zfill(9)):
-        try:
+        # A container may see nodes that it is not allowed to read.
+        with contextlib.suppress(OSError):
             readable.append(dict(re.findall(r"^(\w+) (\d+)$", path.read_text(errors="replace"), re.MULTILINE)))
-        except OSError:
-            # A container may see nodes that it is not allowed to read.
-            continue
     found = []
     for number, properties in enumerate(readable):
         # Major, minor and stepping, two decimal digits each. CPUs have 0.

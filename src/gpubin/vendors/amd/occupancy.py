@@ -47,9 +47,8 @@ def occupancy(kernel: Kernel, target: str, block: int | None, dynamic_shared: in
     most = kernel.max_threads or _LARGEST_BLOCK
     # A kernel with no launch bounds records the largest block, so that value says nothing about its launches.
     assumed = not block and not required and most == _LARGEST_BLOCK
-    needs = _WaveNeeds(
-        registers, scalars if limits.wave == 64 else 0, shared + dynamic_shared, block or required or most, wave
-    )
+    threads = block or required or most
+    needs = _WaveNeeds(registers, scalars if limits.wave == 64 else 0, shared + dynamic_shared, threads, wave)
     return _occupancy(limits, needs, required or most, assumed)
 
 
@@ -67,12 +66,10 @@ def _bounds(limits: _Limits, needs: _WaveNeeds) -> dict[str, int]:
     # A block of one wave needs no barrier.
     blocks = by_slots if per_block == 1 else min(by_slots, limits.barriers)
     by_shared = 0 if needs.shared > limits.block_kib * 1024 else limits.shared_kib * 1024 // max(needs.shared, 1)
+    by_scalars = next((waves for waves, most in _SCALAR_STEPS.items() if needs.scalars <= most), 7)
     return {
         "registers": limits.registers // limits.granule // max(1, -(-needs.registers // granule)),
-        "scalar registers": next(
-            (limits.waves if waves == 10 else waves for waves, most in _SCALAR_STEPS.items() if needs.scalars <= most),
-            7,
-        ),
+        "scalar registers": limits.waves if by_scalars == 10 else by_scalars,
         "shared": -(-by_shared * per_block // _SIMDS),
         "block size": -(-blocks * per_block // _SIMDS),
         "waves": limits.waves,
@@ -87,17 +84,14 @@ def _occupancy(limits: _Limits, needs: _WaveNeeds, most: int, assumed: bool) -> 
     waves = min(bounds.values())
     full = waves == limits.waves
     limited_by = ("waves",) if full else tuple(name for name, bound in bounds.items() if bound == waves)
-    if needs.block > most:
-        hint: str | None = f"the kernel accepts blocks of at most {most} threads"
-    else:
-        hint = None if full else _hint(limits, needs, limited_by, waves)
+    hint = None if full or needs.block > most else _hint(limits, needs, limited_by, waves)
     return Occupancy(
         fraction=waves / limits.waves,
         limited_by=limited_by,
         block=needs.block,
         block_assumed=assumed,
         waves_per_simd=waves,
-        hint=hint,
+        hint=f"the kernel accepts blocks of at most {most} threads" if needs.block > most else hint,
     )
 
 

@@ -18,7 +18,7 @@ PROCESSORS = {int(number, 16): f"gfx{name}" for number, name in re.findall(r"(\S
 
 # Processors can hold hyphens and features can end in one, so counting hyphens cannot find the target in an id.
 _TARGET = re.compile(r"(?:^|-)((?:gfx\d|sm_\d|amdgcnspirv).*)")
-PATTERN = r"gfx\d|amdgcn"
+PATTERN, BUILT = r"gfx\d|amdgcn", r"gfx\d[\w:+-]+|amdgcnspirv"
 _GPU = re.compile(r"gfx\d{1,2}\d[0-9a-f](?::(?:xnack|sramecc)[+-])*")
 _SETTINGS = {2: "-", 3: "+"}
 

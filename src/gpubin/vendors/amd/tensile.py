@@ -40,13 +40,10 @@ def folders(files: Sequence[Location]) -> Iterator[Support]:
             continue
         if folder.member is None and os.path.isdir(folder.file):
             # The inputs may be only some of the folder's files, and a link to another index is not listed twice.
-            on_disk = (
-                path for where in ("", "gfx*/") for path in glob(f"{where}TensileLibrary*", root_dir=folder.file)
-            )
+            on_disk = glob("TensileLibrary*", root_dir=folder.file) + glob("gfx*/TensileLibrary*", root_dir=folder.file)
             names |= {escaped(path) for path in on_disk if os.path.exists(os.path.join(folder.file, path))}
-        yield Support(
-            location=folder, names=tuple(sorted(filter(_FILE.fullmatch, names))), owner=owner[0] if owner else ""
-        )
+        known = tuple(sorted(filter(_FILE.fullmatch, names)))
+        yield Support(location=folder, names=known, owner=owner[0] if owner else "")
 
 
 def findings(found: Sequence[Support], gpu: Gpu) -> Iterator[Finding]:

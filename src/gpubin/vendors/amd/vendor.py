@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from gpubin.vendors.amd import codeobject, listing, local, occupancy, tensile
 else:
     [debugdata] = deferred("vendors", "debugdata")
-    codeobject, listing, local, occupancy, tensile = deferred(
-        "vendors.amd", "codeobject listing local occupancy tensile"
-    )
+    codeobject, listing, local = deferred("vendors.amd", "codeobject listing local")
+    occupancy, tensile = deferred("vendors.amd", "occupancy tensile")
 
 _ELF = GpuElf("amdgpu", codeobject.read_target)
 _CODE_OBJECT = CodeKind(
@@ -51,9 +50,7 @@ AMD = Vendor(
     target_order=targets.order,
     architecture=lambda target: targets.split(target)[0],
     generation=lambda target: targets.split(target)[0],
-    built_targets=lambda word: (
-        [targets.join(*targets.split(word))] if re.fullmatch(r"gfx\d[\w:+-]+|amdgcnspirv", word) else []
-    ),
+    built_targets=lambda word: [targets.join(*targets.split(word))] if re.fullmatch(targets.BUILT, word) else [],
     conflict=targets.conflict,
     catalogue=lambda: tables.catalogue("amd"),
     gpu_target=targets.gpu_target,

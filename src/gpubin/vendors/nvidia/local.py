@@ -107,8 +107,5 @@ def local_gpus(vendor: Vendor) -> tuple[list[Gpu], str]:
             remark = f"libcuda does not work with this kernel driver (error {libcuda.status}), so CUDA will not start"
     # A Jetson's driver number is no branch: JetPack 6.2 has 540 with CUDA 12.6.
     tegra = gpu_table("nvidia")["tegra"]
-    found = (
-        Gpu(name, "nvidia", target, None if target in tegra else driver, release, remark=remark)
-        for name, target in devices
-    )
+    found = (Gpu(name, "nvidia", sm, None if sm in tegra else driver, release, remark=remark) for name, sm in devices)
     return distinct(found), why_not

@@ -29,12 +29,8 @@ def findings(found: Sequence[Support], gpu: Gpu) -> Iterable[Finding]:
     else:
         fault, wanted = "no longer compiles for", f"{last}.x, with packages built for CUDA {last}"
     reason = f"NVRTC {version} {fault} compute capability {gpu.target}; only code compiled at run time is affected"
-    way_out = f"install NVRTC {wanted}"
-    return [
-        Finding(
-            verdict="none", cause="compiler", reason=reason, location=best.location, workaround=way_out, error=_ERROR
-        )
-    ]
+    place, way_out = best.location, f"install NVRTC {wanted}"
+    return [Finding(verdict="none", cause="compiler", reason=reason, location=place, workaround=way_out, error=_ERROR)]
 
 
 def compilers(files: Sequence[Location]) -> Iterator[Support]:

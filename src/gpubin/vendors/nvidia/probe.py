@@ -4,7 +4,7 @@ import ctypes
 import json
 import sys
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_CAPABILITY_ATTRIBUTES = 75, 76
 
 
 def _ask(cuda: ctypes.CDLL, function: str, *arguments: int) -> int:
@@ -20,9 +20,7 @@ def main() -> None:
     for index in range(0 if status else _ask(cuda, "cuDeviceGetCount")):
         device, name = _ask(cuda, "cuDeviceGet", index), ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
-        major, minor = (
-            _ask(cuda, "cuDeviceGetAttribute", part, device) for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
-        )
+        major, minor = (_ask(cuda, "cuDeviceGetAttribute", part, device) for part in _CAPABILITY_ATTRIBUTES)
         devices.append([name.value.decode(errors="replace"), f"{major}.{minor}"])
     sys.stdout.write(json.dumps({"status": status, "version": _ask(cuda, "cuDriverGetVersion"), "devices": devices}))
 

@@ -219,12 +219,10 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
     module = _shared_in(re.sub(rb"\.extern\s[^;]*+", b"", outside), 0, len(outside), span)
     shared = SharedMemory(source, module, (bodies[each] for each in functions if not each.is_kernel), meter)
 
-    kernels = []
+    wanted, kernels = [function for function in functions if function.is_kernel or detail.functions], []
     known: dict[bytes, list[_Variable]] = {}
     param_bytes: dict[bytes, int] = {}
-    for function in functions:
-        if not (function.is_kernel or detail.functions):
-            continue
+    for function in wanted:
         # Instantiations of a template mostly have the same parameter list, apart from their own name in it.
         shape = function.params.replace(function.name + b"_param_", b"$_param_")
         params = None
@@ -263,7 +261,7 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
         )
     has_data = _VARIABLE.search(outside) is not None
     contents = Contents(target_in(target[1]) if target else None, kernels, has_data, version and version[1].decode())
-    contents.text_bytes = [len(f.params) + f.end - f.start for f in functions if f.is_kernel or detail.functions]
+    contents.text_bytes = [len(f.params) + f.end - f.start for f in wanted]
     return contents
 
 

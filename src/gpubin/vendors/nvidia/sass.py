@@ -10,7 +10,6 @@ replaced by the name of what lies there.
 import re
 import struct
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from functools import cache, cached_property
 
@@ -19,6 +18,7 @@ from numpy.typing import NDArray
 
 from gpubin.hosts.elf.read import SHT_REL, SHT_RELA, SHT_SYMTAB, Elf, SectionHeader, string_at
 from gpubin.io.limits import Meter
+from gpubin.iterables import collected
 from gpubin.model import Mix
 from gpubin.vendors.entry import code_hash
 from gpubin.vendors.nvidia.attributes import FIRST_SM, INSTRUCTION_BYTES
@@ -61,9 +61,7 @@ def _kinds(sm: int) -> NDArray[np.uint8]:
 
 def first_words(view: memoryview, extents: Sequence[tuple[int, int]]) -> tuple[NDArray[np.uint16], NDArray[np.intp]]:
     """The first 16 bits of every instruction of these functions, and where each function ends among them."""
-    each = [
-        np.ndarray(size // INSTRUCTION_BYTES, "<u2", view, offset, (INSTRUCTION_BYTES,)) for offset, size in extents
-    ]
+    each = [np.ndarray(size // INSTRUCTION_BYTES, "<u2", view, start, (INSTRUCTION_BYTES,)) for start, size in extents]
     return np.concatenate(each), np.cumsum([len(words) for words in each])
 
 
@@ -177,9 +175,7 @@ def masked_code_hashes(elf: Elf, extents: Sequence[tuple[int, int]], meter: Mete
     data, at = np.frombuffer(view, np.uint8), starts[owners] + places
     bank = data[at + 6] >> 6 | (data[at + 7] & 7) << 2
     shared = (bank == _VARIABLES) | (bank == _ADDRESSES)
-    by_function = defaultdict(list)
-    for owner, place in zip(owners[shared].tolist(), places[shared].tolist(), strict=True):
-        by_function[owner].append(place)
+    by_function = collected(zip(owners[shared].tolist(), places[shared].tolist(), strict=True))
     if not by_function:
         return {}
     hashes, banks = {}, _BankContents(elf, meter)
@@ -187,14 +183,12 @@ def masked_code_hashes(elf: Elf, extents: Sequence[tuple[int, int]], meter: Mete
         offset, size = extents[owner]
         code = bytearray(view[offset : offset + size])
         labels = _mask(code, own_places, banks)
-        code += labels
-        hashes[owner] = code_hash(memoryview(code))
+        hashes[owner] = code_hash(code + labels)
     return hashes
 
 
 def relocated_names(elf: Elf, sections: Container[int], meter: Meter) -> dict[int, bytes]:
     """Until it is linked, code has blanks for addresses. This is what each section's blanks stand for."""
-    found = defaultdict(list)
-    for section, place, name, addend in _BankContents(elf, meter).relocations(sections):
-        found[section].append(b"%d:%s+%d;" % (place, name, addend))
+    blanks = _BankContents(elf, meter).relocations(sections)
+    found = collected((section, b"%d:%s+%d;" % (place, name, addend)) for section, place, name, addend in blanks)
     return {section: b"".join(sorted(labels)) for section, labels in found.items()}

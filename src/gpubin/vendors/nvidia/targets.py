@@ -55,8 +55,7 @@ def remoteness(text: str, device: str) -> tuple[int, int]:
 
 
 def _sm(target: str) -> int:
-    match = _PARTS.match(target)
-    return int(match[2]) if match else 0
+    return int(match[2]) if (match := _PARTS.match(target)) else 0
 
 
 def home_gpu(target: str) -> str:
