@@ -32,7 +32,7 @@ from gpubin.model import (
     Problem as Problem,
 )
 from gpubin.rewrite.extract import extract as extract
-from gpubin.rewrite.precompile.precompile import Precompiled as Precompiled, precompile as precompile
+from gpubin.rewrite.precompile import Precompiled as Precompiled, precompile as precompile
 from gpubin.rewrite.prune.prune import Pruned as Pruned, prune as prune
 from gpubin.toolchain.build import Build as Build, Built as Built, build as build
 from gpubin.toolchain.cache.store import Cache as Cache, CacheEntry as CacheEntry, cache as cache

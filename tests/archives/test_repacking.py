@@ -17,7 +17,7 @@ from gpubin.inventory.inputs import Options
 from gpubin.io.pieces import joined
 from gpubin.io.source import KeptSources
 from gpubin.packages.marker import Run
-from gpubin.rewrite.build.archive import Repacker
+from gpubin.rewrite.build.changes import Repacker
 from tests.support import tools
 from tests.support.builders import cuda, hosts, images
 from tests.support.builders.images import TAG, Hardlink, Layout, tar

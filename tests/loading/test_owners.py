@@ -3,7 +3,7 @@
 import pytest
 
 from gpubin.inventory.binary import opened
-from gpubin.loading.owners import Owners
+from gpubin.loading.origins import Owners
 from gpubin.model import Location
 from tests.support.builders import cuda, hosts
 from tests.support.checking import tree

@@ -12,8 +12,7 @@ from gpubin.io.limits import Limits
 from gpubin.io.pieces import joined
 from gpubin.loading.gpus import resolve
 from gpubin.packages.marker import Run
-from gpubin.rewrite.prune.keep import Wanted
-from gpubin.rewrite.prune.plan import plan_pruning
+from gpubin.rewrite.prune.plan import Wanted, plan_pruning
 from gpubin.rewrite.request import Request, Tags, opened
 from gpubin.rewrite.scope import Scope
 from gpubin.vendors.entry import Addition, Revision

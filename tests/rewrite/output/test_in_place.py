@@ -12,7 +12,7 @@ import sys
 
 import pytest
 
-from gpubin.rewrite.output import files
+from gpubin.rewrite.output import interface as files
 from tests.support import tools
 from tests.support.builders import cuda, hosts
 from tests.support.cli import report, run, save

@@ -9,7 +9,7 @@ import pytest
 
 import gpubin
 from gpubin.packages.marker import Run
-from gpubin.rewrite.output import journal
+from gpubin.rewrite.output import in_place
 from tests.support import ROOT, tools
 from tests.support.builders import hosts, images
 from tests.support.checking import tree
@@ -91,8 +91,8 @@ def test_a_file_that_was_installed_since_is_not_overwritten(site, again):
     time = path.stat().st_mtime + 5 * (again == FAT)
     path.write_bytes(again)
     os.utime(path, (time, time))
-    journal.finish(
-        journal.name_for(str(site)),
+    in_place.finish(
+        in_place.name_for(str(site)),
         str(site),
         Run(command="prune", gpubin_version=gpubin.__version__, gpus={"h100": "9.0"}),
     )

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
-from gpubin.analysis.diff.change import Change as Change
-from gpubin.analysis.diff.change import Weighed
 from gpubin.analysis.diff.gpus import gpu_changes
-from gpubin.analysis.diff.kernels import MEASURES, kernel_change
+from gpubin.analysis.diff.kernels import MEASURES, Weighed, kernel_change
+from gpubin.analysis.diff.kernels import Change as Change
 from gpubin.analysis.diff.pairing import pair_kernels, pair_names
-from gpubin.analysis.snapshot import baseline, file
-from gpubin.analysis.snapshot.baseline import DEBUG_LEVELS, Record, Snapshot, StoredLibrary
+from gpubin.analysis.snapshot import file
+from gpubin.analysis.snapshot.file import DEBUG_LEVELS, Record, Snapshot, StoredLibrary
 from gpubin.analysis.snapshot.snapshot import capture
 from gpubin.errors import InputError, UsageError
 from gpubin.fields import COMPARED_FIELDS
@@ -53,7 +52,7 @@ def diff(old: Inputs | Binary, new: Inputs | Binary, *, fail_on: Patterns = None
 def compare(before: Snapshot, after: Snapshot, *, fail_on: list[str], name: Patterns = None) -> Diff:
     rules = list(map(parse_rule, fail_on))
     shared = tuple(field for field in COMPARED_FIELDS if field in before.fields and field in after.fields)
-    before, after = baseline.narrowed(before, shared), baseline.narrowed(after, shared)
+    before, after = file.narrowed(before, shared), file.narrowed(after, shared)
     counts: Counter[str] = Counter()
     rows = [*_size_changes(before, after), *gpu_changes(before, after)]
     ranked: list[Weighed] = []

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpubin import registry
-from gpubin.analysis.diff.change import Change
+from gpubin.analysis.diff.kernels import Change
 from gpubin.analysis.diff.pairing import pair_names
-from gpubin.analysis.snapshot.baseline import Record, Snapshot, StoredLibrary
+from gpubin.analysis.snapshot.file import Record, Snapshot, StoredLibrary
 from gpubin.inventory.names import stable_name
 from gpubin.iterables import collected
 from gpubin.loading.gpus import distinct_gpus

@@ -1,14 +1,34 @@
-"""What differs between two builds of one kernel, which regressions that is, and which cannot be judged."""
+"""A row of a diff, and the rows about kernels: what differs, which regressions that is, and which cannot be judged."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from gpubin.analysis.diff.change import Change, Weighed
-from gpubin.analysis.snapshot.baseline import Record
+from gpubin.analysis.snapshot.file import Record
 from gpubin.fields import WATCHED_FIELDS
 from gpubin.model import Mix
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    change: str
+    library: str | None = None
+    target: str | None = None
+    name: str | None = None
+    old: Any = None
+    new: Any = None
+    regressions: tuple[str, ...] = ()
+    """The kinds of regression that this is, by their `fail_on` names."""
+    losses: tuple[dict[str, Any], ...] = ()
+    """For a lost GPU: each `library`, with the `count` of kernels that stop loading and the first few `kernels`."""
+    undecided: tuple[str, ...] = ()
+    """The kinds of regression that it may be, as far as the bytes tell."""
+
+
+Weighed = tuple[Change, float]
+"""With the size of its worst regression."""
+
 
 Values: TypeAlias = dict[str, Any]
 

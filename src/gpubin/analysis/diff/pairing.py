@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import product, zip_longest
 
-from gpubin.analysis.snapshot.baseline import Record, StoredLibrary
+from gpubin.analysis.snapshot.file import Record, StoredLibrary
 from gpubin.fields import WATCHED_FIELDS
 from gpubin.inventory.names import stable_name
 from gpubin.iterables import grouped

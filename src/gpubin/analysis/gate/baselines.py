@@ -10,7 +10,7 @@ from gpubin.analysis.diff.pairing import PACKAGE_KEYS, pair_by, pair_libraries
 from gpubin.analysis.gate.candidates import LOOSE, GateInput
 from gpubin.analysis.gate.config import Config
 from gpubin.analysis.snapshot import file
-from gpubin.analysis.snapshot.baseline import Snapshot, StoredPackage
+from gpubin.analysis.snapshot.file import Snapshot, StoredPackage
 from gpubin.errors import InputError
 from gpubin.io.limits import Limits
 from gpubin.io.span import escaped

@@ -16,7 +16,7 @@ from gpubin.analysis.gate.candidates import candidates
 from gpubin.analysis.gate.config import Settings, load
 from gpubin.analysis.size.size import Size, over_budget, size
 from gpubin.analysis.snapshot import file
-from gpubin.analysis.snapshot.baseline import Snapshot
+from gpubin.analysis.snapshot.file import Snapshot
 from gpubin.analysis.snapshot.snapshot import capture
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary, Inventory, inventory_of

@@ -9,8 +9,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin.analysis.report import page
-from gpubin.analysis.report.columns import KernelsByObject, capped, columns
-from gpubin.analysis.report.matrix import Namer, matrix
+from gpubin.analysis.report.tables import KernelsByObject, Namer, capped, columns, matrix
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.size import NOT_CODE, NOT_READABLE, kernel_costs, target_label
 from gpubin.analysis.summary import summarize

@@ -12,7 +12,7 @@ from gpubin import registry
 from gpubin.analysis.check.passes import each_library
 from gpubin.analysis.check.policy.alternatives import never_chosen
 from gpubin.analysis.snapshot import file
-from gpubin.analysis.snapshot.baseline import (
+from gpubin.analysis.snapshot.file import (
     DEBUG_LEVELS,
     Baseline,
     KernelLine,

@@ -9,7 +9,7 @@ from gpubin.cli import common
 from gpubin.cli.output import formats, terminal
 from gpubin.io.units import counted, format_size
 from gpubin.iterables import grouped
-from gpubin.rewrite.precompile.precompile import Precompiled, PrecompiledModule, describe, precompile
+from gpubin.rewrite.precompile import Precompiled, PrecompiledModule, describe, precompile
 
 EXAMPLES = [
     "gpubin precompile libfoo.so --for rtx5090 -o out.so",

@@ -17,8 +17,7 @@ from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange, FileContents
 from gpubin.packages.tree import Folder, tree_path
 from gpubin.rewrite.build.changes import Changes
-from gpubin.rewrite.output import files
-from gpubin.rewrite.output.interface import Output, refuse_replacing_other
+from gpubin.rewrite.output.interface import Output, copy_attributes, copy_file, refuse_replacing_other, write_like
 from gpubin.rewrite.request import Original, Request
 from gpubin.rewrite.scope import Scope
 
@@ -82,7 +81,7 @@ class Copy(Output):
     def commit(self, run: Run) -> None:
         with writing(self.path):
             for old, new in self._folders:
-                files.copy_attributes(old, new)
+                copy_attributes(old, new)
             os.replace(self._temporary, self.path)
 
     def _in_copy(self, path: str) -> str:
@@ -124,7 +123,7 @@ def _put(path: str, data: bytes | None) -> None:
     if data is None:
         return os.unlink(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    files.write_like(waiting := temporary_name(path), [data], path if os.path.exists(path) else None)
+    write_like(waiting := temporary_name(path), [data], path if os.path.exists(path) else None)
     os.replace(waiting, path)
 
 
@@ -150,7 +149,7 @@ def _copy_tree(source: str, target: str, left_out: Collection[str]) -> list[tupl
             continue
         if stat.S_ISLNK(status.st_mode):
             os.symlink(_link_in_copy(old, source), new)
-            files.copy_attributes(old, new)
+            copy_attributes(old, new)
         elif stat.S_ISDIR(status.st_mode):
             os.mkdir(new, 0o700)
             folders.append((old, new))
@@ -158,7 +157,7 @@ def _copy_tree(source: str, target: str, left_out: Collection[str]) -> list[tupl
         elif identity in linked:
             os.link(linked[identity], new)
         elif stat.S_ISREG(status.st_mode):
-            files.copy(old, new)
+            copy_file(old, new)
             if status.st_nlink > 1:
                 linked[identity] = new
     return folders[::-1]

@@ -7,7 +7,7 @@ from typing import Unpack
 from msgspec import Struct, structs
 
 from gpubin.analysis.check.policy.alternatives import never_chosen
-from gpubin.analysis.size.download import deflated_size
+from gpubin.analysis.size.attribution import deflated_size
 from gpubin.errors import UsageError, refusal
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import ReadingOptions
@@ -24,8 +24,7 @@ from gpubin.packages.pip import parse_label
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan
-from gpubin.rewrite.prune.keep import Wanted, useful
-from gpubin.rewrite.prune.plan import plan_pruning, prunable
+from gpubin.rewrite.prune.plan import Wanted, plan_pruning, prunable, useful
 from gpubin.rewrite.request import Original, Request, Tags
 from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.rewrite.verify import Verified

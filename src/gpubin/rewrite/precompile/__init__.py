@@ -1,1 +1,0 @@
-"""Adding machine code, compiled from what the driver would compile."""
