@@ -10,27 +10,16 @@ from gpubin.analysis.report.report import report as report
 from gpubin.analysis.size.size import Size as Size, SizeRow as SizeRow, size as size
 from gpubin.analysis.snapshot.snapshot import snapshot as snapshot
 from gpubin.analysis.summary import Summary as Summary, summary as summary
-from gpubin.errors import (
-    GpubinError as GpubinError,
-    InputError as InputError,
-    OutputError as OutputError,
-    ReadError as ReadError,
-    RefusedError as RefusedError,
-    UsageError as UsageError,
-)
+from gpubin.errors import GpubinError as GpubinError, InputError as InputError, OutputError as OutputError
+from gpubin.errors import ReadError as ReadError, RefusedError as RefusedError, UsageError as UsageError
 from gpubin.fleet.scan import Scan as Scan, scan as scan
 from gpubin.inventory.binary import Binary as Binary, open as open
 from gpubin.inventory.names import demangle as demangle
 from gpubin.inventory.objects import CodeObject as CodeObject
 from gpubin.io.limits import Limits as Limits
 from gpubin.loading.gpus import gpus as gpus
-from gpubin.model import (
-    BuildInfo as BuildInfo,
-    Kernel as Kernel,
-    Location as Location,
-    Param as Param,
-    Problem as Problem,
-)
+from gpubin.model import BuildInfo as BuildInfo, Kernel as Kernel, Param as Param
+from gpubin.model import Location as Location, Problem as Problem
 from gpubin.rewrite.extract import extract as extract
 from gpubin.rewrite.precompile import Precompiled as Precompiled, precompile as precompile
 from gpubin.rewrite.prune.prune import Pruned as Pruned, prune as prune

@@ -5,7 +5,7 @@ The rules for layers are those of https://github.com/opencontainers/image-spec/b
 
 import posixpath
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from gpubin.io.pieces import Piece, joined
 from gpubin.io.span import escaped
@@ -15,6 +15,10 @@ _MOST_LINKS, _LINKS_TO_A_FILE = 40, 8
 
 Node: TypeAlias = "dict[str, Node] | int | str | None"
 """A folder, the position of a file, the target of a symbolic link, or anything else."""
+
+
+ByPosition = Mapping[int, Sequence[Piece]]
+Form = Literal["plain", "layers", "package", "wheel"]
 
 
 class TreeEntry(NamedTuple):
@@ -117,19 +121,12 @@ class MemberTree:
     """The files of a zip or of some tars, for the code that keeps package records, and what that code changes."""
 
     def __init__(
-        self,
-        files: FileTree,
-        old_text: Callable[[int], bytes | None],
-        contents: Mapping[int, Sequence[Piece]],
-        removed: Set[int],
-        *,
-        is_package: bool = False,
-        is_wheel: bool = False,
+        self, files: FileTree, old_text: Callable[[int], bytes | None], new: ByPosition, removed: Set[int], form: Form
     ) -> None:
         self._files, self._old_text = files, old_text
-        self.is_wheel, self.is_package = is_wheel, is_package or is_wheel
+        self.is_wheel, self.is_package = form == "wheel", form in ("wheel", "package")
         """Whether all of it belongs to one package, whose record is at its top."""
-        self.contents, self.removed = dict(contents), set(removed)
+        self.contents, self.removed = dict(new), set(removed)
         self.added: dict[str, tuple[bytes, str]] = {}
         """By path: the bytes of a new file, and the path of the one to put it beside."""
         self.renamed: Callable[[str], str] = str

@@ -25,7 +25,7 @@ else:
     packages, oci_read, oci_write = deferred("archives", "packages oci.read oci.write")
     zip_read, zip_write = deferred("archives", "zip.read zip.write")
 
-_ZIP_MAGICS, _DEB_MAGIC = (LOCAL_MAGIC, END_MAGIC), ar.MAGIC + b"debian-binary"
+_ZIP_HEAD, _DEB_HEAD = (LOCAL_MAGIC, END_MAGIC), ar.MAGIC + b"debian-binary"
 _TAR_NAME = re.compile(r"\.(?:tar\.\w+|t[gbx]z2?|tzst)$")
 # Recognised and not read, so that they never pass for files with no GPU code.
 _PACKERS = {
@@ -85,13 +85,11 @@ def _starts(*magics: bytes) -> Callable[[Span, bytes], bool]:
     return lambda _, head: head.startswith(magics)
 
 
-ZIP = Archive(
-    name="zip", sniff=_starts(*_ZIP_MAGICS), members=zip_read.members, is_package=True, repack=zip_write.repack
-)
+ZIP = Archive(name="zip", sniff=_starts(*_ZIP_HEAD), members=zip_read.members, is_package=True, repack=zip_write.repack)
 AR = Archive(name="ar", sniff=_starts(ar.MAGIC, ar.THIN_MAGIC), members=ar.members, is_library=True, repack=ar.repack)
 _package = partial(Archive, is_package=True, sequential=True)
 CONDA = _package(name="conda", sniff=_is_conda, members=packages.conda_members, repack=packages.repack_conda)
-DEB = _package(name="deb", sniff=_starts(_DEB_MAGIC), members=packages.deb_members, repack=packages.repack_deb)
+DEB = _package(name="deb", sniff=_starts(_DEB_HEAD), members=packages.deb_members, repack=packages.repack_deb)
 # Any tarball, plain or compressed, may turn out to hold a container image.
 TAR = _package(
     name="tar",

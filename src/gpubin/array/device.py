@@ -7,11 +7,12 @@ from typing import Any, Final, NoReturn, Self, Unpack
 
 import numpy as np
 
-from gpubin.array.host import BufferOptions, Destination, HostArray, copy_into
+from gpubin.array.host import BufferOptions, Destination, HostArray, check_device, copy_into
 from gpubin.array.layout import HasLayout, Layout, indexed, reach_back, viewed
-from gpubin.array.values import ArrayTypeError, Bytes, instance, integer, integers, not_a_device
-from gpubin.array.webgpu import COPY_DST, COPY_SRC, Buffers, DestroyedError, is_wgpu_device, padded, request_device
+from gpubin.array.values import ArrayTypeError, Bytes, instance, integer, integers
+from gpubin.array.webgpu import COPY_DST, COPY_SRC, WORD, Buffers, DestroyedError, is_wgpu_device, request_device
 from gpubin.errors import UsageError
+from gpubin.io.span import align_up
 
 _opening = threading.Lock()
 _default: "Device | None" = None
@@ -91,8 +92,8 @@ class DeviceArray(HasLayout):
             raise UsageError(f"base_offset must be a multiple of 4 and not negative, but it is {base_offset}")
         with device.calling("wrap the buffer"):
             device.check(buffer)
-        if base_offset + padded(layout.nbytes) > buffer.size:
-            needs = f"{padded(layout.nbytes):,} bytes (whole 4-byte words) at base offset {base_offset:,}"
+        if base_offset + align_up(layout.nbytes, WORD) > buffer.size:
+            needs = f"{align_up(layout.nbytes, WORD):,} bytes (whole 4-byte words) at base offset {base_offset:,}"
             raise UsageError(f"the array does not fit: it needs {needs}, but the buffer has {buffer.size:,}")
         return cls._over(layout, device, buffer, base_offset)
 
@@ -117,7 +118,7 @@ class DeviceArray(HasLayout):
     def binding(self) -> dict[str, Any]:
         """The `resource` of a wgpu bind group entry. A shader must apply the layout's offset and strides itself."""
         with self._using("bind the array"):
-            size, limits = padded(self._layout.nbytes), self._device.wgpu.limits
+            size, limits = align_up(self._layout.nbytes, WORD), self._device.wgpu.limits
         if not size:
             raise UsageError("an empty array cannot be bound")
         if self._base_offset % (alignment := limits["min-storage-buffer-offset-alignment"]):
@@ -261,5 +262,4 @@ class DeviceArray(HasLayout):
 
 def _check_arguments(layout: object, device: object) -> None:
     instance(layout, Layout, "layout")
-    if not isinstance(device, Device):
-        raise not_a_device(device)
+    check_device(device)

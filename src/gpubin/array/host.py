@@ -9,17 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from gpubin.array.layout import HasLayout, Layout, may_overlap, numpy_strides, reach_back
-from gpubin.array.values import (
-    AllocationError,
-    ArrayIndexError,
-    ArrayTypeError,
-    Bytes,
-    convert,
-    dtype_of,
-    instance,
-    not_a_device,
-    numpy_errors,
-)
+from gpubin.array.values import AllocationError, ArrayTypeError, Bytes, convert, dtype_of, instance, numpy_errors
 from gpubin.errors import UsageError
 
 Uploaded = TypeVar("Uploaded")
@@ -165,19 +155,18 @@ class HostArray(HasLayout):
 
     def to(self, device: Destination[Uploaded], **options: Unpack[BufferOptions]) -> Uploaded:
         """Upload the whole backing into a new buffer. The options are those of `DeviceArray.zeros`."""
-        if not isinstance(device, Destination):
-            raise not_a_device(device)
+        check_device(device)
         return device.upload(self, options)
 
     def __getitem__(self, index: Any) -> Any:
         """What NumPy gives: an element, or a NumPy array."""
-        with numpy_errors():
-            return self._elements[_not_bool(index)]
+        with numpy_errors(index):
+            return self._elements[index]
 
     def __setitem__(self, index: Any, value: object) -> None:
         converted = convert(value, self.dtype)
-        with numpy_errors():
-            self._elements[_not_bool(index)] = converted
+        with numpy_errors(index):
+            self._elements[index] = converted
 
     def __iter__(self) -> Iterator[Any]:
         with numpy_errors():
@@ -203,6 +192,11 @@ class HostArray(HasLayout):
 
     def __repr__(self) -> str:
         return f"HostArray({np.array2string(self._elements, separator=', ', prefix='HostArray(')}, {self._layout})"
+
+
+def check_device(device: object) -> None:
+    if not isinstance(device, Destination):
+        raise ArrayTypeError(f'device must come from open_device("webgpu"), not be a {type(device).__name__}')
 
 
 def copy_into(array: HostArray, values: NDArray[Any]) -> None:
@@ -235,10 +229,3 @@ def _among_objects(array: Any) -> bool:
             return True
         array = getattr(array, "base", None)
     return False
-
-
-def _not_bool(index: Any) -> Any:
-    # To NumPy a lone True is a mask that adds an axis, so `array[True] = 0` would clear everything.
-    if any(isinstance(part, bool | np.bool_) for part in (index if isinstance(index, tuple) else (index,))):
-        raise ArrayIndexError("an index must be an integer, not bool")
-    return index

@@ -34,8 +34,11 @@ class AllocationError(UsageError, MemoryError):
 
 
 @contextmanager
-def numpy_errors() -> Iterator[None]:
+def numpy_errors(index: object = None) -> Iterator[None]:
     """Raise NumPy's complaints about an index, axis or shape as our own errors."""
+    # To NumPy a lone True is a mask that adds an axis, so `array[True] = 0` would clear everything.
+    if any(isinstance(part, bool | np.bool_) for part in (index if isinstance(index, tuple) else (index,))):
+        raise ArrayIndexError("an index must be an integer, not bool")
     try:
         yield
     except TypeError as error:
@@ -61,10 +64,6 @@ def integers(values: Any, what: str) -> tuple[int, ...]:
     if isinstance(values, int | np.integer):
         return (integer(values, what),)
     raise ArrayTypeError(f"{what} must be a tuple of integers, not {type(values).__name__}")
-
-
-def not_a_device(value: object) -> ArrayTypeError:
-    return ArrayTypeError(f'device must come from open_device("webgpu"), not be a {type(value).__name__}')
 
 
 def instance(value: object, kind: type[T], what: str) -> T:

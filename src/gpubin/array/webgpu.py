@@ -16,12 +16,15 @@ import numpy as np
 
 from gpubin.array.values import AllocationError, ArrayTypeError, Bytes, instance, integer
 from gpubin.errors import GpubinError, MissingExtraError, UsageError, one_line
+from gpubin.io.span import align_up
 
 # The values that the WebGPU specification gives to GPUBufferUsage.
 MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, STORAGE = 0x1, 0x2, 0x4, 0x8, 0x80
 EXTRA_USAGES = {"INDEX": 0x10, "VERTEX": 0x20, "UNIFORM": 0x40, "INDIRECT": 0x100, "QUERY_RESOLVE": 0x200}
 USAGES = {"COPY_SRC": COPY_SRC, "COPY_DST": COPY_DST, "STORAGE": STORAGE, **EXTRA_USAGES}
 FEATURES = ("shader-f16", "shader-f64", "shader-int64")
+# WebGPU copies and binds whole words.
+WORD = 4
 CHUNK = 8 << 20
 """The most that one transfer moves, which bounds the staging memory that a device keeps."""
 
@@ -32,11 +35,6 @@ class DeviceError(GpubinError, RuntimeError):
 
 class DestroyedError(UsageError, RuntimeError):
     """An array was used after its buffer had gone."""
-
-
-def padded(nbytes: int) -> int:
-    """WebGPU copies and binds whole 4-byte words."""
-    return (nbytes + 3) & ~3
 
 
 class Buffers:
@@ -69,7 +67,7 @@ class Buffers:
     def create(self, nbytes: int, data: Bytes | None, label: str = "", **options: Any) -> Any:
         """A buffer that holds `data`, or zeros. It is never empty, since wgpu cannot map or bind such a one."""
         usage = _usage_flags(**options)
-        size, limit = max(padded(nbytes), 4), self.wgpu.limits["max-buffer-size"]
+        size, limit = max(align_up(nbytes, WORD), 4), self.wgpu.limits["max-buffer-size"]
         if size > limit:
             raise AllocationError(f"the array needs {size:,} bytes, but a buffer on {self.name} holds {limit:,}")
         if not instance(label, str, "label").isprintable():
@@ -114,7 +112,7 @@ class Buffers:
         for done in range(0, out.size, CHUNK):
             part = out[done : done + CHUNK]
             skip = (start + done) % 4
-            size = padded(skip + part.size)
+            size = align_up(skip + part.size, WORD)
             with self._staged(MAP_READ | COPY_DST, size) as staging:
                 self._copy(buffer, start + done - skip, staging, 0, size)
                 self._map(staging, MAP_READ, size)

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias, TypeVar, cast
 
@@ -39,9 +39,7 @@ R = TypeVar("R")
 
 
 class Inventory:
-    def __init__(
-        self, inputs: Sequence[Given], options: Options, jobs: int | None, admits: Admits | None = None
-    ) -> None:
+    def __init__(self, inputs: list[Given], options: Options, jobs: int | None, admits: Admits | None = None) -> None:
         for given in inputs:
             if isinstance(given, str | Found):
                 check_input(given if isinstance(given, str) else given.path)

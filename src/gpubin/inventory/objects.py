@@ -287,6 +287,11 @@ def object_row(found: CodeObject) -> dict[str, Any]:
     return {name: getattr(location if hasattr(location, name) else found, name) for name in OBJECT_FIELDS}
 
 
+def identity(found: CodeObject) -> dict[str, Any]:
+    """The fields that every row about an object has."""
+    return {name: getattr(found, name) for name in ("file", "member", "kind", "target")}
+
+
 def origin_row(found: CodeObject) -> dict[str, Any]:
     """The fields that come before a kernel's own in its row."""
     location = found.location

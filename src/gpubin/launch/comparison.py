@@ -118,24 +118,21 @@ def _difference(index: int, memory: Memory, a: Observed, b: Observed, tolerance:
 
 def _distance(one: Array, other: Array) -> Array:
     """Exact for any two integers of one type: the subtraction wraps to the right answer."""
-    distance: Array = np.maximum(one, other).astype(np.uint64) - np.minimum(one, other).astype(np.uint64)
-    return distance
+    return np.asarray(np.maximum(one, other).astype(np.uint64) - np.minimum(one, other).astype(np.uint64))
 
 
 def _ordinal(values: Array) -> Array:
     """Numbers the floats in order, with both zeros at 0."""
     bits = values.view(f"i{values.itemsize}")
     magnitude = bits & np.iinfo(bits.dtype).max
-    ordinal: Array = np.where(bits < 0, -magnitude, magnitude)
-    return ordinal
+    return np.asarray(np.where(bits < 0, -magnitude, magnitude))
 
 
 def _integers(one: Array, other: Array, tolerance: _Tolerance, row: Difference) -> Array:
     error = _distance(one, other)
     if error.size:
         row.max_abs_error = max(row.max_abs_error or 0, int(error.max()))
-    wrong: Array = error > tolerance.atol + tolerance.rtol * np.abs(other.astype(np.float64))
-    return wrong
+    return np.asarray(error > tolerance.atol + tolerance.rtol * np.abs(other.astype(np.float64)))
 
 
 def _floats(one: Array, other: Array, tolerance: _Tolerance, row: Difference) -> Array:
@@ -151,5 +148,4 @@ def _floats(one: Array, other: Array, tolerance: _Tolerance, row: Difference) ->
         row.max_ulp_error = max(row.max_ulp_error or 0, int(steps[finite].max()))
     close = error <= tolerance.atol + tolerance.rtol * np.abs(wide)
     close |= steps <= np.uint64(min(tolerance.ulp, 2**64 - 1))
-    wrong: Array = nans | infinities | (finite & ~close)
-    return wrong
+    return np.asarray(nans | infinities | (finite & ~close))

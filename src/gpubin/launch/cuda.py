@@ -54,14 +54,10 @@ def _record(image: CodeObject, toolkit: Version | None = None) -> ImageRecord:
     return ImageRecord(kind=image.kind, target=image.target, toolkit=toolkit, vendor=image.vendor)
 
 
-def _fit(image: CodeObject, capability: str, toolkit: Version | None = None) -> Fit:
-    return fit(NVIDIA, _record(image, toolkit), capability)
-
-
 def _holding(inventory: Inventory, images: Iterable[CodeObject], name: str | None, capability: str) -> list[Choice]:
     matches = name_matcher(["*" if name is None else name])
     return [
-        Choice(image, kernel, _fit(image, capability, contents.toolkit), contents)
+        Choice(image, kernel, fit(NVIDIA, _record(image, contents.toolkit), capability), contents)
         for image, contents in inventory.contents(images, Detail(params=True))
         for kernel in contents.kernels
         if kernel.name == name or matches(kernel.name)
@@ -89,7 +85,7 @@ def every_image(inventory: Inventory, source: str, name: str | None) -> list[Cho
 def choose(inventory: Inventory, source: str, name: str | None, capability: str) -> tuple[Choice, list[str]]:
     """The kernel to launch on a GPU of this compute capability, and any warnings."""
     # Images for other GPUs, which are most of a library, are decoded only to explain a failure.
-    likely = [each for each in launchable(inventory, source) if _fit(each, capability).runs is not False]
+    likely = [one for one in launchable(inventory, source) if fit(NVIDIA, _record(one), capability).runs is not False]
     found = _holding(inventory, likely, name, capability)
     usable = [each for each in found if each.fit.runs is not False and not each.contents.relocatable]
     if not usable:

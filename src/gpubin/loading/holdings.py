@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from gpubin import registry
 from gpubin.inventory.binary import Inventory
-from gpubin.inventory.names import stable_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.output import is_within
 from gpubin.iterables import collected, grouped
@@ -23,6 +22,7 @@ from gpubin.model import Location, Version
 from gpubin.packages.tree import tree_path
 
 _T = TypeVar("_T")
+Namer = Callable[[Location], str]
 UNNAMED = ""
 """Stands for the code of a library in which no kernel can be seen."""
 
@@ -59,7 +59,7 @@ class Holding(Struct, frozen=True, kw_only=True):
     """It is a build that its environment never chooses."""
 
 
-def namer(inventory: Inventory) -> Callable[[Location], str]:
+def namer(inventory: Inventory) -> Namer:
     """Its names are the same wherever the inputs lie."""
     folders, is_alone = inventory.folders(), len(inventory.inputs) == 1
 
@@ -77,14 +77,9 @@ def is_loose(name: str, judged: Collection[str]) -> bool:
 
 
 def holdings(
-    reader: Reader,
-    records: Records,
-    unused: Set[LibraryRecord],
-    gone: Set[CodeObject] = frozenset(),
-    *,
-    spelled: Callable[[str], str] = stable_name,
+    reader: Reader, records: Records, unused: Set[LibraryRecord], gone: Set[CodeObject], spelled: Callable[[str], str]
 ) -> dict[str, Holding]:
-    """By name. With `gone`, as they will be once pruning has taken those images.
+    """By name, as they will be once pruning has taken the images in `gone`.
 
     `spelled` gives the name that a kernel goes by. Within one build the stored name will do, and costs nothing.
     """

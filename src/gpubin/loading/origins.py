@@ -151,6 +151,7 @@ class _Found(NamedTuple):
     file: Location
     root: Root
     package: Package | None
+    base: str
     path: str
     """Of the library, from the folder that the receipt's paths start in."""
 
@@ -190,7 +191,7 @@ class Origins:
 
     def _of_version_1(self, location: Location) -> Iterator[tuple[Location, Version1, dict[str, str] | None]]:
         """Those that speak for the library as it is now, each with what it removed, if it says."""
-        for receipt, file, _, package, path in self._above(location):
+        for receipt, file, _, package, _, path in self._above(location):
             if (first := receipt.version_1) is None:
                 continue
             owner, entry = self.owner(location), (first.files or {}).get(path)
@@ -211,7 +212,7 @@ class Origins:
                 # A folder further up would only list the same packages again.
                 settled.update([manager] if owner in self._owners.packages(top, manager) else [])
                 for found in self._in(top, manager):
-                    yield found._replace(path=posixpath.relpath(f"/{path}", f"/{_base(found)}"))
+                    yield found._replace(path=posixpath.relpath(f"/{path}", f"/{found.base}"))
         for top, path in (*places, *([(location, "")] if location.member is None else [])):
             yield from (found._replace(path=path) for found in self._in(top, None))
 
@@ -226,24 +227,21 @@ class Origins:
         root = Root(self._owners, top)
         own = [(package, package.receipt) for package in self._owners.packages(top, manager)] if manager else None
         return [
-            _Found(receipt, below(top, name), root, package, "")
+            _Found(receipt, below(top, name), root, package, package.base if package else "", "")
             for package, name in ([(None, marker.NAME)] if own is None else own)
             if name and (receipt := marker.read(root, name)) != Receipt()
         ]
-
-
-def _base(found: _Found) -> str:
-    return found.package.base if found.package else ""
 
 
 def _removed_files(found: _Found) -> Removal | None:
     receipt, path = found.receipt, found.path
     runs = [run for run in (receipt.version_1, *receipt.runs) if run and run.removed]
     folders, removed = {_set_of(posixpath.dirname(path)), _set_of(path)}, dict[str, str]()
-    gone = {name: file for name, file in receipt.all_files.items() if runs and file.bytes is None}
+    files = ((receipt.version_1 and receipt.version_1.files) or {}) | receipt.files
+    gone = {name: file for name, file in files.items() if runs and file.bytes is None}
     for folder, names in grouped(gone, posixpath.dirname).items():
         if _set_of(folder) in folders:
-            present = set(found.root.names(posixpath.join(_base(found), folder)))
+            present = set(found.root.names(posixpath.join(found.base, folder)))
             for name in (name for name in names if posixpath.basename(name) not in present):
                 removed |= gone[name].removed
     wanted = tuple(runs[-1].gpus or runs[-1].keep) if runs else ()

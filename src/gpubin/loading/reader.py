@@ -15,20 +15,11 @@ from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of, without_link_input
 from gpubin.inventory.select import targets_of
 from gpubin.iterables import grouped
-from gpubin.loading import groups, runtimes
+from gpubin.loading import groups, records, runtimes
 from gpubin.loading.gpus import distinct_gpus, vendor_of
 from gpubin.loading.groups import Group, LibraryGroup
 from gpubin.loading.origins import Origins
-from gpubin.loading.records import (
-    VERSION,
-    ContainerRecord,
-    Damage,
-    ImageRecord,
-    LibraryRecord,
-    Provenance,
-    Records,
-    SupportRecord,
-)
+from gpubin.loading.records import ContainerRecord, Damage, ImageRecord, LibraryRecord, Records
 from gpubin.loading.samples import MAYBE_EMPTY, Samples, probe, size_of, smallest_of_each_kind
 from gpubin.loading.select import fit
 from gpubin.model import Gpu, Kind, Location
@@ -67,16 +58,16 @@ class Reader:
         libraries = tuple(map(self._library, self.libraries))
         files, origins = [part.location for part in self.inventory.parts()], self.origins
         return Records(
-            version=VERSION,
-            first_input=Provenance(**origins.fields(Location(next(iter(self.inventory.titles()), "")))),
+            version=records.VERSION,
+            first_input=records.Provenance(**origins.fields(Location(next(iter(self.inventory.titles()), "")))),
             folders=tuple(self.inventory.folders()),
             vendors=tuple(vendor.name for vendor in vendors_in(self.inventory)),
             libraries=libraries,
             runtimes=tuple(runtimes.installed(self.inventory, origins)),
             support=tuple(
-                SupportRecord(vendor=vendor.name, support=support, **origins.fields(support.location, support.location))
+                records.SupportRecord(vendor=vendor.name, support=one, **origins.fields(one.location, one.location))
                 for vendor in registry.VENDORS
-                for support in vendor.support(files)
+                for one in vendor.support(files)
             ),
             # Last, since the rest decodes.
             damage=tuple(self._damage()),

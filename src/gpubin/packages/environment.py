@@ -18,6 +18,7 @@ from gpubin.packages.package import FileChange, FileContents, Listed, Manager, P
 from gpubin.packages.pip import PIP
 from gpubin.packages.tree import Readable, Tree, folders_above
 
+_Shown = Callable[[str], str] | None
 _MOST_LINKS = 16
 # pip comes first, because the others list its records.
 _MANAGERS = (PIP, CONDA, DPKG)
@@ -84,9 +85,7 @@ class Installed:
         return {self._tree.key(package.path(name)) for package in self.above(paths) for name in self.listed(package)}
 
 
-def reinstall_command(
-    tree: Readable, packages: Iterable[Package], shown_as: Callable[[str], str] | None = None
-) -> str | None:
+def reinstall_command(tree: Readable, packages: Iterable[Package], shown_as: _Shown = None) -> str | None:
     """One command for all of them. None if there is none, or a name or version is not one that an installer takes.
 
     With `shown_as` it names each environment by the path that this gives. Without, it is for the activated one.
@@ -147,12 +146,7 @@ def refuse_damage(tree: Tree, changes: Mapping[str, FileChange], place: str = ""
 
 
 def update(
-    tree: Tree,
-    changes: Mapping[str, FileChange],
-    run: Run,
-    *,
-    is_package: bool = False,
-    shown_as: Callable[[str], str] | None = None,
+    tree: Tree, changes: Mapping[str, FileChange], run: Run, *, is_package: bool = False, shown_as: _Shown = None
 ) -> Updated:
     """`changes` has every name of each file. A tree that `is_package` belongs to the package at its top.
 

@@ -62,10 +62,6 @@ class Receipt(Struct, frozen=True, kw_only=True):
     is_too_new: bool = False
 
     @property
-    def all_files(self) -> dict[str, File]:
-        return ((self.version_1 and self.version_1.files) or {}) | self.files
-
-    @property
     def labels(self) -> list[str]:
         return [run.local_version for run in (self.version_1, *self.runs) if run and run.local_version]
 

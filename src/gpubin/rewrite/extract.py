@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from gpubin.errors import OutputError, UsageError
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
-from gpubin.inventory.objects import CodeObject, kind_of
+from gpubin.inventory.objects import CodeObject, identity, kind_of
 from gpubin.inventory.payloads import Payload, file_bytes
 from gpubin.inventory.select import Patterns
 from gpubin.io.output import StrPath, is_within, refuse_inputs, safe_name, write_file, writing
@@ -68,15 +68,7 @@ def extract(
             with writing(folder):
                 os.makedirs(folder, exist_ok=True)
         written = [
-            Extracted(
-                id=found.id,
-                file=found.file,
-                member=found.member,
-                kind=found.kind,
-                target=found.target,
-                path=escaped(destination[found]),
-                bytes=size,
-            )
+            Extracted(**identity(found), id=found.id, path=escaped(destination[found]), bytes=size)
             for found, size in inventory.run((found, partial(_write, destination[found])) for found in wanted)
             if size is not None
         ]

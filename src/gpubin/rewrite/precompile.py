@@ -19,7 +19,7 @@ from gpubin.inventory.inputs import ReadingOptions
 from gpubin.inventory.objects import CodeObject, Container, entry_of, kind_of, unpacked_size
 from gpubin.inventory.select import Patterns
 from gpubin.io.output import StrPath
-from gpubin.io.span import Span
+from gpubin.io.pieces import joined
 from gpubin.io.units import counted, format_size, listed
 from gpubin.iterables import grouped
 from gpubin.loading.gpus import parse_driver, resolve, vendor_of, with_software
@@ -35,7 +35,7 @@ from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.rewrite.scope import Scope
 from gpubin.rewrite.verify import Verified
 from gpubin.toolchain import tools
-from gpubin.toolchain.tools import Program, Runner
+from gpubin.toolchain.tools import Compiled, Program, Runner
 from gpubin.vendors.entry import Revision
 from gpubin.vendors.history import Step
 from gpubin.vendors.interface import Image
@@ -54,11 +54,6 @@ class Left(Struct, frozen=True, kw_only=True):
     source: str | None
     """The file that it was compiled from, where its container says so."""
     reason: str
-
-
-class Made(NamedTuple):
-    code: bytes | Span
-    was_cached: bool
 
 
 class Task(NamedTuple):
@@ -111,20 +106,20 @@ def survey(reader: Reader, gpus: Sequence[Gpu]) -> tuple[dict[Task, Gpu], list[L
 
 def compile_all(
     chosen: Mapping[Task, Program], inventory: Inventory, runner: Runner, spool: Spool
-) -> dict[Task, Made | str]:
+) -> dict[Task, Compiled | str]:
     reading = threading.Lock()
 
-    def work(task: Task) -> Made | str:
+    def work(task: Task) -> Compiled | str:
         with reading:
             source = task.source.read().rstrip(b"\0")
         result = runner.compile(task.compiler, chosen[task], task.order.target, task.arguments, source)
         if isinstance(result, str):
             return result
         (held,) = spool.hold([result.code], task.source.location)
-        return Made(held if isinstance(held, Span) else result.code, result.was_cached)
+        return result._replace(code=held)
 
     sizes = {task: task.source.decoded_bytes or 0 for task in chosen}
-    results: dict[Task, Made | str] = {}
+    results: dict[Task, Compiled | str] = {}
     waiting, pool = sum(sizes.values()), ThreadPoolExecutor(inventory.jobs)
     try:
         # The largest go first, so that no core is left alone with one at the end.
@@ -139,13 +134,12 @@ def compile_all(
     return {task: results[task] for task in chosen}
 
 
-def plan_adding(made: Mapping[Task, Made], reader: Reader, spool: Spool, step: Step) -> Plan:
+def plan_adding(made: Mapping[Task, Compiled], reader: Reader, spool: Spool, step: Step) -> Plan:
     plan = Plan(spool=spool)
     for container, tasks in grouped(made, lambda task: task.container).items():
         additions, span = [], container.span
         for task in tasks:
-            held, target = made[task].code, task.order.target
-            code = held if isinstance(held, bytes) else held.read(0, held.size)
+            code, target = joined([made[task].code]), task.order.target
             additions.append(task.compiler.addition(code, target, task.source.compression))
             new = NewImage(kind=task.compiler.writes, target=target, sha256=hashlib.sha256(code).hexdigest())
             plan.added.setdefault(container, []).append(new)
@@ -222,7 +216,7 @@ def precompile(
         results = compile_all(chosen, original.inventory, runner, spool)
         runner.trim()
         left.extend(left_module(task.source, tasks[task], why) for task, why in results.items() if isinstance(why, str))
-        made = {task: result for task, result in results.items() if isinstance(result, Made)}
+        made = {task: result for task, result in results.items() if isinstance(result, Compiled)}
         _refuse_if_only_left(left, len(made))
         rows.extend(_row(task, chosen[task], result.was_cached) for task, result in made.items())
         adding = plan_adding(made, original.reader, spool, request.step)

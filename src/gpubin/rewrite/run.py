@@ -32,15 +32,13 @@ class Rewritten(Struct, frozen=True, kw_only=True):
 
 
 def rewrite(
-    request: Request,
-    make_plan: Callable[[Original], Plan],
-    report: Callable[[Original, Changes, Verified, Rewritten], R],
+    request: Request, planner: Callable[[Original], Plan], report: Callable[[Original, Changes, Verified, Rewritten], R]
 ) -> R:
     """Nothing that a user can see changes before the commit. `report` comes before it, and so can read the original."""
     with contextlib.ExitStack() as cleanup:
         output = (InPlace if request.in_place else DryRun if request.output is None else Copy)(request, cleanup)
         with opened(request, output.scope) as original:
-            plan = make_plan(original)
+            plan = planner(original)
             changes = build(original, plan)
             staged = output.stage(original, changes)
             verified = verify(original, plan, changes, staged)

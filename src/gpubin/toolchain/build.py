@@ -118,7 +118,8 @@ def build(
     chosen = compilers.choose(path_list(compiler or ()), vendors)
     if "" in (define := path_list(define)):
         raise UsageError("a definition is empty; write it as NAME or NAME=VALUE")
-    compilers.check_build_id(build_id)
+    if not compilers.BUILD_ID.fullmatch(build_id):
+        raise UsageError(f"{build_id!r} is not a kind of build id; use sha1, md5, fast, uuid, none or 0xHEX")
     recipe = CompileRecipe(chosen, path_list(include), define, path_list(flags), asan, build_id, save_temps)
     store = Store(cache_dir) if cache and not save_temps else None
     finished("plan")

@@ -21,7 +21,7 @@ _MISSING = {
     "amd": "no HIP compiler: found no amdclang++, clang++ or hipcc under ROCM_PATH or on PATH",
     "nvidia": "no CUDA compiler: found no nvcc under CUDA_PATH or CUDA_HOME, or on PATH",
 }
-_BUILD_ID = re.compile(r"sha1|md5|fast|uuid|none|0x(?:[0-9a-fA-F]{2})+")
+BUILD_ID = re.compile(r"sha1|md5|fast|uuid|none|0x(?:[0-9a-fA-F]{2})+")
 _HIP_ONLY = ("-nogpu", "--no-offload", "--offload-", "--rocm-", "--hip-", "-mcode-object-version", "-mwavefrontsize")
 _EITHER = (
     r"CPATH|C_INCLUDE_PATH|CPLUS_INCLUDE_PATH|COMPILER_PATH|GCC_EXEC_PREFIX|SOURCE_DATE_EPOCH|LD_LIBRARY_PATH|"
@@ -61,11 +61,6 @@ class CompileRecipe(NamedTuple):
     asan: bool
     build_id: str
     save_temps: bool
-
-
-def check_build_id(kind: str) -> None:
-    if not _BUILD_ID.fullmatch(kind):
-        raise UsageError(f"{kind!r} is not a kind of build id; use sha1, md5, fast, uuid, none, or 0x and hex digits")
 
 
 def choose(given: Sequence[str], vendors: Collection[str]) -> dict[str, str]:

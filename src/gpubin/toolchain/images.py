@@ -23,7 +23,7 @@ _KINDS: dict[str, Kind] = {"gf": "amdgpu", "sm": "cubin", "co": "ptx"}
 
 def confirmed(job: CompileJob, output: bytes) -> tuple[bytes, str | None]:
     """The code for the job's target, out of a bundle if the compiler made one, and a warning if it cannot be told."""
-    kind = _KINDS[job.target[:2]]
+    kind, processor = _KINDS[job.target[:2]], targets.split(job.target)[0]
     try:
         with open_binary(output, search=False, jobs=1) as outer:
             found = [(each.kind, each.target) for each in outer.objects()]
@@ -33,7 +33,7 @@ def confirmed(job: CompileJob, output: bytes) -> tuple[bytes, str | None]:
             # Opened by itself, so that the target is the code's own and not a bundle's label.
             with open_binary(image, search=False, jobs=1) as inner:
                 for each in inner.objects(kind=kind):
-                    if each.target is None and kind == "amdgpu" and not _is_known(job.target):
+                    if each.target is None and kind == "amdgpu" and processor not in targets.PROCESSORS.values():
                         return image, f"warning: gpubin does not know {job.target}, so cannot confirm the target"
                     if each.target and _is_for(each.target, job.target, image):
                         each.kernels()
@@ -56,10 +56,6 @@ def is_code_for(target: str, path: str) -> bool:
 
 def is_bundle(path: str) -> bool:
     return read_bytes(path, 4096).startswith((bundle.MAGIC, ccob.MAGIC, fatbin.MAGIC))
-
-
-def _is_known(target: str) -> bool:
-    return targets.split(target)[0] in targets.PROCESSORS.values()
 
 
 def _is_for(own: str, wanted: str, image: bytes) -> bool:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from gpubin.errors import MissingToolError, OutputError, RefusedError, UnsupportedError, UsageError, cause, one_line
 from gpubin.io.output import StrPath, scratch_folder
+from gpubin.io.pieces import Piece
 from gpubin.io.span import escaped
 from gpubin.model import Location
 from gpubin.parallel.program import run_program
@@ -92,7 +93,7 @@ class Program(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    code: bytes
+    code: Piece
     was_cached: bool
 
 

@@ -6,26 +6,12 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from gpubin import model
 from gpubin.hosts.interface import Section
 from gpubin.io.limits import Meter
 from gpubin.io.pieces import Piece
 from gpubin.io.span import Span
-from gpubin.model import (
-    BuildInfo,
-    Cause,
-    Contents,
-    Debug,
-    Detail,
-    Fit,
-    Gpu,
-    Kernel,
-    Kind,
-    Loads,
-    Location,
-    Occupancy,
-    Product,
-    Version,
-)
+from gpubin.model import Cause, Contents, Debug, Detail, Fit, Gpu, Kernel, Kind, Loads, Location, Version
 from gpubin.vendors.entry import Entry, Revision
 from gpubin.vendors.tools import Listing, Precompiler, Run
 
@@ -69,7 +55,7 @@ class CodeKind(Struct, frozen=True, eq=False, kw_only=True):
     extension: str = "bin"
     read: Callable[[Span, Detail, Meter], Contents] | None = None
     """None if its kernels cannot be read."""
-    build: Callable[[Span, Entry, Meter], BuildInfo] | None = None
+    build: Callable[[Span, Entry, Meter], model.BuildInfo] | None = None
     debug: Callable[[Span, Entry, Meter], tuple[Debug | None, int]] | None = None
     """Only `debug` and `debug_bytes` of `build`, at almost no cost for a release build."""
     strip: Callable[[Span, Meter], bytes | str | None] | None = None
@@ -248,10 +234,10 @@ class RuntimeNames(Struct, frozen=True, kw_only=True):
 class Catalogue(Struct, frozen=True):
     """The GPUs that are known by name."""
 
-    products: Sequence[Product]
+    products: Sequence[model.Product]
     common: Sequence[str]
     """The names that the summary, and `check` with no GPU named, show."""
-    more: Callable[[], Sequence[Product]] = tuple
+    more: Callable[[], Sequence[model.Product]] = tuple
     """Rarer products, which are read only when a name is not among the others."""
     ambiguous: Mapping[str, Sequence[str]] = {}
     """For a name that covers several architectures, the products that it can mean."""
@@ -305,7 +291,7 @@ class Vendor(Struct, frozen=True, eq=False, kw_only=True):
     settings: Callable[[str, Sequence[str]], list[str]] = lambda device, _: [device]
     """The GPU with each setting of the features that it leaves open and that code for these targets cares about."""
     software: Software | None = None
-    occupancy: Callable[[Kernel, str, int | None, int], Occupancy | None] = lambda *_: None
+    occupancy: Callable[[Kernel, str, int | None, int], model.Occupancy | None] = lambda *_: None
     """Of machine code for a target, given a block size and dynamic shared memory. None where it is not known."""
     remoteness: Callable[[str, str], tuple[int, int]] = lambda *_: (0, 0)
     """Orders targets, so that those nearest to the GPU come first."""

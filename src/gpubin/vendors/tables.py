@@ -75,9 +75,8 @@ def _index(vendor: Vendor, more: bool) -> dict[str, list[Product]]:
         return _by_key(vendor, catalogue.products)
     found = _by_key(vendor, catalogue.more())
     by_name = {product.name: product for product in (*catalogue.more(), *catalogue.products)}
-    return found | {
-        name_key(vendor, name): [by_name[each] for each in meant] for name, meant in catalogue.ambiguous.items()
-    }
+    ambiguous = catalogue.ambiguous.items()
+    return found | {name_key(vendor, name): [by_name[each] for each in meant] for name, meant in ambiguous}
 
 
 def find_products(vendor: Vendor, name: str, *, more: bool = True) -> list[Product]:

@@ -12,7 +12,7 @@ import sys
 
 import pytest
 
-from gpubin.rewrite.output import interface as files
+from gpubin.rewrite.output import interface
 from tests.support import tools
 from tests.support.builders import cuda, hosts
 from tests.support.cli import report, run, save
@@ -222,7 +222,7 @@ def test_set_id_bits_never_pass_to_another_owner(tmp_path, monkeypatch, may_give
     owners[str(old)] = 54321, 54321
     monkeypatch.setattr(os, "lchown", lchown)
     monkeypatch.setattr(os, "lstat", lstat)
-    files.copy(str(old), str(tmp_path / "new"))
+    interface.copy_file(str(old), str(tmp_path / "new"))
     assert (tmp_path / "new").stat().st_mode & 0o7777 == (0o6755 if may_give_away else 0o755)
 
 

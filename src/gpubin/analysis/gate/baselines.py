@@ -49,15 +49,12 @@ def joined(parts: Mapping[str, Snapshot]) -> Snapshot:
     if not others:
         return first
     named = [_inside(package, part) if package != LOOSE else part for package, part in parts.items()]
-    downloads = [part.download_bytes for part in named]
+    downloads, packages = [part.download_bytes for part in named], sorted(parts.keys() - {LOOSE})
     return structs.replace(
         first,
         stored_bytes=sum(part.stored_bytes for part in named),
         download_bytes=None if None in downloads else sum(filter(None, downloads)),
-        packages=tuple(
-            StoredPackage(name, parts[name].stored_bytes, parts[name].download_bytes)
-            for name in sorted(parts.keys() - {LOOSE})
-        ),
+        packages=tuple(StoredPackage(name, parts[name].stored_bytes, parts[name].download_bytes) for name in packages),
         problems=tuple(problem for part in named for problem in part.problems),
         loading=tuple(sorted((held for part in named for held in part.loading), key=lambda held: held.name)),
         libraries=tuple(sorted((held for part in named for held in part.libraries), key=lambda held: held.name)),

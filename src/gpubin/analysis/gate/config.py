@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Struct, structs
@@ -26,19 +26,21 @@ _OWN_FILE, _PROJECT_FILE = "gpubin.toml", "pyproject.toml"
 
 
 class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
-    paths: tuple[str, ...] = ()
-    gpus: tuple[str, ...] | None = None
-    driver: str | None = None
-    cuda: str | None = None
-    rocm: str | None = None
-    require: str = "jit"
-    strict: bool = False
-    verify: bool = True
-    expect: tuple[str, ...] | None = None
-    ignore: tuple[str, ...] = ()
-    max_download: str | None = None
-    baseline: str | None = None
-    fail_on: tuple[str, ...] = ("lost-gpu",)
+    """Each has the example that an error about it gives."""
+
+    paths: Annotated[tuple[str, ...], '["dist/*.whl"]'] = ()
+    gpus: Annotated[tuple[str, ...] | None, '["a100", "h100"]'] = None
+    driver: Annotated[str | None, "570"] = None
+    cuda: Annotated[str | None, '"12.4"'] = None
+    rocm: Annotated[str | None, '"6.3"'] = None
+    require: Annotated[str, '"native"'] = "jit"
+    strict: Annotated[bool, "true"] = False
+    verify: Annotated[bool, "false"] = True
+    expect: Annotated[tuple[str, ...] | None, '"8.0;9.0+PTX"'] = None
+    ignore: Annotated[tuple[str, ...], '["libextra*"]'] = ()
+    max_download: Annotated[str | None, '"400MiB"'] = None
+    baseline: Annotated[str | None, '"gpu-baseline.json"'] = None
+    fail_on: Annotated[tuple[str, ...], '["lost-gpu", "size:+2%"]'] = ("lost-gpu",)
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -65,21 +67,7 @@ def _requirement(written: str) -> None:
 _TYPES = {field.encode_name: field.type for field in structs.fields(Settings)}
 _LISTS = ("paths", "gpus", "expect", "ignore", "fail-on")
 _MAY_BE_NUMBERS = ("gpus", "driver", "expect", "max-download")
-_EXAMPLES = {
-    "paths": '["dist/*.whl"]',
-    "gpus": '["a100", "h100"]',
-    "driver": "570",
-    "cuda": '"12.4"',
-    "rocm": '"6.3"',
-    "require": '"native"',
-    "strict": "true",
-    "verify": "false",
-    "expect": '"8.0;9.0+PTX"',
-    "ignore": '["libextra*"]',
-    "max-download": '"400MiB"',
-    "baseline": '"gpu-baseline.json"',
-    "fail-on": '["lost-gpu", "size:+2%"]',
-}
+_EXAMPLES = {key: get_args(declared)[1] for key, declared in _TYPES.items()}
 _PARSERS: dict[str, Callable[[Any], object]] = {
     "gpus": resolve,
     "driver": parse_driver,

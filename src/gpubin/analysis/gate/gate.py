@@ -87,7 +87,7 @@ def gate(
     rows, problems, warnings, idle = list[GateRow](), list[Problem](), list(loaded.warnings), list(settings.ignore)
     captured: dict[str, Snapshot] = {}
     for candidate in found:
-        with Binary(inventory := Inventory(candidate.inputs, options, reading.get("jobs"))) as binary:
+        with Binary(inventory := Inventory([*candidate.inputs], options, reading.get("jobs"))) as binary:
             inventory.on_progress = reading.get("progress") or inventory.on_progress
             # A pattern in `paths` may match the baseline itself, which is then no input to protect.
             if stored and update and force and not stored.parts:

@@ -10,7 +10,7 @@ from gpubin.errors import UnsupportedError
 from gpubin.inventory import payloads
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import demangle, name_matcher
-from gpubin.inventory.objects import CodeObject, with_launch
+from gpubin.inventory.objects import CodeObject, identity, with_launch
 from gpubin.inventory.select import Patterns, selector, target_order
 from gpubin.iterables import grouped
 from gpubin.model import BuildInfo, Detail, Instruction, Kernel, Kind, Occupancy, Problem
@@ -91,30 +91,20 @@ def _read(names: set[str], payload: payloads.Payload) -> tuple[list[Kernel], Bui
 
 def _described(inventory: Inventory, held: dict[CodeObject, set[str]], launch: Detail) -> Iterator[ShownKernel]:
     for found, result in inventory.run((found, partial(_read, names)) for found, names in held.items()):
-        if result is None:
-            continue
-        for kernel in result[0]:
-            yield ShownKernel(
-                file=found.file,
-                member=found.member,
-                object=found.id,
-                kind=found.kind,
-                target=found.target,
-                copies=1,
-                kernel=kernel,
-                occupancy=payloads.occupancy_of(kernel, found.target, launch.block, launch.dynamic_shared),
-                build=result[1],
-            )
+        kernels, build = result or ([], BuildInfo())
+        for kernel in kernels:
+            fit = payloads.occupancy_of(kernel, found.target, launch.block, launch.dynamic_shared)
+            yield ShownKernel(**identity(found), object=found.id, copies=1, kernel=kernel, occupancy=fit, build=build)
 
 
 def _folded(rows: Iterator[ShownKernel]) -> list[ShownKernel]:
     """A template from a header is compiled into every source file that uses it."""
 
-    def identity(row: ShownKernel) -> Hashable:
+    def likeness(row: ShownKernel) -> Hashable:
         built = structs.replace(row.build, sources=(), debug_bytes=None)
         return row.file, row.member, row.kind, row.target, row.kernel, built
 
-    return [structs.replace(same[0], copies=len(same)) for same in grouped(rows, identity).values()]
+    return [structs.replace(same[0], copies=len(same)) for same in grouped(rows, likeness).values()]
 
 
 def disassemble(kernel: Kernel, payload: payloads.Payload) -> Listing:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin.analysis.report import page
-from gpubin.analysis.report.tables import KernelsByObject, Namer, capped, columns, matrix
+from gpubin.analysis.report.tables import KernelsByObject, capped, columns, matrix
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.size import NOT_CODE, NOT_READABLE, kernel_costs, target_label
 from gpubin.analysis.summary import summarize
@@ -19,7 +19,7 @@ from gpubin.inventory.objects import CodeObject
 from gpubin.io.output import StrPath, read_bytes, write_file
 from gpubin.io.span import escaped
 from gpubin.loading import groups
-from gpubin.loading.holdings import namer
+from gpubin.loading.holdings import Namer, namer
 from gpubin.loading.reader import Reader
 from gpubin.model import Contents, Detail, Location, Problem
 from gpubin.version import __version__
@@ -126,13 +126,11 @@ def _paths_around(location: Location | None) -> list[str]:
     return [location.path, *_paths_around(location.root)] if location else []
 
 
-def _plant(
-    tree: _Node, found: list[Account], name_of: Namer, sets: dict[str, str], problems: list[Problem]
-) -> _Pending:
+def _plant(tree: _Node, found: list[Account], name_of: Namer, sets: dict[str, str], faults: list[Problem]) -> _Pending:
     """Fills in the tree down to the targets. Returns each object's file, its target's node and its cost."""
     pending: _Pending = {}
     # A damaged member of a static library counts against the library too.
-    damaged = {path for problem in problems for path in _paths_around(problem.location)}
+    damaged = {path for problem in faults for path in _paths_around(problem.location)}
     for account in found:
         name = name_of(account.library.location)
         for label, cost in account.overhead.items():

@@ -15,6 +15,7 @@ from gpubin.inventory.names import readable_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.payloads import occupancy_of
 from gpubin.inventory.select import target_order, targets_of
+from gpubin.loading.holdings import Namer
 from gpubin.loading.records import LibraryRecord, images_in
 from gpubin.loading.select import loads
 from gpubin.model import Kernel, Location
@@ -97,9 +98,6 @@ def _curve(kernel: Kernel, found: CodeObject) -> dict[str, object] | None:
         "hint": own.hint,
         "points": [(fit.block, round(100 * fit.fraction, 1)) for fit in fits],
     }
-
-
-Namer = Callable[[Location], str]
 
 
 class _Line(NamedTuple):

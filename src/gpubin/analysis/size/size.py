@@ -35,14 +35,13 @@ class SizeRow(Struct, kw_only=True):
     target: str | None = None
     """For duplicates."""
 
-    def add(
-        self, cost: Cost, *, estimated: bool = False, exact_download: bool = False, count: int | None = None
-    ) -> None:
+    def add(self, cost: Cost, *, estimated: bool = False, measured: bool = False, count: int | None = None) -> None:
+        """`estimated` is about the stored bytes, and `measured` says that the download is no estimate."""
         self.stored_bytes += cost.stored
         self.decoded_bytes += cost.decoded
         self.download_bytes += cost.download
         self.estimated |= estimated
-        self.download_estimated |= not exact_download
+        self.download_estimated |= not measured
         if count is not None:
             self.count = (self.count or 0) + count
 
@@ -64,7 +63,7 @@ def summed(name: str, rows: Sequence[SizeRow]) -> SizeRow:
     total = SizeRow(name=name)
     for row in rows:
         cost = Cost(row.stored_bytes, row.decoded_bytes, row.download_bytes)
-        total.add(cost, estimated=row.estimated, exact_download=not row.download_estimated)
+        total.add(cost, estimated=row.estimated, measured=not row.download_estimated)
     return total
 
 
@@ -79,9 +78,10 @@ def size(source: Inputs | Binary, by: str = "target") -> Size:
         else:
             for account in found:
                 for name, cost in account.overhead.items():
-                    rows[name, None].add(cost, exact_download=account.download_is_exact and not account.is_split)
+                    rows[name, None].add(cost, measured=account.download_is_exact and not account.is_split)
             if by == "target":
-                _by_target(rows, found)
+                for code, cost in (pair for account in found for pair in account.objects.items()):
+                    rows[target_label(code), None].add(cost, estimated=code.stored_estimated, count=1)
             elif by == "debug":
                 _by_debug(rows, found, inventory)
             else:
@@ -110,20 +110,14 @@ def target_label(found: CodeObject) -> str:
     return found.target or f"({found.kind}, no target)"
 
 
-def _by_target(rows: _Rows, found: list[Account]) -> None:
-    for account in found:
-        for code, cost in account.objects.items():
-            rows[target_label(code), None].add(cost, estimated=code.stored_estimated, count=1)
-
-
 def _by_file(rows: _Rows, found: list[Account], inventory: Inventory) -> None:
     for account in found:
         location = account.library.location
         name = (len(inventory.inputs) == 1 and not inventory.folders() and location.member) or location.path
         for label, cost in account.overhead.items():
-            rows[label if account.library.unpacks else name, None].add(cost, exact_download=account.download_is_exact)
+            rows[label if account.library.unpacks else name, None].add(cost, measured=account.download_is_exact)
         for cost in account.objects.values():
-            rows[name, None].add(cost, exact_download=account.download_is_exact, count=1)
+            rows[name, None].add(cost, measured=account.download_is_exact, count=1)
 
 
 def kernel_costs(contents: Contents, cost: Cost) -> tuple[list[tuple[Kernel, Cost]], Cost]:

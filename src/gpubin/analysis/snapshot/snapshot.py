@@ -1,7 +1,7 @@
 """Reducing inputs to a baseline. It names nothing outside them, so it is the same wherever they lie."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,16 +12,7 @@ from gpubin import registry
 from gpubin.analysis.check.passes import each_library
 from gpubin.analysis.check.policy.alternatives import never_chosen
 from gpubin.analysis.snapshot import file
-from gpubin.analysis.snapshot.file import (
-    DEBUG_LEVELS,
-    Baseline,
-    KernelLine,
-    Loading,
-    Record,
-    Snapshot,
-    StoredLibrary,
-    StoredPackage,
-)
+from gpubin.analysis.snapshot.file import Loading, Record, Snapshot, StoredLibrary, StoredPackage
 from gpubin.errors import UsageError
 from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS, is_record
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
@@ -31,7 +22,7 @@ from gpubin.inventory.select import target_order, targets_of
 from gpubin.io.output import StrPath, write_file
 from gpubin.iterables import grouped
 from gpubin.loading.gpus import distinct_gpus
-from gpubin.loading.holdings import UNNAMED, Holding, holdings, namer
+from gpubin.loading.holdings import UNNAMED, Holding, Namer, holdings, namer
 from gpubin.loading.reader import Reader, vendors_in
 from gpubin.loading.records import LibraryRecord
 from gpubin.model import Detail, Gpu, Kernel, Location, Problem
@@ -80,7 +71,7 @@ def capture(inventory: Inventory) -> Snapshot:
 
     by_library = grouped(homes, homes.__getitem__)
     records = reader.read()
-    held = holdings(reader, records, never_chosen(records))
+    held = holdings(reader, records, never_chosen(records), set(), stable_name)
     libraries = [
         _library(held[name], by_library[name], kernels.get(name, {}), debug.get(name, set()), reader)
         for name in sorted(by_library)
@@ -90,7 +81,7 @@ def capture(inventory: Inventory) -> Snapshot:
         structs.replace(each, location=structs.replace(each.location, file=name_of(Location(each.location.file))))
         for each in inventory.problems()
     ]
-    return Baseline(
+    return file.Baseline(
         fields=COMPARED_FIELDS,
         stored_bytes=unpacked_size(parts),
         download_bytes=package_size(parts),
@@ -107,17 +98,12 @@ def _packages(parts: list[Part], named: list[str]) -> tuple[StoredPackage, ...] 
     files = grouped(parts, lambda part: part.location.file)
     roots = [own for file, own in files.items() if own[0].unpacks and file in named]
     names = [os.path.basename(own[0].location.file) for own in roots]
-    found = [
-        StoredPackage(name, unpacked_size(own), package_size(own))
-        for name, own in zip(names, roots, strict=True)
-        if names.count(name) == 1
-    ]
+    unique = ((name, own) for name, own in zip(names, roots, strict=True) if names.count(name) == 1)
+    found = [StoredPackage(name, unpacked_size(own), package_size(own)) for name, own in unique]
     return tuple(sorted(found, key=lambda each: each.name)) or UNSET
 
 
-def _loading(
-    libraries: Sequence[LibraryRecord], gpus: Sequence[Gpu], name_of: Callable[[Location], str]
-) -> list[Loading]:
+def _loading(libraries: Sequence[LibraryRecord], gpus: Sequence[Gpu], name_of: Namer) -> list[Loading]:
     """As `--strict` judges. Packages ship thousands of libraries that were built alike, and one stands for the rest."""
 
     def likeness(library: LibraryRecord) -> object:
@@ -154,11 +140,11 @@ def _library(
         name=holding.name,
         targets=targets_of(objects),
         ptx_version=max(filter(None, versions), key=lambda version: tuple(map(int, version.split("."))), default=None),
-        debug=next((level for level in DEBUG_LEVELS[::-1] if level in debug), None),
+        debug=next((level for level in file.DEBUG_LEVELS[::-1] if level in debug), None),
         is_loose=holding.is_loose,
         is_unused=holding.is_unused,
         containers=holding.containers,
         unnamed=holding.kernels.get(UNNAMED, ()),
         copies=tuple(places),
-        kernels=tuple(KernelLine(name, ordered(kernels[name]), places[held[name]]) for name in sorted(kernels)),
+        kernels=tuple(file.KernelLine(name, ordered(kernels[name]), places[held[name]]) for name in sorted(kernels)),
     )

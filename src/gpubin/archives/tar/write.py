@@ -6,9 +6,9 @@ import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from gpubin.archives.filetree import WHITEOUT, FileTree, MemberTree, TreeEntry
+from gpubin.archives.filetree import WHITEOUT, FileTree, Form, MemberTree, TreeEntry
 from gpubin.archives.interface import Listing, Member, Repacking
 from gpubin.archives.tar import CHECKSUM
 from gpubin.archives.tar.read import BLOCK
@@ -23,7 +23,6 @@ _SIZE, _TYPE = slice(124, 136), slice(156, 157)
 _LARGEST_OCTAL = 8**11 - 1
 _LARGEST_RECORD = 64 << 20
 
-_Form = Literal["plain", "layers", "package"]
 Records = dict[int, bytes]
 """What a second reading of an archive keeps: the text of each package record, as zlib packs it, by position."""
 
@@ -130,14 +129,14 @@ def read_records(listing: Listing, location: Location, repacking: Repacking, fol
 
 
 class TreeEdits:
-    def __init__(self, tars: Sequence[list[TreeEntry]], records: Records, repacking: Repacking, form: _Form) -> None:
+    def __init__(self, tars: Sequence[list[TreeEntry]], records: Records, repacking: Repacking, form: Form) -> None:
         def old_text(position: int) -> bytes | None:
             return zlib.decompress(records[position]) if position in records else None
 
-        self._tree, self._layered, is_package = FileTree(), form == "layers", form == "package"
+        self._tree, self._layered = FileTree(), form == "layers"
         for changes in tars:
             (self._tree.apply_layer if self._layered else self._tree.apply)(changes)
-        members = MemberTree(self._tree, old_text, repacking.replacements, repacking.removed, is_package=is_package)
+        members = MemberTree(self._tree, old_text, repacking.replacements, repacking.removed, form)
         repacking.update_records(members)
         self._contents, self._removed = members.contents, members.removed
         self._added: dict[object, dict[str, Sequence[Piece]]] = {}

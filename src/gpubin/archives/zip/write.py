@@ -38,7 +38,7 @@ def repack(span: Span, repacking: Repacking) -> list[Piece]:
         return b"".join(zip_read.contents(span, infos[position], span.location().inside(infos[position].filename)))
 
     is_wheel = sum(name.endswith(".dist-info") for name in files.names("")) == 1
-    tree = MemberTree(files, read, repacking.replacements, repacking.removed, is_wheel=is_wheel)
+    tree = MemberTree(files, read, repacking.replacements, repacking.removed, "wheel" if is_wheel else "plain")
     repacking.update_records(tree)
     beside = collected((tree.key(like), (path, data)) for path, (data, like) in tree.added.items())
     members: _Members = {}

@@ -6,10 +6,7 @@ from functools import partial
 from types import ModuleType
 
 GROUPS = {
-    "Will it load?": {
-        "check": "will it load on this GPU, and with which driver?",
-        "gpus": "the GPUs known by name",
-    },
+    "Will it load?": {"check": "will it load on this GPU, and with which driver?", "gpus": "the GPUs known by name"},
     "Change a package": {
         "prune": "make it smaller, for some GPUs only",
         "precompile": "add machine code for a GPU, compiled from the PTX",

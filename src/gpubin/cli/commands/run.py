@@ -51,9 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         raise UsageError(f"{args.save} would be written twice")
     for path in targets:
-        refuse_replacing(
-            path, ".npy array", lambda old: read_bytes(old, 4096).startswith(b"\x93NUMPY"), force=args.force
-        )
+        refuse_replacing(path, ".npy array", lambda old: read_bytes(old, 6) == b"\x93NUMPY", force=args.force)
     if args.dry_run and isinstance(kernel, launch.Launch):
         origin = launch.dry_run(kernel, arguments)
         terminal.say(f"The arguments fit {origin.kernel}. Nothing was launched or written.")

@@ -31,9 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _listed(name: str) -> list[str]:
     with opening(name):
-        return (
-            from_list(sys.stdin.buffer.read(), "standard input") if name == "-" else from_list(read_bytes(name), name)
-        )
+        data = sys.stdin.buffer.read() if name == "-" else read_bytes(name)
+    return from_list(data, "standard input" if name == "-" else name)
 
 
 def run(args: argparse.Namespace) -> int:

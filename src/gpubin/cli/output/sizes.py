@@ -22,16 +22,12 @@ def show(result: Size, by: str, top: int) -> None:
         rows = [row for row in rows if row.count]
         total = summed(f"total, of {format_size(total.stored_bytes)} on disk", rows)
     rows = list(first(rows, top))
-    lines = [
-        formats.as_row(row)
-        | {
-            "name": readable_name(row.name) if by in ("kernel", "duplicate") else row.name,
-            "disk": ("~" if row.estimated else "") + format_size(row.stored_bytes),
-            "download": ("~" if row.download_estimated else "") + format_size(row.download_bytes),
-            "share": f"{row.download_bytes / max(download, 1):.1%}",
-        }
-        for row in [*rows, total]
-    ]
+    lines = []
+    for row in (*rows, total):
+        name = readable_name(row.name) if by in ("kernel", "duplicate") else row.name
+        line = {"name": name, "disk": "~" * row.estimated + format_size(row.stored_bytes)}
+        line["download"] = "~" * row.download_estimated + format_size(row.download_bytes)
+        lines.append(formats.as_row(row) | line | {"share": f"{row.download_bytes / max(download, 1):.1%}"})
     columns = [
         Column("on disk", "disk", right=True),
         table.size("decoded", "decoded_bytes"),

@@ -98,16 +98,10 @@ def _list_all(result: Check, paths: Sequence[str]) -> None:
         formats.as_row(row) | {"library": name_of(row, paths) + ("" if row.decides else " (does not count)")}
         for row in result.rows
     ]
-    columns = [
-        Column("GPU", "gpu"),
-        Column("verdict", "verdict"),
-        Column("uses", "uses", " ".join),
-        Column("driver", "min_driver", optional=True),
-        table.number("variants", "variants"),
-        Column("library", "library", elastic=True),
-    ]
+    how = [Column("uses", "uses", " ".join), Column("driver", "min_driver", optional=True)]
+    where = [table.number("variants", "variants"), Column("library", "library", elastic=True)]
     terminal.say()
-    table.write_table(lines, columns)
+    table.write_table(lines, [Column("GPU", "gpu"), "verdict", *how, *where])
 
 
 def _closing(result: Check, stories: list[Story]) -> Iterator[str]:

@@ -78,7 +78,8 @@ def write_table(
     current, started = None, False
     while sample := list(islice(rows, _SAMPLE)):
         # An optional column joins when its first value comes, and the titles are then printed again.
-        needed = [column for column in offered if column in shown or _is_needed(column, sample)]
+        has_values = {one for one in offered if one.optional and any(row.get(one.field) is not None for row in sample)}
+        needed = [column for column in offered if not column.optional or column in shown or column in has_values]
         cells = [column.cells(sample) for column in needed]
         if needed != shown:
             shown, widths, current = needed, _first_widths(needed, cells, room), None
@@ -107,10 +108,6 @@ def write_table(
             extras = [*([f"    {last}"] if below else []), *(details(row) if details else ())]
             lines += [terminal.cut(terminal.printable(extra), room) for extra in extras]
         terminal.write("\n".join([*lines, ""]))
-
-
-def _is_needed(column: Column, rows: Sequence[Row]) -> bool:
-    return not column.optional or any(row.get(column.field) is not None for row in rows)
 
 
 def _widest(texts: Sequence[str]) -> int:

@@ -40,9 +40,8 @@ _TEXTS = {
     rb"<(?:!doctype\s+html|html|head|body|title|h1|a href|!--)": f"an HTML page, {_FAILED}",
     rb"<(?:\?xml|error)": f"an XML document, {_FAILED}",
     rb'(?:\[\s*)?\{\s*["}]': f"a JSON document, {_FAILED}",
-    rb"(?:HTTP/[\d.]+ )?[45]\d\d[: ]|(?:\w+ )?not found|forbidden|unauthorized|access denied": (
-        f"an error message, {_FAILED}"
-    ),
+    rb"(?:HTTP/[\d.]+ )?[45]\d\d[: ]": f"an error message, {_FAILED}",
+    rb"(?:\w+ )?not found|forbidden|unauthorized|access denied": f"an error message, {_FAILED}",
 }
 
 

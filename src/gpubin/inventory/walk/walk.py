@@ -29,6 +29,7 @@ from gpubin.packages.environment import RECORDS
 from gpubin.parallel.pool import Workers
 from gpubin.parallel.threads import heavy_first_map
 
+Lister = Callable[[Reading], Listing]
 _HEAVY = 1 << 20
 _COST_OF_A_FILE, _HEAVIEST_FILE = 96 << 10, 48 << 20
 # Enough to keep the workers busy while this process goes through an archive. Each can hold three files open.
@@ -51,7 +52,7 @@ class Opening(Struct, frozen=True):
     """Whether the user named it, as opposed to something that holds it."""
     inner_path: str = ""
     """Its path within what holds it."""
-    listing: Callable[[Reading], Listing] | None = None
+    listing: Lister | None = None
     """The members of an archive that is a stream or a folder."""
     budget: Budget | None = None
     is_on_disk: bool = False
@@ -110,9 +111,7 @@ class Walk:
             message = f"cannot keep it in a temporary file: {cause(error)} (set TMPDIR)"
             part.problems.append(Problem(part.location, "unreadable", message))
 
-    def _listed(
-        self, parent: Part, listing: Callable[[Reading], Listing], reading: Reading
-    ) -> Iterator[Member | Settled]:
+    def _listed(self, parent: Part, listing: Lister, reading: Reading) -> Iterator[Member | Settled]:
         try:
             self._options.limits.check_depth(parent.location, parent.depth)
             for listed in listing(reading):

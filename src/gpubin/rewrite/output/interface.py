@@ -1,4 +1,4 @@
-"""What a rewrite asks of the place that its result goes to, how files are written there, and the simplest such place."""
+"""The place that a rewrite's result goes to: what is asked of it, how files are written there, and the dry run."""
 
 import contextlib
 import filecmp

@@ -129,9 +129,7 @@ class Recorder:
         self._observe = Observer().observe
         self._directives = functools.cache(lambda path: inputs.directives_in(os.fsdecode(inputs.read_input(path))))
 
-    def facts(
-        self, command: Sequence[str], source: str, read: Sequence[str], told: Transcript, scratch: str
-    ) -> Observations:
+    def facts(self, command: list[str], source: str, read: list[str], told: Transcript, scratch: str) -> Observations:
         # PTX is not preprocessed, so it has no headers to list.
         listed = told.search and any(os.path.realpath(path) == os.path.realpath(source) for path in read)
         if not (told.steps and (listed or is_ptx(source))):

@@ -46,9 +46,7 @@ def _open(span: Span) -> elf.Elf:
     return file
 
 
-def _notes(
-    file: elf.Elf, sections: Sequence[elf.SectionHeader], meter: Meter
-) -> Iterator[tuple[tuple[bytes, int], Span]]:
+def _notes(file: elf.Elf, sections: list[elf.SectionHeader], meter: Meter) -> Iterator[tuple[tuple[bytes, int], Span]]:
     ranges = [(section.sh_offset, section.sh_size) for section in sections if section.sh_type == elf.SHT_NOTE]
     ranges = ranges or [(each.p_offset, each.p_filesz) for each in file.segments() if each.p_type == elf.PT_NOTE]
     for offset, size in dict.fromkeys(ranges):
@@ -62,7 +60,7 @@ def _notes(
 
 
 def _identify(
-    file: elf.Elf, sections: Sequence[elf.SectionHeader], record: type[metadata.TargetNote], meter: Meter
+    file: elf.Elf, sections: list[elf.SectionHeader], record: type[metadata.TargetNote], meter: Meter
 ) -> tuple[str | None, str | None, list[metadata.KernelNote]]:
     """The target, the code object version, and as much about the kernels as `record` has room for."""
     noted = isa_name = None
@@ -183,13 +181,6 @@ def _code_symbol(note: metadata.KernelNote) -> str:
     return note.symbol.removesuffix(".kd") if note.symbol else note.name
 
 
-def _masked_hash(code: memoryview, digest: str, processor: str) -> str | None:
-    if (getpc := getpc_pattern(processor)) is None:
-        return None
-    blanked = masked(code, getpc)
-    return digest if blanked is None else code_hash(blanked)
-
-
 def _mix(code: memoryview, note: metadata.KernelNote, is_kernel: bool, processor: str) -> Mix | None:
     # NumPy takes longer to import than most commands take to run.
     from gpubin.vendors.amd import mix
@@ -203,9 +194,8 @@ def _kernel(
     note: metadata.KernelNote, is_kernel: bool, processor: str, symbols: _Symbols, detail: Detail, meter: Meter
 ) -> Kernel:
     place = symbols.code.get(note.name) or symbols.code.get(_code_symbol(note))
-    if place and not place[2]:
-        # Assembly with no .size directive.
-        place = None
+    # Assembly may have no .size directive.
+    place = place if place and place[2] else None
     params = digest = masked_digest = mix = None
     if detail.params and isinstance(note, metadata.KernelNoteWithArguments):
         params = tuple(
@@ -217,7 +207,8 @@ def _kernel(
         code = symbols.bytes_at(place).view()
         if detail.code_hash:
             digest = code_hash(code)
-            masked_digest = _masked_hash(code, digest, processor)
+            if getpc := getpc_pattern(processor):
+                masked_digest = code_hash(blanked) if (blanked := masked(code, getpc)) else digest
         if detail.mix:
             mix = _mix(code, note, is_kernel, processor)
     vector, scalar = note.vgpr_spill_count, note.sgpr_spill_count

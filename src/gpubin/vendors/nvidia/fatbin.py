@@ -290,20 +290,18 @@ def _revised_entry(header: EntryHeader, record: Span, image: bytes | None, codec
     return _laid_out(header, rest, stored, new_codec, stream.size if image is None else len(image))
 
 
-def _revised_group(
-    header: EntryHeader, record: Span, members: dict[int, EntryHeader], revision: Revision
-) -> list[Piece]:
+def _revised_group(header: EntryHeader, record: Span, kept: dict[int, EntryHeader], revision: Revision) -> list[Piece]:
     stream = payload(header, record)[0]
     decoded = Decoder().decode(stream)
     table, data = bytearray(), bytearray()
-    for index, member in members.items():
+    for index, member in kept.items():
         image = revision.replaced.get(index) or decoded[member.header_size : member.header_size + member.payload_size]
         table += ENTRY.pack(*member._replace(header_size=len(data), payload_size=len(image)))
         data += image
         data += bytes(-len(data) % 8)
-    hard = not members.keys().isdisjoint(revision.codecs)
+    hard = not kept.keys().isdisjoint(revision.codecs)
     stored = encode_within(data, stream.codec, header.payload_size, hard=hard)
-    options = _GROUP_TABLE.pack(len(members), _GROUP_TABLE.size + len(table)) + table
+    options = _GROUP_TABLE.pack(len(kept), _GROUP_TABLE.size + len(table)) + table
     return _laid_out(_followed_by(header, options), options, stored, stream.codec, len(data))
 
 

@@ -115,6 +115,6 @@ def read(span: Span, meter: Meter) -> Bare | None:
     contents = ptx.read(parsed, Detail(params=True, functions=True), meter.limits.meter(parsed))
     version, target = found
     entry = Entry("ptx", target, Stream.plain(span.sub(0, len(text))), version=version)
-    entry.packaging = ptxtext.FOR_OPTIX if ptxtext.is_for_optix(code) else None
+    entry.packaging = ptxtext.FOR_OPTIX if re.search(ptxtext.OPTIX_NAME, code) else None
     entry.is_probe = {kernel.name for kernel in contents.kernels} in _PROBES
     return Bare(entry)

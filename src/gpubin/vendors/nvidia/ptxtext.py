@@ -18,14 +18,10 @@ _ONLY_COMMENTS = re.compile(rb"(?s)" + _GAP + rb"(?:/\*|\Z)")
 # Only PTX itself needs these three, so they are not compiled at start-up.
 _TARGET = rb"(?:sm|compute)_(\d{1,4}[af]?)\b"
 _HEADER = rb"\.version[ \t]+\d+\.\d+\s+\.target\s"
-_OPTIX_NAME = rb"_(?:optix_\w|_(?:raygen|closesthit|anyhit|miss|intersection|\w{6,12}_callable)__)"
+OPTIX_NAME = rb"_(?:optix_\w|_(?:raygen|closesthit|anyhit|miss|intersection|\w{6,12}_callable)__)"
 _STEP = 1 << 20
 FOR_OPTIX = "optix"
 """The packaging of a module that OptiX compiles, with messages of its own."""
-
-
-def is_for_optix(code: bytes) -> bool:
-    return re.search(_OPTIX_NAME, code) is not None
 
 
 def as_utf8(data: bytes) -> bytes:

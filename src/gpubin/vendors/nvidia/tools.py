@@ -108,9 +108,8 @@ def ptx_listing(span: Span, kernel: Kernel, _: str | None, __: Run) -> Listing:
     lines = [line.expandtabs(4).rstrip() for line in ptx.kernel_text(span, kernel.name).splitlines() if line.strip()]
     own_name = re.compile(rf"(?<![\w.%]){re.escape(kernel.name)}(?=_param_|\s*\()")
     plain = (" ".join(line.split()) for line in lines)
-    comparable = [
-        _PTX_NUMBERING.sub(r"\1", own_name.sub("<kernel>", line)) for line in plain if not _PTX_DEBUG.match(line)
-    ]
+    code = (own_name.sub("<kernel>", line) for line in plain if not _PTX_DEBUG.match(line))
+    comparable = [_PTX_NUMBERING.sub(r"\1", line) for line in code]
     return Listing([Instruction(None, line) for line in lines], comparable)
 
 

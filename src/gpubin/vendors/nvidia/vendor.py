@@ -21,9 +21,8 @@ if TYPE_CHECKING:
     from gpubin.vendors.nvidia import buildinfo, cubin, local, occupancy, ptx, ptxstrings, tools
 else:
     [debugdata] = deferred("vendors", "debugdata")
-    buildinfo, cubin, local, occupancy, ptx, ptxstrings, tools = deferred(
-        "vendors.nvidia", "buildinfo cubin local occupancy ptx ptxstrings tools"
-    )
+    buildinfo, cubin, local, occupancy = deferred("vendors.nvidia", "buildinfo cubin local occupancy")
+    ptx, ptxstrings, tools = deferred("vendors.nvidia", "ptx ptxstrings tools")
 
 # In relocatable cubins, global, local and shared memory have section types of their own, which hold no bytes.
 _EMPTY_SECTION_TYPES = frozenset({0x70000007, 0x70000009, 0x7000000A, 0x70000015})

@@ -276,9 +276,7 @@ def _arm_page_offsets(code: bytes, start: int, register: int) -> list[int]:
 _SCANNERS = {X86_64: _x86_uses, AARCH64: _arm_uses}
 
 
-def _direct_use(
-    file: elf.Elf, sections: Sequence[elf.SectionHeader], addresses: Sequence[int], floor: int
-) -> int | None:
+def _direct_use(file: elf.Elf, sections: list[elf.SectionHeader], addresses: list[int], floor: int) -> int | None:
     """The address of an instruction that may refer to one of these containers, whose section starts at `floor`."""
     starts, uses = sorted(addresses), _SCANNERS[file.header.e_machine]
     dynamic = next((section for section in sections if section.sh_type == _SHT_DYNAMIC), None)
