@@ -68,7 +68,7 @@ def test_whole_writes_send_the_gaps_and_spare_the_neighbours(device):
     rng = random.Random(4)
     for _ in range(150):
         host = noise(rng, random_layout(rng))
-        model = bytearray(rng.randbytes(webgpu.padded(host.layout.nbytes) + 8))
+        model = bytearray(rng.randbytes(-(-host.layout.nbytes // 4) * 4 + 8))
         buffer = device.wgpu.create_buffer_with_data(data=model, usage=ALL)
         DeviceArray.wrap(host.layout, device, buffer, 4).write(host)
         model[4 : 4 + host.layout.nbytes] = host.backing().tobytes()

@@ -41,7 +41,7 @@ def is_prunable(container: Container) -> bool:
     return not form.selects_by_label or all(entry.label for entry in container.entries)
 
 
-def useful(images: Images, wanted: Wanted) -> set[int]:
+def useful_places(images: Images, wanted: Wanted) -> set[int]:
     """The places of the images that were asked for. There may be none."""
     found = {place for place, image in enumerate(images) if wanted.targets(image.target)}
     for setting in (setting for gpu in wanted.gpus for setting in settings(gpu, images)):
@@ -51,7 +51,7 @@ def useful(images: Images, wanted: Wanted) -> set[int]:
     return found
 
 
-def kept(container: Container, images: Images, asked_for: set[int], wanted: Wanted) -> set[CodeObject]:
+def kept_images(container: Container, images: Images, asked_for: set[int], wanted: Wanted) -> set[CodeObject]:
     pairs = list(zip(container.objects, images, strict=True))
     found = {container.objects[place] for place in asked_for}
     found |= {stored for stored, image in pairs if image.vendor is None or (wanted.all_ptx and image.role == "jit")}
@@ -201,8 +201,8 @@ def plan_pruning(original: Original, wanted: Wanted) -> Plan:
     own = collected((part, one) for part in staying_parts for one in part.containers if one in editable)
     everything = [container for containers in own.values() for container in containers]
     records = dict(zip(everything, reader.describe(everything), strict=True))
-    useful = {images: useful(images, wanted) for images in {record.images for record in records.values()}}
-    kept = {one: kept(one, record.images, useful[record.images], wanted) for one, record in records.items()}
+    useful = {images: useful_places(images, wanted) for images in {record.images for record in records.values()}}
+    kept = {one: kept_images(one, record.images, useful[record.images], wanted) for one, record in records.items()}
 
     jobs = []
     for part, containers in own.items():

@@ -24,7 +24,7 @@ from gpubin.packages.pip import parse_label
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan
-from gpubin.rewrite.prune.plan import Wanted, plan_pruning, prunable, useful
+from gpubin.rewrite.prune.plan import Wanted, plan_pruning, prunable, useful_places
 from gpubin.rewrite.request import Original, Request, Tags
 from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.rewrite.verify import Verified
@@ -166,7 +166,7 @@ def _refuse_if_useless(original: Original, wanted: Wanted) -> None:
     has = f"it has {' '.join(present)}" if present else "it has no GPU code (--allow-empty accepts that)"
     for gpu in wanted.gpus:
         alone = wanted._replace(gpus=[gpu])
-        fits = any(useful(images, alone) for images in shapes)
+        fits = any(useful_places(images, alone) for images in shapes)
         if not fits or all(row.verdict == "none" for row in original.judgements if row.gpu == gpu):
             raise refusal(f"nothing in {inventory.inputs[0]!s} runs on {gpu.name} ({gpu.target}); {has}")
     # A mistyped target would otherwise drop the very code that was meant to stay.
