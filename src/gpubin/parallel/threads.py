@@ -2,9 +2,10 @@
 
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -78,10 +79,14 @@ def ordered_map(
     work: Callable[[T], R], items: Iterable[T], jobs: int, weigh: Callable[[T], int] = lambda _: _BATCH_BYTES
 ) -> Generator[R, None, None]:
     """`map` on threads, for work that mostly runs outside Python's lock."""
-    if jobs == 1:
-        yield from map(work, items)
-    else:
-        yield from map_batches(lambda batch: list(map(work, batch)), batches(items, weigh, _BATCH_BYTES), jobs)
+    turn = threading.Lock()
+
+    def each(batch: list[T]) -> list[R]:
+        # Tiny items are nearly all Python, and threads that do them side by side mostly hand its lock to and fro.
+        with turn if len(batch) == _BATCH_ITEMS else nullcontext():
+            return list(map(work, batch))
+
+    yield from map(work, items) if jobs == 1 else map_batches(each, batches(items, weigh, _BATCH_BYTES), jobs)
 
 
 def map_batches(

@@ -3,7 +3,7 @@
 import copy
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from zlib_ng import zlib_ng
 
@@ -14,7 +14,7 @@ from gpubin.archives.zip import read as zip_read
 from gpubin.archives.zip.read import LOCAL_HEADER
 from gpubin.io import streams
 from gpubin.io.pieces import Piece, chunks, length
-from gpubin.io.source import Source
+from gpubin.io.source import CHUNK, Source
 from gpubin.io.span import Span
 from gpubin.iterables import collected
 from gpubin.parallel.threads import ordered_map
@@ -55,7 +55,7 @@ def repack(span: Span, repacking: Repacking) -> list[Piece]:
 
 def _written(span: Span, members: _Members, repacking: Repacking, *, hard: bool) -> list[Piece]:
     def packed(info: zipfile.ZipInfo) -> tuple[zipfile.ZipInfo, Source]:
-        return compress(info, chunks(members[info] or ()), hard=hard)
+        return compress(info, members[info] or (), hard=hard)
 
     location, changed, written = span.location(), [info for info in members if members[info] is not None], {}
     for info, (new, source) in zip(changed, ordered_map(packed, changed, repacking.jobs), strict=True):
@@ -72,7 +72,7 @@ def _named(info: zipfile.ZipInfo, name: str, *, is_new: bool = False) -> zipfile
     return new
 
 
-def compress(like: zipfile.ZipInfo, data: Iterable[bytes], *, hard: bool = False) -> tuple[zipfile.ZipInfo, Source]:
+def compress(like: zipfile.ZipInfo, data: Sequence[Piece], *, hard: bool = False) -> tuple[zipfile.ZipInfo, Source]:
     """New contents under an old member's name, mode and date. The caller closes the source."""
     info = copy.copy(like)
     info.CRC = info.file_size = 0
@@ -81,12 +81,12 @@ def compress(like: zipfile.ZipInfo, data: Iterable[bytes], *, hard: bool = False
     info.compress_type = zipfile.ZIP_DEFLATED if deflater else zipfile.ZIP_STORED
 
     def stored() -> Iterator[bytes]:
-        for chunk in data:
+        for chunk in chunks(data):
             info.CRC, info.file_size = zlib_ng.crc32(chunk, info.CRC), info.file_size + len(chunk)
             yield deflater.compress(chunk) if deflater else chunk
         yield deflater.flush() if deflater else b""
 
-    source = Source.from_chunks(stored())
+    source = Source(b"".join(stored())) if length(data) < CHUNK else Source.from_chunks(stored())
     info.compress_size = source.size
     return info, source
 
