@@ -84,7 +84,7 @@ class Repacking(NamedTuple):
 
     def kept(self, source: Source, location: Location) -> Span:
         self.kept_sources.keep(source)
-        return Span(source, location)
+        return Span.whole(source, location)
 
     def packed_like(self, old: Span, plain: Callable[[], Iterable[Piece]]) -> list[Piece]:
         """New contents with the codec of `old`. If they come out larger, `plain` is called again, to pack it harder."""

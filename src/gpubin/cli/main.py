@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
             signal.signal(signal.SIGHUP, _terminate)
         # Reading makes millions of small objects and no cycles, so frequent collections find nothing.
-        gc.set_threshold(50_000, 20, 20)
+        gc.set_threshold(500_000, 20, 20)
         # Python gives None for a stream that the caller closed, and `print` then sends notes to standard output.
         sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
         sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115

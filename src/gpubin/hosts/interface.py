@@ -10,7 +10,7 @@ from gpubin.io.pieces import Edit
 from gpubin.io.span import Span, text
 
 
-class Section(NamedTuple):
+class Section(Struct, frozen=True, gc=False):
     """The range is as declared: it may run past the end of a damaged file."""
 
     name: str
@@ -40,7 +40,7 @@ def is_debug_section(name: str) -> bool:
 
 
 def debug_sections(_: Span, sections: list[Section]) -> Strippable:
-    return Strippable(tuple(each[1:] for each in sections if is_debug_section(each.name)))
+    return Strippable(tuple((each.offset, each.size) for each in sections if is_debug_section(each.name)))
 
 
 class HostFormat(Struct, frozen=True, eq=False, kw_only=True):

@@ -19,7 +19,7 @@ _ZSTD_WINDOW = 1 << 31
 _GREATEST_RATIO = {"lz4": 255, "zlib": 1040, "zstd": 44_000}
 
 
-class Stream(Struct, eq=False):
+class Stream(Struct, eq=False, gc=False):
     """Stored bytes and how to decode them. Streams are compared by identity."""
 
     span: Span

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from gpubin.errors import DamageError, ReadError, cause
 from gpubin.io.source import CHUNK, Buffer, Source
@@ -15,32 +15,37 @@ from gpubin.model import Location
 Holder = Callable[[Iterable[bytes]], Source]
 
 
-class Span:
+class Span(Struct, eq=False, gc=False):
     """A range of a source. Where a Python slice would shorten silently, a span raises.
 
     `what` names the thing being read, for the error message.
     """
 
-    __slots__ = ("_origin", "_origin_start", "size", "source", "start")
+    source: Source
+    start: int
+    size: int
+    _origin: Location
+    _origin_start: int
 
-    def __init__(self, source: Source, origin: Location) -> None:
-        self.source, self.start, self.size, self._origin, self._origin_start = source, 0, source.size, origin, 0
+    @classmethod
+    def whole(cls, source: Source, origin: Location) -> "Span":
+        return cls(source, 0, source.size, origin, 0)
 
     @classmethod
     def of(cls, data: Buffer, origin: Location) -> "Span":
-        return cls(Source(data), origin)
+        return cls.whole(Source(data), origin)
 
     @classmethod
     def of_file(cls, path: str, origin: Location) -> "Span":
         try:
-            return cls(Source.from_path(path), origin)
+            return cls.whole(Source.from_path(path), origin)
         except OSError as error:
             raise ReadError(origin, f"cannot open: {cause(error)}") from None
 
     @classmethod
     def of_stream(cls, chunks: Iterable[bytes], origin: Location, hold: Holder = Source.from_chunks) -> "Span":
         try:
-            return cls(hold(chunks), origin)
+            return cls.whole(hold(chunks), origin)
         except OSError as error:
             raise ReadError(origin, f"cannot unpack to a temporary file: {cause(error)} (set TMPDIR)") from None
 
@@ -48,7 +53,7 @@ class Span:
         """Another process gets the file if it can open it, and otherwise a copy of this range alone."""
         if not self.source.can_be_reopened:
             return Span.of, (self.read(), self.location())
-        return _range_of, (self.source, self.start, self.size, self._origin, self._origin_start)
+        return Span, structs.astuple(self)
 
     def location(self, offset: int = 0) -> Location:
         return self._origin.moved(self.start - self._origin_start + offset)
@@ -74,11 +79,11 @@ class Span:
         if size is None:
             size = max(self.size - offset, 0)
         self.check(offset, size, what)
-        return _range_of(self.source, self.start + offset, size, self._origin, self._origin_start)
+        return Span(self.source, self.start + offset, size, self._origin, self._origin_start)
 
     def relocated(self, origin: Location) -> "Span":
         """The same bytes, with offsets counted from `origin`."""
-        return _range_of(self.source, self.start, self.size, origin, self.start)
+        return Span(self.source, self.start, self.size, origin, self.start)
 
     def as_section(self, name: str) -> "Span":
         return self.relocated(structs.replace(self.location(), section=name, section_offset=0))
@@ -121,12 +126,6 @@ class Span:
             offset += len(chunk)
             step = min(step * 8, CHUNK)
         return self.size
-
-
-def _range_of(source: Source, start: int, size: int, origin: Location, origin_start: int) -> Span:
-    span = Span.__new__(Span)
-    span.source, span.start, span.size, span._origin, span._origin_start = source, start, size, origin, origin_start
-    return span
 
 
 def text(raw: bytes) -> str:

@@ -43,7 +43,7 @@ def serve() -> None:
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     # Whatever a library prints must not pass for a reply.
     os.dup2(2, 1)
-    gc.set_threshold(50_000, 20, 20)
+    gc.set_threshold(500_000, 20, 20)
     with contextlib.suppress(EOFError, OSError):
         replies.write(_GREETING)
         replies.flush()

@@ -27,7 +27,7 @@ class Spool:
                 source = Source(piece)
                 with self._lock:
                     self._sources.keep(source)
-                held[index] = Span(source, origin)
+                held[index] = Span.whole(source, origin)
         return held
 
     def __del__(self) -> None:

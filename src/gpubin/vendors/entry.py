@@ -24,7 +24,7 @@ _MAGICS: dict[bytes, Kind] = {
 }
 
 
-class Entry(Struct, eq=False):
+class Entry(Struct, eq=False, gc=False):
     kind: Kind
     target: str | None
     stream: Stream

@@ -87,7 +87,7 @@ def _wheelhouse(path: str) -> list[str]:
 def _is_package(path: str) -> bool:
     # Reading the file reports whatever goes wrong here.
     with contextlib.suppress(OSError, ReadError), contextlib.closing(Source.from_path(path)) as source:
-        span = Span(source, Location(path))
+        span = Span.whole(source, Location(path))
         head = span.peek(512)
         archive = next((archive for archive in registry.ARCHIVES if archive.sniff(span, head)), None)
         return archive is not None and not archive.is_library

@@ -277,7 +277,7 @@ def _strippable(span: Span, sections: list[Section]) -> Strippable:
     # An object that is still to be linked needs its symbols.
     if Elf(span).header.e_type == ET_REL:
         return found
-    return found._replace(symbols=tuple(table[1:] for table in sections if table.name in (".symtab", ".strtab")))
+    return found._replace(symbols=tuple((it.offset, it.size) for it in sections if it.name in (".symtab", ".strtab")))
 
 
 FORMAT = HostFormat(

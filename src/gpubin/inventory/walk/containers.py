@@ -141,7 +141,7 @@ def _read_sections(part: Part, span: Span, sections: list[Section], meter: Meter
     images: dict[ContainerFormat, list[tuple[str, Span]]] = {}
     for section in sorted(wanted, key=lambda section: (section.offset, -section.size, section.name)):
         if known and section.offset < known[-1].offset + known[-1].size:
-            if section[1:] != known[-1][1:]:
+            if (section.offset, section.size) != (known[-1].offset, known[-1].size):
                 message = f"section {section.name} overlaps {known[-1].name}; their shared bytes were read once"
                 part.problems.append(span.damage(message, known[-1].offset).problem)
             continue
@@ -149,7 +149,7 @@ def _read_sections(part: Part, span: Span, sections: list[Section], meter: Meter
             part.problems.append(span.overrun(f"section {section.name}", section.offset, section.size).problem)
             if section.offset >= span.size:
                 continue
-            section = section._replace(size=span.size - section.offset)
+            section = Section(section.name, section.offset, span.size - section.offset)
         known.append(section)
         data = span.sub(section.offset, section.size).as_section(section.name)
         if prefix := next(filter(section.name.startswith, prefixes), None):
