@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.builders import amd, cuda, hosts
+from tests.support.builders import amd, cuda, hosts, images
 from tests.support.builders.cuda import Function, entry, fatbin
 from tests.support.cli import pick, rows, run, save
 
@@ -157,3 +157,11 @@ def test_force_never_replaces_an_input(tmp_path):
     result = run("extract", library, row["path"], "-o", tmp_path / "out", "--force")
     assert result.code == 2 and "is an input" in result.err
     assert Path(row["path"]).read_bytes() == cuda.cubin(90)
+
+
+def test_an_image_that_is_a_folder_lends_its_name(tmp_path):
+    for name, data in images.oci([{"a.so": cuda.library(80)}]).items():
+        save(tmp_path / "app", data, name)
+    assert run("extract", tmp_path / "app", "-o", tmp_path / "out").code == 0
+    [written] = os.listdir(tmp_path / "out")
+    assert written.startswith("app--a.so.")

@@ -102,7 +102,7 @@ def _file_names(inventory: Inventory) -> dict[CodeObject, str]:
 
 
 def _stem(location: Location, folders: list[str]) -> str:
-    folder = next((folder for folder in folders if is_within(location.file, folder)), None)
+    folder = next((folder for folder in folders if is_within(os.path.dirname(location.file), folder)), None)
     file = os.path.basename(location.file) if folder is None else os.path.relpath(location.file, folder)
     stem = "--".join(map(safe_name, [file, *(location.member.split("!") if location.member else ())]))
     if len(stem) > _LONGEST_STEM:
