@@ -12,6 +12,7 @@ import duckdb
 import pyarrow.parquet as pq
 import pytest
 
+import gpubin
 from gpubin.fleet import shards
 from tests.support import ROOT, tools
 from tests.support.builders import cuda, hosts, packages
@@ -199,8 +200,10 @@ def test_a_script_needs_no_main_guard(tmp_path):
 def test_a_folder_that_is_not_ours_to_write_is_refused(tmp_path):
     save(tmp_path / "own/kernels", b"precious")
     save(tmp_path / "newer", b'{"format": "gpubin-scan", "version": 99}', "gpubin-scan.json")
+    save(tmp_path / "unnamed", b'{"version": 2}', "gpubin-scan.json")
     with shards.claimed(str(tmp_path / "busy"), with_verdicts=False):
-        for name, said in (("own", "no scan made"), ("newer", "newer"), ("busy", "another scan")):
+        refusals = {"own": "no scan made", "newer": "newer", "unnamed": "is damaged", "busy": "another scan"}
+        for name, said in refusals.items():
             result = run("scan", SAMPLES, "-o", tmp_path / name)
             assert (result.code, said in result.err) == (2, True)
 
@@ -253,3 +256,9 @@ def test_a_missing_extra_gets_an_install_hint(tmp_path):
     done = subprocess.run([sys.executable, "-c", code, "scan", SAMPLES, "-o", tmp_path], capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "gpubin[fleet]" in done.stderr
+
+
+def test_an_unknown_reading_option_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="keep_host_files"):
+        gpubin.scan(SAMPLES, tmp_path / "out", keep_host_files=True)
+    assert not (tmp_path / "out").exists()

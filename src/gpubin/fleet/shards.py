@@ -89,6 +89,10 @@ def _column(values: Sequence[Any], data_type: Any) -> Any:
         return pa.array(known, data_type)
 
 
+class _FolderLabel(Versioned):
+    format: str
+
+
 class Done(Struct):
     """What an input's finished shards were made from."""
 
@@ -134,7 +138,7 @@ def _checked_version(folder: str) -> int:
                 raise OutputError(f"{folder} already has a {name!r} that no scan made; choose another folder")
         write_file(path, _label_text())
     try:
-        version = msgspec.json.decode(read_bytes(path), type=Versioned).version
+        version = msgspec.json.decode(read_bytes(path), type=_FolderLabel).version
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise OutputError(f"{path} is damaged ({error}); scan into a new folder") from None
     if version > VERSION:
