@@ -30,8 +30,15 @@ def deferred(package: str, names: str) -> list[_Deferred]:
 
 __all__ = ["bz2", "difflib", "futures", "hashlib", "lzma", "subprocess", "tempfile", "zlib_ng", "zstandard"]
 if TYPE_CHECKING:
-    import bz2, difflib, hashlib, lzma, subprocess, tempfile, zstandard  # noqa: E401, I001
+    import bz2
+    import difflib
+    import hashlib
+    import lzma
+    import subprocess
+    import tempfile
     from concurrent import futures
+
+    import zstandard
     from zlib_ng import zlib_ng
 else:
     bz2, difflib, hashlib, lzma = map(_Library, ("bz2", "difflib", "hashlib", "lzma"))

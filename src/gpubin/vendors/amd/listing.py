@@ -82,6 +82,10 @@ def _parsed(output: str, start: int, name: str) -> list[Instruction]:
     return instructions
 
 
+def _has_vector_spills(kernel: Kernel) -> bool:
+    return (kernel.spills or 0) > (kernel.scalar_spills or 0)
+
+
 def _with_spills(instructions: list[Instruction], kernel: Kernel) -> list[Instruction]:
     operands = [each.text.replace(",", " ").split() for each in instructions]
     holders = {words[1] for words in operands if words[0] == "v_writelane_b32"} if kernel.scalar_spills else set()
@@ -89,7 +93,7 @@ def _with_spills(instructions: list[Instruction], kernel: Kernel) -> list[Instru
     def is_spill(each: Instruction, words: list[str]) -> bool:
         if words[0] in ("v_writelane_b32", "v_readlane_b32"):
             return not holders.isdisjoint(words[1:3])
-        return (kernel.spills or 0) > (kernel.scalar_spills or 0) and _SCRATCH.match(each.text) is not None
+        return _has_vector_spills(kernel) and _SCRATCH.match(each.text) is not None
 
     return [replace(one, spill=is_spill(one, words)) for one, words in zip(instructions, operands, strict=True)]
 
@@ -98,7 +102,7 @@ def _spill_note(kernel: Kernel) -> str | None:
     if not kernel.spills:
         return None
     notes = ["The code object counts spills but does not say where they are, so the marks are inferred."]
-    if (kernel.spills or 0) > (kernel.scalar_spills or 0):
+    if _has_vector_spills(kernel):
         notes.append("Every access to a fixed stack slot is marked, a local array's too. Spills to AGPRs are not.")
     if kernel.scalar_spills:
         notes.append("Every v_writelane is marked as an SGPR spill, with each v_readlane of the same VGPR.")
