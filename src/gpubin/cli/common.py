@@ -23,6 +23,17 @@ if TYPE_CHECKING:
 
 DONE, NO, BAD_USAGE, INCOMPLETE = 0, 1, 2, 3
 _PROBLEMS_SHOWN = 40
+_OF_AN_IMAGE = "which image of several to read, such as linux/arm64"
+INDEX_FLAGS = ("python", "index_url", "extra_index_url", "pre")
+
+
+class _Once(argparse.Action):
+    """argparse would keep the last value, and say nothing of the first."""
+
+    def __call__(self, _parser: object, namespace: argparse.Namespace, value: object, _flag: object = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            raise argparse.ArgumentError(self, "takes one value; run the command once for each")
+        setattr(namespace, self.dest, value)
 
 
 def whole_number(written: str) -> int:
@@ -58,19 +69,43 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kind", action="append", metavar="K,K", help="such as cubin, ptx or amdgpu")
 
 
-def add_reading(parser: argparse.ArgumentParser) -> None:
+def add_reading(parser: argparse.ArgumentParser, platform: str = _OF_AN_IMAGE) -> None:
     group = parser.add_argument_group("reading")
     group.add_argument("-j", "--jobs", type=whole_number, metavar="N", help="how many cores to use (default: all)")
     search = group.add_mutually_exclusive_group()
     search.add_argument("--no-search", action="store_true", help="read only the sections known to hold GPU code")
     search.add_argument("--deep-search", action="store_true", help="also find bare zstd frames that hold cubins")
-    group.add_argument("--platform", metavar="OS/ARCH", help="which image of several to read, such as linux/arm64")
+    group.add_argument("--platform", metavar="OS/ARCH", help=platform)
     add_limits(group)
 
 
 def add_format_and_reading(parser: argparse.ArgumentParser, choices: Sequence[str] = formats.FORMATS) -> None:
     add_format(parser, choices)
     add_reading(parser)
+
+
+def add_indexes(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("indexes, besides those that pip is configured for").add_argument
+    add("-i", "--index-url", metavar="URL", help="the main index, in place of pip's")
+    add("--extra-index-url", action="append", metavar="URL", help="another index")
+    add("--python", metavar="X.Y", help="the Python to choose wheels for (default: the active one)")
+    add("--pre", action="store_true", help="allow pre-releases")
+    add("--no-cache", action="store_true", help="neither use nor keep what was learned about wheels")
+
+
+def indexing(args: argparse.Namespace) -> dict[str, Any]:
+    return flags(args, *INDEX_FLAGS) | {"cache": not args.no_cache} | reading_with_progress(args)
+
+
+def add_software(parser: argparse.ArgumentParser) -> None:
+    """What a GPU is judged with, and what passes."""
+    add = parser.add_argument
+    add("--driver", action="append", metavar="N,N", help="the NVIDIA drivers, such as 535 or 535.104.05")
+    add("--cuda", action=_Once, metavar="X.Y", help="the CUDA version that the driver supports, such as 12.4")
+    add("--rocm", action=_Once, metavar="X.Y", help="the ROCm release, such as 6.3")
+    meaning = "the worst verdict that passes (default: jit)"
+    add("--require", action=_Once, choices=("native", "jit", "partial"), help=meaning)
+    add("--ignore", action="append", metavar="GLOB", help="waive matching libraries or kernels")
 
 
 def add_limits(group: argparse._ArgumentGroup) -> None:

@@ -36,6 +36,8 @@ class Found(NamedTuple):
 
     path: str
     inner_path: str
+    name: str | None = None
+    """What to call it, if its path would mean nothing to them."""
 
 
 Admits = Callable[[str, bool], bool]
@@ -54,6 +56,8 @@ class Options(Struct, frozen=True, kw_only=True):
     """Which image to read from an index of several."""
     keep_host_files: bool = False
     """Whether an archive's programs and libraries stay readable though they hold no GPU code, to be stripped."""
+    keep_linkage: bool = False
+    """Whether any archive's members keep what an environment's loader would need of them."""
 
 
 class ReadingOptions(TypedDict, total=False):
@@ -92,7 +96,7 @@ class DiskFile(NamedTuple):
 def title(given: Given) -> str:
     """What messages and rows call an input."""
     if isinstance(given, str | Found):
-        return escaped(given if isinstance(given, str) else given.path)
+        return escaped(given if isinstance(given, str) else given.name or given.path)
     if isinstance(given, Process):
         return f"process {given.pid}"
     return STANDARD_INPUT if isinstance(given, Piped) else "<bytes>"

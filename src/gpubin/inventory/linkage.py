@@ -32,13 +32,16 @@ def telling_lines(python_source: bytes) -> bytes:
 
 
 def keep(part: Part, span: Span, path: str, limits: Limits) -> None:
-    """For a member of a tarball, which may be an image or an environment."""
+    """For a member of a tarball, which may be an image or an environment, or of a wheel that would be installed."""
     if part.host and not part.containers:
-        linkage = dependencies(part), symbols(part, limits)
-        part.packed_linkage = zlib.compress(msgspec.msgpack.encode(linkage), 1)
+        part.packed_linkage = packed(part, limits)
     elif path.endswith(".py") or _SETTINGS.search(path):
         data = span.peek(_LARGEST_TEXT)
         part.packed_text = zlib.compress(telling_lines(data) if path.endswith(".py") else data, 1)
+
+
+def packed(part: Part, limits: Limits) -> bytes:
+    return zlib.compress(msgspec.msgpack.encode((dependencies(part), symbols(part, limits))), 1)
 
 
 def compilers(names: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -48,8 +51,8 @@ def compilers(names: Iterable[str]) -> Iterator[tuple[str, str]]:
             yield vendor.name, name
 
 
-def _kept(packed: bytes) -> tuple[Dependencies, Symbols | None]:
-    return msgspec.msgpack.decode(zlib.decompress(packed), type=tuple[Dependencies, Symbols | None])
+def _kept(data: bytes) -> tuple[Dependencies, Symbols | None]:
+    return msgspec.msgpack.decode(zlib.decompress(data), type=tuple[Dependencies, Symbols | None])
 
 
 def dependencies(part: Part) -> Dependencies:

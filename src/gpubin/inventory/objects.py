@@ -97,6 +97,8 @@ class Part(Struct, eq=False):
     """A member that says where other files are, as zlib packs it."""
     packed_linkage: bytes | None = None
     """For a program or library whose bytes are not kept: what `inventory/linkage.py` read of it."""
+    names_opened: tuple[str, ...] = ()
+    """For such a library with GPU code: the GPU libraries that it may open by name."""
     unpacked: Unpacked | None = None
     control: bytes = b""
     """A Debian package's control file."""

@@ -134,6 +134,8 @@ class EnvironmentRecord(Struct, frozen=True, eq=False, kw_only=True, omit_defaul
     """The folder of a virtual or conda environment."""
     is_windows: bool = False
     is_image: bool = False
+    is_planned: bool = False
+    """It is what an installer would make, and so lies nowhere yet."""
     system: Literal["known", "bare", "unseen"] = "known"
     """A bare one has no C library, which is then taken for granted. Of an unseen one, nothing at all is known."""
     interpreter: str | None = None

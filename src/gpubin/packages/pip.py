@@ -6,6 +6,7 @@ Specification: https://packaging.python.org/en/latest/specifications/recording-i
 import contextlib
 import csv
 import io
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +21,13 @@ if TYPE_CHECKING:
     from packaging.tags import Tag
     from packaging.version import Version
 
+SYSTEM_MARKERS = {
+    False: {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"},
+    True: {"sys_platform": "win32", "platform_system": "Windows", "os_name": "nt"},
+}
+"""What the conditions on requirements see, by whether the system is Windows."""
+FILE_ENDING = re.compile(r"(?i)\.(?:whl|txt|toml|in|lock|zip|tar|t?gz|bz2|xz|zst|conda|deb|dll|pyd|so(?:\.\d+)*)$")
+"""A name that ends so is a file's, although it would also be a project's or a version."""
 _ALGORITHMS = ("sha256", "sha384", "sha512", "sha224", "sha1", "md5")
 _VERSION = re.compile(r"(?im)^(Version:[ \t]*)(\S+)")
 _LONGEST_FILE_NAME = 255
@@ -55,6 +63,12 @@ def is_misnamed(file_name: str, project: str, version: str) -> bool:
 def is_plain(name: str, version: str) -> bool:
     """Whether an installer takes them for a package, and not for an option, a path or an address."""
     return _PLAIN.fullmatch(f"{name} {version}") is not None
+
+
+def is_requirement(word: str) -> bool:
+    """Whether it can only be one. A bare name could be a folder's, mistyped, and so is never looked up on an index."""
+    is_shaped = re.match(r"\s*\w[\w.-]*\s*(?:\[[\w ,.-]*\]\s*)?(?:[<>]|[=!~]=)[^/\\]*$", word, re.ASCII)
+    return bool(is_shaped) and not (FILE_ENDING.search(word) or os.path.lexists(word))
 
 
 def parse_label(written: str | None) -> str | None:

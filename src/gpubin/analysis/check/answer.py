@@ -36,6 +36,8 @@ class Question(NamedTuple):
     strict: bool = False
     is_private: bool = False
     """Whether commands leave out where the environment lies."""
+    are_named: bool = False
+    """Whether the user chose the GPUs, and so needs all of them to work."""
 
 
 class _Case(NamedTuple):

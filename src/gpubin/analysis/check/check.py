@@ -45,8 +45,7 @@ def check(
     With no source it judges the active environment, by default on this machine's GPUs. With `expect` and no `gpu` it
     only checks that list.
     """
-    if require not in REQUIREMENTS:
-        raise UsageError(f"require must be native, jit or partial, not {require!r}")
+    worst = required(require)
     expected = {} if expect is None else expectations.parse(expect)
     if source is None:
         source, gpu = active_environment(), gpu or (None if expected else "local")
@@ -64,9 +63,15 @@ def check(
         if gpu is not None and not verify and finds_damage(reader, _used(judgements)):
             records, judgements = read_and_judge(reader, gpus, waivers, strict=strict)
         records = with_environments(inventory, records) if gpus or package else records
-    question = Question(gpus, waivers, split_list(package), cast(Loads, require), strict)
+    question = Question(gpus, waivers, split_list(package), worst, strict, are_named=gpu is not None)
     result, _ = answer(records, judgements, question)
     return structs.replace(result, unmet=tuple(expectations.unmet(records, expected, waivers)))
+
+
+def required(verdict: str) -> Loads:
+    if verdict not in REQUIREMENTS:
+        raise UsageError(f"require must be native, jit or partial, not {verdict!r}")
+    return cast(Loads, verdict)
 
 
 def _used(judgements: Iterable[Judgement]) -> Iterator[tuple[LibraryRecord, Gpu]]:

@@ -158,6 +158,9 @@ class Check(Struct, frozen=True, kw_only=True):
     """The libraries that lack a target in `expect`."""
     not_judged: tuple[str, ...]
     """What has no row, in words."""
+    would_install: tuple[str, ...] = ()
+    """For requirements: the packages that were judged, with their versions."""
+    fetched_bytes: int = 0
     _explanations: tuple[Explanation, ...]
     _other_builds: tuple[str, ...]
 

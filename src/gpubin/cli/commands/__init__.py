@@ -6,7 +6,11 @@ from functools import partial
 from types import ModuleType
 
 GROUPS = {
-    "Will it load?": {"check": "will it load on this GPU, and with which driver?", "gpus": "the GPUs known by name"},
+    "Will it load?": {
+        "check": "will it load on this GPU, and with which driver?",
+        "find": "which is the newest version that works, before you install it?",
+        "gpus": "the GPUs known by name",
+    },
     "Change a package": {
         "prune": "make it smaller, for some GPUs only",
         "precompile": "add machine code for a GPU, compiled from the PTX",
@@ -28,7 +32,7 @@ GROUPS = {
     },
     "Build and run kernels": {
         "build": "compile a source into one code object per architecture",
-        "cache": "show or clear the build cache",
+        "cache": "show or clear the cache of builds and of wheels' records",
         "manifest": "pin replacement kernels to the PTX that they replace",
         "run": "launch a kernel on .npy arrays",
         "compare": "run two kernels on the same inputs, and compare the results",

@@ -1,4 +1,4 @@
-"""Show or clear the cache of `gpubin build`."""
+"""Show or clear the cache of `gpubin build`, and of what `find` and `check` learned about wheels on an index."""
 
 import argparse
 

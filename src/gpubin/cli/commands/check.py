@@ -1,60 +1,57 @@
 """Say whether your packages will work on a GPU, and what to type if not.
 
 With no PATH it judges the active Python or conda environment on this machine's GPUs. With a PATH and no --gpu it shows
-the common GPUs. The verdict follows the host's loader and the vendors' published rules, and nothing is run. Code that
-loads can still fail when it runs.
+the common GPUs. A requirement with a version, or -r, judges what pip would install. The verdict follows the host's
+loader and the vendors' published rules, and nothing is run. Code that loads can still fail when it runs.
 """
 
 import argparse
 import os
+import re
 
-from gpubin.analysis.check.check import REQUIREMENTS, check
+from gpubin.analysis.check.check import check
 from gpubin.analysis.check.environment import active_environment
 from gpubin.analysis.check.result import Check, Verdict, beyond_rows, explanations
 from gpubin.analysis.check.stories import deciding_on, with_driver
 from gpubin.cli import common
 from gpubin.cli.output import formats, packages, stories, table, terminal
 from gpubin.cli.output.table import Column
-from gpubin.errors import UsageError
-from gpubin.io.units import counted, listed
+from gpubin.errors import InputError, UsageError, noted
+from gpubin.inventory.inputs import STANDARD_INPUT, check_input
+from gpubin.io.span import escaped
+from gpubin.io.units import counted, format_size, listed
 from gpubin.loading.gpus import resolve
+from gpubin.packages.pip import is_requirement
 
 EXAMPLES = [
     "gpubin check",
     "gpubin check torch.whl --gpu h100,rtx5090 --driver 550",
+    "gpubin check 'torch==2.7.1' --gpu 1080ti",
     "gpubin check dist/*.whl --expect '8.0;9.0+PTX'",
 ]
-
-
-class _Once(argparse.Action):
-    """argparse would keep the last value, and say nothing of the first."""
-
-    def __call__(self, _parser: object, namespace: argparse.Namespace, value: object, _flag: object = None) -> None:
-        if getattr(namespace, self.dest) not in (None, value):
-            raise argparse.ArgumentError(self, "takes one value; run the check once for each")
-        setattr(namespace, self.dest, value)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     common.add_paths(parser, default="the active environment")
+    add("-r", "--requirement", action="append", metavar="FILE", help="judge what this requirements file would install")
     add("--gpu", action="append", metavar="G,G", help="such as h100, 9.0, mi300x, gfx90a:xnack- or local")
     add("--package", action="append", metavar="NAME,NAME", help="judge only these, with what they depend on")
-    add("--driver", action="append", metavar="N,N", help="the NVIDIA drivers, such as 535 or 535.104.05")
-    add("--cuda", action=_Once, metavar="X.Y", help="the CUDA version that the driver supports, such as 12.4")
-    add("--rocm", action=_Once, metavar="X.Y", help="the ROCm release, such as 6.3")
-    add("--require", action=_Once, choices=REQUIREMENTS, help="the worst verdict that passes (default: jit)")
+    common.add_software(parser)
     add("--strict", action="store_true", help="every container of every library must load")
     meaning = "every container must have these, as '8.0;9.0+PTX' or '80-real;90'"
     add("--expect", action="append", metavar="ARCHS", help=meaning)
-    add("--ignore", action="append", metavar="GLOB", help="waive matching libraries or kernels")
     add("--verify", action="store_true", help="decode every image, so that damage anywhere shows")
     add("--all", action="store_true", help="list every library, also those that are fine")
-    common.add_format_and_reading(parser)
+    common.add_format(parser)
+    common.add_indexes(parser)
+    common.add_reading(parser, "which image of several to read, or the platform to choose wheels for")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.paths and args.pid is None:
+    is_planned = bool(args.requirement) or any(map(is_requirement, args.paths))
+    _refuse_misfits(args, is_planned=is_planned)
+    if not (args.paths or is_planned) and args.pid is None:
         if not (args.gpu or args.expect):
             args.gpu = ["local"]
             # A machine with no GPU should hear so before gigabytes are read.
@@ -66,28 +63,65 @@ def run(args: argparse.Namespace) -> int:
         if getattr(args, flag):
             raise UsageError(f"--{flag} needs --gpu, to say which GPUs must pass")
     args.require = args.require or "jit"
-    options = common.flags(args, "package", "driver", "cuda", "rocm", "require", "strict", "expect", "ignore", "verify")
-    with common.open_inputs(args) as binary:
-        result = check(binary, args.gpu, **options)
-        if args.format != "table":
-            summary = {name: getattr(result, name) for name in ("gpus", "packages", "findings", "unmet", "not_judged")}
-            formats.write_rows(args.format, result.rows, Verdict, result.problems, summary)
-            for finding in beyond_rows(result) if args.format != "json" else ():
-                terminal.note(f"{finding.cause}: {finding.reason}")
-            for unmet in result.unmet:
-                terminal.note(f"{table.library_name(unmet)}: {unmet.reason}")
-        elif args.gpu or args.expect:
-            stories.show(result, args.paths, expected=args.expect, everything=args.all)
-        elif next(binary.objects(), None) or result.problems or result.packages:
-            _show_matrix(result, args.paths)
-            packages.show_causes(beyond_rows(result), result, everything=args.all)
-        else:
-            common.explain_empty(binary, "GPU code")
+    options = common.flags(args, "package", "driver", "cuda", "rocm", "require", "strict", "ignore")
+    if is_planned:
+        from gpubin.analysis.find.check import check_requirements
+
+        files = args.requirement or ()
+        _show(result := check_requirements(args.paths, args.gpu, files=files, **options, **common.indexing(args)), args)
+    else:
+        with common.open_inputs(args) as binary:
+            result = check(binary, args.gpu, expect=args.expect, verify=args.verify, **options)
+            is_asked = args.format != "table" or args.gpu or args.expect
+            if is_asked or next(binary.objects(), None) or result.problems or result.packages:
+                _show(result, args)
+            else:
+                common.explain_empty(binary, "GPU code")
     if not (result.rows or result.packages) and (args.gpu or not args.expect):
         terminal.note("--ignore waived everything")
     if not (args.gpu or args.expect):
         return common.finish(result.problems)
     return common.finish(result.problems, failed=result.failed, undecided=not result.passed)
+
+
+def _refuse_misfits(args: argparse.Namespace, *, is_planned: bool) -> None:
+    """Before anything is fetched, and so that no flag is passed over in silence."""
+    for path in (path for path in args.paths if path != STANDARD_INPUT and not is_requirement(path)):
+        try:
+            check_input(path)
+        except InputError as error:
+            is_name = re.fullmatch(r"[\w-]+(\[[\w,-]+\])?", path, re.ASCII) and not os.path.lexists(path)
+            advice = f"For the package of that name, give a version, as in '{path}>=0'."
+            raise noted(error, advice if is_name else None) from None
+    if not is_planned:
+        for flag in (flag for flag in common.INDEX_FLAGS if getattr(args, flag)):
+            raise UsageError(f"--{flag.replace('_', '-')} needs a requirement, such as 'torch==2.7.1', or -r")
+    elif other := next((path for path in args.paths if not (is_requirement(path) or path.endswith(".whl"))), None):
+        raise UsageError(f"{escaped(other)}: only wheels can be checked together with requirements")
+    elif unusable := next((flag for flag in ("expect", "verify", "pid") if getattr(args, flag)), None):
+        raise UsageError(f"--{unusable} cannot be used with requirements; `pip download` gives their files")
+
+
+def _show(result: Check, args: argparse.Namespace) -> None:
+    if args.format != "table":
+        names = ["gpus", "packages", "findings", "unmet", "not_judged"]
+        names += ["would_install", "fetched_bytes"] * bool(result.would_install)
+        summary = {name: getattr(result, name) for name in names}
+        formats.write_rows(args.format, result.rows, Verdict, result.problems, summary)
+        for finding in beyond_rows(result) if args.format != "json" else ():
+            terminal.note(f"{finding.cause}: {finding.reason}")
+        for unmet in result.unmet:
+            terminal.note(f"{table.library_name(unmet)}: {unmet.reason}")
+        return
+    if args.gpu or args.expect:
+        stories.show(result, args.paths, expected=args.expect, everything=args.all)
+    else:
+        _show_matrix(result, args.paths)
+        packages.show_causes(beyond_rows(result), result, everything=args.all)
+    if result.would_install:
+        chosen = listed(result.would_install, 10_000) if args.all else counted(len(result.would_install), "package")
+        terminal.say()
+        terminal.say_wrapped(f"pip would install {chosen}. Fetched {format_size(result.fetched_bytes)}.", style="dim")
 
 
 def _show_matrix(result: Check, paths: list[str]) -> None:

@@ -263,7 +263,11 @@ def open_part(opening: Opening, options: Options) -> Part:
                 part.problems.append(Problem(part.location, "damaged", fault))
         if part.parent is not None and part.size <= _LARGEST_RECORD and _RECORDS.search(opening.inner_path):
             part.packed_text = zlib.compress(span.read(), 1)
-        elif part.parent and part.parent.archive and (part.parent.archive.may_be_system or _compiles(part)):
+        elif (
+            part.parent
+            and (outer := part.parent.archive)
+            and (options.keep_linkage or outer.may_be_system or _compiles(part))
+        ):
             linkage.keep(part, span, opening.inner_path, options.limits)
     except ReadError as error:
         part.problems.append(error.problem)
@@ -305,7 +309,7 @@ def roots(given: Sequence[Given], options: Options, admits: Admits | None) -> It
             yield from map(_on_disk, inputs.mapped_files(one.pid, seen))
         elif isinstance(one, Found):
             for file in inputs.files(one.path, seen, markers=markers):
-                yield structs.replace(_on_disk(file), inner_path=one.inner_path)
+                yield structs.replace(_on_disk(file, name=one.name), inner_path=one.inner_path)
         else:
             yield from (_on_disk(file, one) for file in inputs.files(one, seen, admits=admits, markers=markers))
 
@@ -328,10 +332,10 @@ def _piped(file: BinaryIO, options: Options) -> Opening:
     return Opening(part, partial(reading_of(part, budget, options, named=True).held, reader, part.location), named=True)
 
 
-def _on_disk(file: DiskFile | Problem, given: str = "") -> Opening:
+def _on_disk(file: DiskFile | Problem, given: str = "", name: str | None = None) -> Opening:
     if isinstance(file, Problem):
         return Opening(Part(file.location, 0, problems=[file]), None)
-    location = Location(escaped(file.name or file.path))
+    location = Location(escaped(name or file.name or file.path))
     part, named = Part(location, file.size, identity=file.identity), file.path == given
     if file.is_leftover:
         return Opening(Part(location, 0, is_leftover=True), None)

@@ -1,4 +1,4 @@
-"""The file systems that environments lie in: this machine's, one under a folder, and that of a tarball or image."""
+"""The file systems that environments lie in: this machine's, one under a folder, an archive's, and a planned one."""
 
 import contextlib
 import os
@@ -130,3 +130,32 @@ class Members(Files):
 
     def opened(self, path: str) -> contextlib.AbstractContextManager[Part | None]:
         return contextlib.nullcontext(self._part(path))
+
+
+class Planned(Files):
+    """The members of wheels, where an installer would put them. `around` has the rest of the system."""
+
+    def __init__(self, inputs: Mapping[str, Part], links: Mapping[str, str], around: Files) -> None:
+        super().__init__(inputs)
+        self._links, self._around = links, around
+        self._folders: dict[str, set[str]] = {}
+        for path in (*inputs, *links):
+            while (folder := posixpath.dirname(path)) != "/":
+                self._folders.setdefault(folder, set()).add(posixpath.basename(path))
+                path = folder
+
+    def _link(self, path: str) -> str | None:
+        return self._links.get(path) or self._around._link(path)
+
+    def names(self, folder: str) -> list[str]:
+        return sorted(self._folders.get(folder, ())) or self._around.names(folder)
+
+    def read(self, path: str) -> bytes | None:
+        return part.kept_text() if (part := self.inputs.get(path)) else self._around.read(path)
+
+    def status(self, path: str) -> tuple[Hashable, int] | None:
+        return (part, part.size) if (part := self.inputs.get(path)) else self._around.status(path)
+
+    def opened(self, path: str) -> contextlib.AbstractContextManager[Part | None]:
+        part = self.inputs.get(path)
+        return contextlib.nullcontext(part) if part else self._around.opened(path)

@@ -22,7 +22,7 @@ from gpubin.packages.package import FileContents, Package
 from gpubin.packages.pip import PIP
 from gpubin.packages.tree import read_text
 
-_LIBRARY = re.compile(r"(?i)\.(?:so(?:\.\d+)*|dll|pyd)$")
+LIBRARY = re.compile(r"(?i)\.(?:so(?:\.\d+)*|dll|pyd)$")
 _METADATA = re.compile(r"-packages/[^/]+\.(?:dist|egg)-info(?=/|$)")
 
 
@@ -65,7 +65,7 @@ def with_libraries(files: Files, occupants: list[Occupant], programs: Collection
     for occupant in occupants:
         package = occupant.package
         for listed in package.paths or ():
-            is_binary = _LIBRARY.search(listed) or listed.rpartition("/")[2] in programs
+            is_binary = LIBRARY.search(listed) or listed.rpartition("/")[2] in programs
             if is_binary and not NEVER_LOADED.search(listed.rpartition("-packages/")[2]):
                 path = files.place(package.path(listed))
                 if files.status(path):

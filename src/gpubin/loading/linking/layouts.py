@@ -26,8 +26,9 @@ _PYTHON = re.compile(r"/python(3\.\d+)t?/")
 
 class System(NamedTuple):
     files: Files
-    kind: Literal["machine", "process", "image", "root", "tarball"]
-    """A root is a whole system's files, with no Env. A tarball has only some of them."""
+    kind: Literal["machine", "process", "image", "root", "tarball", "planned"]
+    """A root is a whole system's files, with no Env. A tarball has only some of them. A planned one has wheels as
+    they would be installed."""
     variables: Mapping[str, str]
 
 

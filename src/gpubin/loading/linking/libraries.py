@@ -78,8 +78,8 @@ class Libraries:
         if not file.code or known.library(file.name):
             return file
         with self._files.opened(file.path) as part:
-            names = {name for name in _names_in(part, self._limits) if known.vendor_needing(name)} if part else set()
-        return structs.replace(file, opens=tuple(sorted(names.difference(file.needed, [file.own_name]))))
+            names = names_opened(part, self._limits) if part else ()
+        return structs.replace(file, opens=tuple(name for name in names if name not in (*file.needed, file.own_name)))
 
     def with_symbols(self, found: Iterable[HostFile]) -> Iterator[HostFile]:
         found = list(found)
@@ -134,6 +134,11 @@ def _string_abi(table: Symbols) -> Literal["old", "new"] | None:
 
 def _kind_of(symbol: str) -> Hashable:
     return known.is_of_driver(symbol), known.framework_defining(symbol)
+
+
+def names_opened(part: Part, limits: Limits) -> tuple[str, ...]:
+    """The known GPU libraries that a file names among its constants."""
+    return part.names_opened or tuple(sorted(set(filter(known.vendor_needing, _names_in(part, limits)))))
 
 
 def _names_in(part: Part, limits: Limits) -> Iterator[str]:

@@ -26,21 +26,17 @@ from gpubin.packages.conda import CONDA
 from gpubin.packages.package import Package
 
 _C_LIBRARY = "libc.so.6"
-_PLATFORMS = {
-    False: {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"},
-    True: {"sys_platform": "win32", "platform_system": "Windows", "os_name": "nt"},
-}
 _PROCESSORS = {"elf-2-1-62": "x86_64", "elf-2-1-183": "aarch64", "pe-34404": "AMD64", "pe-43620": "ARM64"}
 
 
 def with_environments(inventory: Inventory, records: Records) -> Records:
     inventory.dismiss_workers()
-    return structs.replace(records, environments=tuple(_environments(inventory, records)))
+    return structs.replace(records, environments=tuple(environments(systems(inventory), records, inventory.limits)))
 
 
-def _environments(inventory: Inventory, records: Records) -> Iterator[EnvironmentRecord]:
-    for system in systems(inventory):
-        reading = _Reading(system, records, inventory.limits)
+def environments(among: Iterable[System], records: Records, limits: Limits) -> Iterator[EnvironmentRecord]:
+    for system in among:
+        reading = _Reading(system, records, limits)
         taken, found = set[str](), list[EnvironmentRecord]()
         for layout in layouts(system):
             occupants = installed.packages_in(system.files, layout, reading.programs)
@@ -97,7 +93,7 @@ class _Reading:
         for occupant in occupants:
             own = (path for path in occupant.libraries if machine and linked[path].machine in (machine, ""))
             occupant.libraries = {path: "" for path in own if not _is_for_another_python(path, layout.python)}
-        platform = _PLATFORMS[is_windows] | {"platform_machine": _PROCESSORS.get(machine, "")}
+        platform = pip.SYSTEM_MARKERS[is_windows] | {"platform_machine": _PROCESSORS.get(machine, "")}
         platform |= {"python_version": layout.python, "python_full_version": layout.python} if layout.python else {}
         names = {name for occupant in occupants for name in (occupant.name, *occupant.aliases)}
         packages = {occupant: self._package(occupant, platform, names) for occupant in occupants}
@@ -124,6 +120,7 @@ class _Reading:
             prefix=layout.prefix,
             is_windows=is_windows,
             is_image=self._is_whole,
+            is_planned=self._system.kind == "planned",
             system="known" if has_system and not is_windows else "bare" if is_windows or self._is_whole else "unseen",
             interpreter=interpreter,
             mapped=tuple(mapped),

@@ -3,24 +3,27 @@
     FOLDER/v1/SLOT/SETTINGS-FACTS.entry
 
 SLOT stands for a source and a target. A file is a line with the format's name and version, a line with the SHA-256 of
-the rest, a line of JSON, and the code.
+the rest, a line of JSON, and the code. What is remembered about a wheel takes the same form: the wheel is the source,
+the kind of fact is the target, and gpubin is the compiler.
 
 The format is gpubin's own, and has no specification but this module.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from gpubin.errors import InputError, UsageError
-from gpubin.io.output import LEFTOVER, StrPath, discard, read_bytes, write_file, writing
+from gpubin.errors import InputError, OutputError, UsageError
+from gpubin.io.output import LEFTOVER, StrPath, discard, read_bytes, read_or_empty, write_file, writing
 from gpubin.io.units import parse_size
 from gpubin.toolchain.cache.facts import Observations, Observer, digest
 
@@ -117,6 +120,13 @@ def _files(slot: str, name: re.Pattern[str] = _ENTRY) -> list[_EntryFile]:
     return sorted(found, reverse=True)
 
 
+def _used(file: _EntryFile, stored: CachedCompile) -> CachedCompile:
+    # A read-only cache still serves.
+    with contextlib.suppress(OSError):
+        os.utime(file.path)
+    return stored
+
+
 def _remove(path: str) -> None:
     with writing(path):
         discard(path)
@@ -131,6 +141,17 @@ def _changed(old: CompileSettings, new: CompileSettings) -> str:
         return f"the flags changed: {', '.join(changes) or 'their order'}"
     names = sorted({name for name, _ in old.variables.items() ^ new.variables.items()})
     return f"the environment changed: {', '.join(names)}" if names else "the entry was damaged"
+
+
+@functools.cache
+def _own_code() -> str:
+    """What gpubin learns from a file follows from its code and tables, which change between numbered versions too."""
+    files = sorted(path for path in Path(__file__).parents[2].rglob("*") if path.suffix not in ("", ".pyc"))
+    return "gpubin " + digest(b"".join(map(read_or_empty, files)))
+
+
+def _about(name: str, kind: str, key: str) -> CompileSettings:
+    return CompileSettings(source=name, target=kind, compiler=_own_code(), arguments=[digest(key)], variables={})
 
 
 class Store:
@@ -169,10 +190,7 @@ class Store:
             elif reason := observer.difference(stored.record.facts):
                 reasons.append(reason)
             else:
-                # A read-only cache still serves.
-                with contextlib.suppress(OSError):
-                    os.utime(file.path)
-                return stored
+                return _used(file, stored)
         if reasons:
             return reasons[0]
         for file in _files(self._slot(settings)):
@@ -188,6 +206,18 @@ class Store:
         write_file(os.path.join(self._slot(record.settings), name), data, durable=False)
         for file in self._variants(record.settings)[_MAX_VARIANTS:]:
             _remove(file.path)
+
+    def recall(self, name: str, kind: str, key: str) -> bytes | None:
+        """What `remember` was given, by this very code."""
+        for file in self._variants(settings := _about(name, kind, key)):
+            if (stored := read_entry(file.path)) and stored.record.settings == settings:
+                return _used(file, stored).code
+        return None
+
+    def remember(self, name: str, kind: str, key: str, data: bytes) -> None:
+        """Keep something that was learned about a file. A cache that cannot be written costs only time."""
+        with contextlib.suppress(OutputError):
+            self.put(CompileRecord(_about(name, kind, key), {}, ""), data)
 
     def _slots(self) -> Iterator[str]:
         for version in _children(self.folder, _VERSION):

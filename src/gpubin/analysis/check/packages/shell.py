@@ -45,11 +45,13 @@ class Shell:
     def __init__(self, environment: EnvironmentRecord, *, is_private: bool = False) -> None:
         """A private one does not say where the environment lies."""
         self._environment = environment
-        self._has_pip = any(package.name == "pip" for package in environment.packages)
+        self._has_pip = environment.is_planned or any(package.name == "pip" for package in environment.packages)
         is_conda = any(package.installer in CONDAS for package in environment.packages)
         self._variable = "CONDA_PREFIX" if is_conda else "VIRTUAL_ENV"
         # A Windows environment may have been read from elsewhere.
-        self._is_relative = (is_private and not environment.is_image) or environment.is_windows
+        self._is_relative = (
+            (is_private and not environment.is_image) or environment.is_windows or environment.is_planned
+        )
 
     def in_prose(self, text: str) -> str:
         prefix = self._environment.prefix

@@ -53,6 +53,18 @@ def find(records: Records, vendor: Vendor) -> list[Rivals]:
     return _Environment(records, vendor, vendor.runtime_names).rivals if vendor.runtime_names else []
 
 
+def may_have_rivals(path: str, others: Iterable[str], vendor: Vendor) -> bool:
+    """By the paths of one package's libraries alone."""
+    if (names := vendor.runtime_names) is None:
+        return False
+    own, *rest = (_NUMBER.sub("#", _untagged(one.lower(), names)) for one in (path, *set(others) - {path}))
+    return own in rest
+
+
+def _untagged(path: str, names: RuntimeNames) -> str:
+    return re.sub(runtimes.tag_pattern(names), "<tag>", _FOLDER_SUFFIX.sub("", _FILE_VERSION.sub(".so", path)))
+
+
 def never_chosen(records: Records) -> set[LibraryRecord]:
     return {library for vendor in registry.VENDORS for rivals in find(records, vendor) for library in rivals.ruled_out}
 
@@ -143,8 +155,7 @@ class _Environment:
         path = location.path[len(root) :].lower().replace("\\", "/")
         # Two environments in one folder are both in use.
         environment, mark, path = path.rpartition("-packages/")
-        path = _FOLDER_SUFFIX.sub("", _FILE_VERSION.sub(".so", path))
-        path = re.sub(runtimes.tag_pattern(self._names), f"<{self._vendor.name}>", path)
+        path = _untagged(path, self._names)
         if build is None:
             return root + environment + mark, _NUMBER.sub("#", path)
         majors = [each.major for each in build.runtime] + [build.toolkit and build.toolkit[0]]

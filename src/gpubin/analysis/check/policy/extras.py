@@ -14,12 +14,12 @@ def by_tables(rows: Judgements) -> Judgements:
     """New rows for optional libraries. If they are all there is, they are what was asked about, and count."""
     counting = {library: row for library, row in rows.items() if not row.aside}
     lacking = {library: row for library, row in counting.items() if row.verdict != "native" and not row.pruning}
-    found = {one: structs.replace(row, aside=why) for one, row in lacking.items() if (why := _in_tables(one, row.gpu))}
+    found = {one: structs.replace(row, aside=why) for one, row in lacking.items() if (why := in_tables(one, row.gpu))}
     has_more = len(found) < len(counting) or any(known.project(library.project).compiles for library in found)
     return found if has_more else {}
 
 
-def _in_tables(library: LibraryRecord, gpu: Gpu) -> Aside | None:
+def in_tables(library: LibraryRecord, gpu: Gpu) -> Aside | None:
     package, path = known.project(library.project), library.location.path
     if replacement := package.replacement_of(path, gpu.target):
         return Aside("alternative", replacement)

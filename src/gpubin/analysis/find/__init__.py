@@ -1,0 +1,1 @@
+"""Judging packages on an index, before they are installed."""

@@ -1,0 +1,93 @@
+"""All that judging needs of a wheel, so that the wheel itself need not be kept."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Sequence
+
+import msgspec
+from msgspec import Struct, structs
+
+from gpubin import registry
+from gpubin.analysis.check.ignore import Waivers
+from gpubin.analysis.check.rounds import read_and_judge
+from gpubin.inventory import linkage
+from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inputs import Found, Given, Options
+from gpubin.inventory.objects import Part
+from gpubin.loading.gpus import distinct_gpus
+from gpubin.loading.linking.libraries import names_opened
+from gpubin.loading.reader import Reader, vendors_in
+from gpubin.loading.records import Records
+from gpubin.loading.soundness import finds_damage
+from gpubin.model import Location, Progress
+from gpubin.packages.index.addresses import without_secrets
+from gpubin.packages.index.download import RemoteWheel
+
+
+class MemberRecord(Struct, frozen=True, array_like=True, gc=False):
+    """What a `Part` keeps once its bytes are gone."""
+
+    location: Location
+    size: int
+    host: str | None
+    packed_text: bytes | None
+    packed_linkage: bytes | None
+    names_opened: tuple[str, ...]
+
+    def part(self) -> Part:
+        host = next((host for host in registry.HOSTS if host.name == self.host), None)
+        part = Part(self.location, self.size, host=host, names_opened=self.names_opened)
+        part.packed_text, part.packed_linkage = self.packed_text, self.packed_linkage
+        return part
+
+
+class WheelRecord(Struct, frozen=True):
+    """Of one wheel, or of a few that are read together."""
+
+    records: Records
+    members: tuple[MemberRecord, ...]
+    holds_moved_code: bool
+    """Whether it has an archive of the code of libraries, which may be in other wheels."""
+
+
+encode: Callable[[WheelRecord], bytes] = msgspec.msgpack.encode
+
+
+def decode(data: bytes) -> WheelRecord:
+    return msgspec.msgpack.decode(data, type=WheelRecord)
+
+
+def read(
+    wheels: Sequence[RemoteWheel], waivers: Waivers, options: Options, jobs: int | None, progress: Progress
+) -> WheelRecord:
+    """Fetches them in full. Whatever a question about any GPU would open or verify is done now."""
+    with contextlib.ExitStack() as stack:
+        given: list[Given] = [Found(stack.enter_context(wheel.whole()), "", wheel.name) for wheel in wheels]
+        options = structs.replace(options, keep_linkage=True)
+        inventory = stack.enter_context(contextlib.closing(Inventory(given, options, jobs)))
+        inventory.on_progress = progress
+        reader, gpus = Reader(inventory), distinct_gpus(vendors_in(inventory))
+        containers = (container for library in reader.read().libraries for container in library.containers)
+        # A stated release is held against the format of code that names no toolkit.
+        reader.look_closer([one for one in containers if not any(own.toolkit for own in one.images)], lambda _: False)
+        records, _ = read_and_judge(reader, gpus, waivers)
+        if finds_damage(reader, ((library, gpu) for library in records.libraries for gpu in gpus)):
+            records = reader.read()
+        inventory.dismiss_workers()
+        libraries = tuple(structs.replace(library, is_on_disk=False) for library in records.libraries)
+        parts = list(inventory.parts())
+        return WheelRecord(
+            structs.replace(records, libraries=libraries),
+            tuple(_member(part, options) for part in parts if part.depth == 1),
+            any(container.is_outsourced for part in parts for container in part.containers),
+        )
+
+
+def _member(part: Part, options: Options) -> MemberRecord:
+    text, tables, names = part.packed_text, part.packed_linkage, tuple[str, ...]()
+    if part.host and part.containers:
+        tables, names = linkage.packed(part, options.limits), names_opened(part, options.limits)
+    if part.location.name == "METADATA" and (metadata := part.kept_text()):
+        # A requirement may give its address with a password.
+        text = zlib.compress(without_secrets(metadata.decode("latin-1")).encode("latin-1"), 1)
+    return MemberRecord(part.location, part.size, part.host.name if part.host else None, text, tables, names)

@@ -1,0 +1,218 @@
+"""The files that the indexes have for a project, in the order in which pip prefers them.
+
+Specification: https://packaging.python.org/en/latest/specifications/simple-repository-api/
+"""
+
+import contextlib
+import ipaddress
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from email.parser import BytesHeaderParser
+from functools import cache
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import httpx2
+from msgspec import Struct
+from packaging.specifiers import SpecifierSet
+from packaging.tags import Tag
+from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
+from unearth import Link, TargetPython
+from unearth.collector import IndexPage, parse_html_page, parse_json_response
+from unearth.evaluator import Evaluator, FormatControl
+
+from gpubin.errors import DamageError, InputError
+from gpubin.io.output import read_or_empty
+from gpubin.io.span import escaped
+from gpubin.model import Location, Progress
+from gpubin.packages.index.addresses import as_address, host_of, without_secrets
+from gpubin.packages.index.client import Client, body_of
+from gpubin.packages.index.download import RemoteWheel, hash_of
+from gpubin.packages.index.settings import IndexSettings
+from gpubin.packages.index.target import InstallTarget
+from gpubin.packages.pip import is_plain
+from gpubin.packages.tree import names_in
+
+_JSON = "application/vnd.pypi.simple.v1+json"
+_ACCEPT = {"Accept": f"{_JSON}, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01"}
+# Storage services answer 403 for what they do not have.
+_ABSENT = (403, 404, 410)
+# A reason is optional, and the parser takes an attribute with no value for none.
+_BARE_YANK = re.compile(rb"data-yanked(?=[\s/>])(?!\s*=)")
+
+Remember = Callable[[str, str, str, Callable[[], bytes]], bytes]
+"""Given a file's name, a kind of fact, a key and a way to learn it: the fact, from a cache if that has it."""
+
+
+class Release(Struct, frozen=True, eq=False, kw_only=True):
+    """One file of one version."""
+
+    project: str
+    version: Version
+    link: Link
+    place: str = ""
+    """The index that lists it."""
+    wheel: RemoteWheel | None
+    """None for source code."""
+    rank: tuple[object, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"{self.project} {self.version}"
+
+    @property
+    def digest(self) -> str | None:
+        return given[1] if (given := hash_of(self.link)) else None
+
+
+class Metadata(NamedTuple):
+    requires_python: str
+    requirements: list[str]
+
+
+class _Supported(TargetPython):
+    def __init__(self, target: InstallTarget) -> None:
+        super().__init__(target.python)
+        self._tags = target.tags
+
+    def supported_tags(self) -> list[Tag]:
+        return self._tags
+
+
+class Indexes:
+    def __init__(
+        self, settings: IndexSettings, target: InstallTarget, folder: str, remember: Remember, progress: Progress
+    ) -> None:
+        """Downloads go into `folder`."""
+        self.settings, self.target, self.client = settings, target, Client(settings)
+        self._folder, self._remember, self._progress = folder, remember, progress
+        self._preference = {tag: -place for place, tag in reversed(list(enumerate(target.tags)))}
+        self._wheels: dict[str, RemoteWheel] = {}
+        self._refusals: dict[str, str] = {}
+        self._links, self.releases = cache(self._links_on), cache(self._releases)
+        self.metadata, self.at = cache(self._metadata), cache(self._at)
+        for address in map(as_address, (*settings.indexes, *settings.find_links)):
+            if not (self.client.is_trusted(address) or _is_secure(address)):
+                advice = "use https, or name the host in PIP_TRUSTED_HOST"
+                raise InputError(f"{escaped(host_of(address))}: pip would pass over this index; {advice}")
+
+    def _wheel(self, link: Link) -> RemoteWheel | None:
+        if link.is_wheel and not link.is_vcs and link.url not in self._wheels:
+            path = os.path.join(self._folder, f"{len(self._wheels)}.whl")
+            self._wheels[link.url] = RemoteWheel(link, self.client, path, self._progress)
+        return self._wheels.get(link.url)
+
+    def forget_downloads(self) -> None:
+        for wheel in self._wheels.values():
+            wheel.forget()
+
+    def _links_on(self, address: str, project: str | None) -> list[Link]:
+        """`project` is None for a page or folder of links to any."""
+        if (page := Link(address)).is_file:
+            path = page.file_path
+            if path.suffix in (".html", ".htm") or project:
+                page = Link.from_path(path / "index.html" if project else path)
+                return _parsed(IndexPage(page, read_or_empty(page.file_path), None, "text/html"))
+            return [Link.from_path(path / name) for name in names_in(str(path))] or [page]
+
+        def links(response: httpx2.Response) -> list[Link]:
+            if response.status_code in _ABSENT:
+                self._refusals |= {project or "": host_of(address)} if response.status_code == 403 else {}
+                return []
+            kind = response.headers.get("Content-Type", "")
+            found = _parsed(IndexPage(Link(str(response.url)), body_of(response), response.encoding, kind))
+            # What a server lists is never looked for on this machine.
+            return [link for link in found if link.parsed.scheme in ("http", "https")]
+
+        self._progress(f"asking {host_of(address)} for {project or 'its links'}")
+        return self.client.get(address, f"the list of {project or 'links'}", links, _ACCEPT.copy)
+
+    def _listed(self, project: str) -> Iterator[tuple[str, Link]]:
+        for place in self.settings.find_links:
+            yield from ((place, link) for link in self._links(as_address(place), None))
+        for place in self.settings.indexes:
+            yield from ((place, link) for link in self._links(f"{as_address(place).rstrip('/')}/{project}/", project))
+
+    def _releases(self, project: str) -> list[Release]:
+        """Those that suit the target, the best first. Of equal ones pip takes the last."""
+        only_binary = {name if name == ":all:" else canonicalize_name(name) for name in self.settings.only_binary}
+        formats = FormatControl(only_binary)  # type: ignore[arg-type]
+        evaluator = Evaluator(project, _Supported(self.target), allow_yanked=True, format_control=formats)
+        found = []
+        for place, link in self._listed(project):
+            if (package := evaluator.evaluate_link(link)) and is_plain(project, package.version or ""):
+                version, worst = Version(package.version or ""), -len(self.target.tags)
+                build, tags = parse_wheel_filename(link.filename)[2:] if link.is_wheel else ((), frozenset[Tag]())
+                fit = max((self._preference.get(tag, worst) for tag in tags), default=worst)
+                rank = (not link.is_yanked, self.settings.prefer_binary and link.is_wheel, version, fit, build)
+                wheel = self._wheel(link)
+                found.append(Release(project=project, version=version, link=link, place=place, wheel=wheel, rank=rank))
+        return sorted(found, key=lambda release: release.rank)[::-1]
+
+    def _at(self, project: str, address: str) -> Release:
+        """What a requirement names by its address. The version of source code is not known."""
+        version, wheel = Version("0"), self._wheel(link := Link(address))
+        with contextlib.suppress(ValueError):
+            _, version, _, tags = parse_wheel_filename(link.filename)
+            if tags.isdisjoint(self._preference):
+                raise InputError(f"{escaped(link.filename)} is not for {self.target.title}")
+        return Release(project=project, version=version, link=link, wheel=wheel)
+
+    def matching(self, project: str, specifier: SpecifierSet, hashes: Sequence[str] = ()) -> list[Release]:
+        """Pre-releases count if they are asked for or are all there is, and yanked files if they are pinned."""
+        own = self.releases(project)
+        own = [one for one in own if not hashes or one.digest in (None, *hashes)]
+        is_pinned = any(one.operator in ("==", "===") and not one.version.endswith("*") for one in specifier)
+        for pool in ([one for one in own if not one.link.is_yanked], own * is_pinned):
+            versions = set(specifier.filter({one.version for one in pool}, prereleases=self.settings.pre or None))
+            if found := [one for one in pool if one.version in versions]:
+                return found
+        return []
+
+    def _metadata(self, release: Release) -> Metadata:
+        if (wheel := release.wheel) is None:
+            return Metadata("", [])
+
+        def headers() -> bytes:
+            return re.split(rb"\r?\n\r?\n", wheel.metadata(), maxsplit=1)[0]
+
+        # With no hash, the key would cost more than the answer.
+        is_keyed = release.digest and not wheel.is_local
+        text = self._remember(wheel.name, "metadata", wheel.unchecked_key, headers) if is_keyed else headers()
+        fields = BytesHeaderParser().parsebytes(text)
+        return Metadata(str(fields.get("Requires-Python", "")), list(map(str, fields.get_all("Requires-Dist", ()))))
+
+    def suits_python(self, release: Release) -> bool:
+        """Not every index lists what a wheel's own metadata says."""
+        with contextlib.suppress(ValueError):
+            allowed = SpecifierSet(self.metadata(release).requires_python)
+            return allowed.contains("{}.{}.{}".format(*self.target.python))
+        return True
+
+    def why_none(self, project: str, specifier: SpecifierSet) -> str:
+        if versions := sorted({one.version for one in self.releases(project) if not one.link.is_yanked}):
+            span = f"{versions[0]} to {versions[-1]}" if versions[1:] else f"only {versions[0]}"
+            return f"no index has {project}{specifier} for {self.target.title}; there is {span}"
+        if any(canonicalize_name(link.filename).startswith(f"{project}-") for _, link in self._listed(project)):
+            return f"no index has {project} for {self.target.title}"
+        refusal = f"; {escaped(host)} refuses to say (403)" if (host := self._refusals.get(project)) else ""
+        return f"no index has {project}{refusal}"
+
+
+def _is_secure(address: str) -> bool:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(without_secrets(address))
+        host = parts.hostname or ""
+        return parts.scheme in ("https", "file") or host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False
+
+
+def _parsed(page: IndexPage) -> list[Link]:
+    try:
+        if page.content_type.lower().startswith(_JSON):
+            return list(parse_json_response(page))
+        return list(parse_html_page(page._replace(content=_BARE_YANK.sub(b'data-yanked=""', page.content))))
+    except (ValueError, TypeError, AttributeError, LookupError):
+        raise DamageError(Location(escaped(host_of(page.link.url))), "its list of files cannot be read") from None
