@@ -10,6 +10,7 @@ from gpubin import registry
 from gpubin.analysis.check import stories, wording
 from gpubin.analysis.check.ignore import NOTHING_WAIVED, Waivers
 from gpubin.analysis.check.judgement import Absence, Aside, Judgement
+from gpubin.analysis.check.other_build import find_command
 from gpubin.analysis.check.packages.judge import Judged, Judges, Line
 from gpubin.analysis.check.packages.mends import mend
 from gpubin.analysis.check.packages.shell import Shell
@@ -38,6 +39,8 @@ class Question(NamedTuple):
     """Whether commands leave out where the environment lies."""
     are_named: bool = False
     """Whether the user chose the GPUs, and so needs all of them to work."""
+    index_flags: Sequence[str] = ()
+    """What a command needs in order to look for packages where this question did."""
 
 
 class _Case(NamedTuple):
@@ -58,7 +61,7 @@ def answer(records: Records, judgements: Sequence[Judgement], question: Question
         own = [row for row in judgements if _key(row.gpu) == _key(gpu)]
         judged = judges.on(gpu.vendor, own)
         own = _narrowed(own, judged, question)
-        rows = list(map(wording.explained, own))
+        rows = [_explained(row, judged.lines, question) for row in own]
         causes = [*_of_troubles(judged.lines, gpu, question), *_of_rows(rows, own, judged.lines, question)]
         lines = list(_verdicts(judged.lines, own, rows, gpu, question))
         wholes += _wholes(rows, lines, causes, gpu)
@@ -87,6 +90,14 @@ def answer(records: Records, judgements: Sequence[Judgement], question: Question
     return result, [row for case in cases for row in case.judgements]
 
 
+def _explained(row: Judgement, lines: Sequence[Line], question: Question) -> Explanation:
+    if not (told := wording.explained(row)).wants_other_build:
+        return told
+    gpus = [gpu for gpu in question.gpus if gpu.vendor == row.gpu.vendor] if question.are_named else [row.gpu]
+    command = find_command(row, lines, gpus, question.index_flags)
+    return structs.replace(told, row=structs.replace(told.row, find=command))
+
+
 def _key(gpu: Gpu) -> tuple[str, str, int | None]:
     return gpu.name, gpu.target, gpu.driver
 
@@ -105,7 +116,9 @@ def _in_order(cases: Sequence[_Case]) -> tuple[RootCause, ...]:
 
 def _same_cause(finding: RootCause) -> RootCause:
     """The words about GPU code name the GPU."""
-    return structs.replace(finding, gpus=(), advice=None, reason="" if finding.is_of_rows else finding.reason)
+    return structs.replace(
+        finding, gpus=(), advice=None, find=None, reason="" if finding.is_of_rows else finding.reason
+    )
 
 
 def _merged(on_each: Sequence[RootCause]) -> RootCause:
@@ -215,6 +228,7 @@ def _of_rows(
             error=row.error,
             advice=lead.way_out if lead.way_out != row.command else None,
             command=" && ".join(filter(None, commands)) if all(commands) else row.command,
+            find=row.find,
             environment=_environment(blamed[0]) if blamed else None,
             is_of_rows=True,
         )

@@ -53,6 +53,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     """Why it does not count."""
     command: str | None = None
     """The command line in `workaround`, if that has one."""
+    find: str | None = None
+    """The command that names a version which works, where the way out is another build."""
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
@@ -79,6 +81,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     """Whether most programs never meet it: a compiler, or a library with only `a` or `f` targets."""
     search: Literal["decides", "unjudged", "text"] | None
     """What became of the code that was found by search."""
+    wants_other_build: bool
 
 
 class GpuVerdict(Struct, frozen=True, kw_only=True):
@@ -130,6 +133,8 @@ class RootCause(Struct, frozen=True, kw_only=True):
     """The way out in words, where no command is known or there is another way."""
     command: str | None
     """It mends the cause, when it is run in the activated environment."""
+    find: str | None = None
+    """The command that names a version which works."""
     environment: str | None
     is_of_rows: bool = False
     """Whether it is about GPU code, so that the rows have the details."""

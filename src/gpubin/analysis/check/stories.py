@@ -71,6 +71,7 @@ def cause_title(finding: RootCause, gpu_count: int) -> str:
 def cause_details(finding: RootCause) -> dict[str, str]:
     error = finding.error and f'"{finding.error}"'
     found = {"why": finding.reason, "you see": error, "to mend": finding.advice, "run": finding.command}
+    found["to find"] = finding.find
     return {label: text for label, text in found.items() if text}
 
 

@@ -55,6 +55,7 @@ class _Words(Struct, frozen=True):
     """Those that do not load."""
     is_conditional: bool = False
     gist: str | None = None
+    wants_other_build: bool = False
 
 
 def explained(row: Judgement) -> Explanation:
@@ -111,6 +112,7 @@ def explained(row: Judgement) -> Explanation:
         is_conditional=words.is_conditional,
         is_narrow=words.cause == "compiler" or (bool(row.has) and all(map(vendor.is_specific, row.has))),
         search=search,
+        wants_other_build=words.wants_other_build and not (row.pruning or row.other_builds or row.aside),
     )
 
 
@@ -307,7 +309,7 @@ def _no_code(why: str, culprits: Outcomes, gpu: Gpu, row: Judgement) -> _Words:
     if vendor.software and (runtime := refused_runtime(first, gpu)):
         # This is the error that people meet first, and the missing target does not explain it.
         why, error = f"{why}; besides, {_needs(runtime, vendor.software)}", runtime.error
-    return _Words("no-code", why, fix, ", or ".join(filter(None, ways)), error, culprits)
+    return _Words("no-code", why, fix, ", or ".join(filter(None, ways)), error, culprits, wants_other_build=True)
 
 
 def _fits_by_label(image: ImageRecord, gpu: Gpu) -> bool:
@@ -334,7 +336,9 @@ def _too_new(why: str, culprits: Outcomes, gpu: Gpu, row: Judgement) -> _Words:
     update = _update(outcome.need.at_least, row)
     bridge = vendor.software.bridge(gpu) if update else None
     way_out = ", or ".join(filter(None, [update, bridge, f"{_another_build(row.origin)} made with an older toolkit"]))
-    return _Words("driver", why, fix, way_out, (runtime or outcome.need).error or None, culprits)
+    return _Words(
+        "driver", why, fix, way_out, (runtime or outcome.need).error or None, culprits, wants_other_build=True
+    )
 
 
 def _of_search(counted: Sequence[ContainerRecord]) -> tuple[Literal["decides", "unjudged", "text"] | None, str]:

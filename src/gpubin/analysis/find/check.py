@@ -49,7 +49,9 @@ def check_requirements(
         chosen = resolved(lookup.indexes, wish)
         records = lookup.records(chosen, wish, escaped(listed(names, 3)), gpus)
     gpus = [one for one in gpus if gpu is not None or one.vendor in (records.vendors or [one.vendor])]
-    question = Question(gpus, waivers, split_list(package), worst, strict, are_named=gpu is not None)
+    flags = [*wish.places.flags(), *(["--platform", platform] if (platform := options.get("platform")) else ())]
+    flags += ["--python", str(python)] if (python := options.get("python")) else ()
+    question = Question(gpus, waivers, split_list(package), worst, strict, are_named=gpu is not None, index_flags=flags)
     result, _ = answer(records, judge(records, gpus, waivers, strict=strict), question)
     installed = tuple(release.title if release.wheel or release.place else release.project for release in chosen)
     return structs.replace(result, would_install=installed, fetched_bytes=lookup.indexes.client.fetched_bytes)

@@ -19,6 +19,7 @@ from gpubin.analysis.check.policy import alternatives
 from gpubin.analysis.check.policy.extras import in_tables
 from gpubin.analysis.check.result import Check, Status
 from gpubin.analysis.find.lookup import FROM_SOURCE, IndexOptions, Lookup
+from gpubin.analysis.find.wheels import MOVED_CODE, WheelRecord
 from gpubin.errors import InputError, ReadError, RefusedError, UsageError
 from gpubin.inventory.select import Patterns
 from gpubin.io.span import escaped
@@ -213,11 +214,14 @@ def _obstacles(releases: Iterable[Release], lookup: Lookup, question: Question, 
             yield from (_stopped_by(row, sampled=True) for row in lookup.sampled(release, question.gpus))
         # What has come whole is read now, so that it never has to come again.
         if wheel or in_full or release.wheel.has_arrived:
-            rows = _failing_alone(lookup.whole(release.wheel).records, question)
+            rows = _failing_alone(lookup.whole(release.wheel), question)
             yield from (_stopped_by(row, sampled=False) for row in rows)
 
 
-def _failing_alone(records: Records, question: Question) -> list[Judgement]:
+def _failing_alone(wheel: WheelRecord, question: Question) -> list[Judgement]:
+    records = wheel.records
+    if MOVED_CODE in wheel.open_ends:
+        return []
     rivals = (own for gpu in question.gpus for own in alternatives.find(records, vendor_of(gpu)))
     chosen_by_runtime = {library for own in rivals for library in own.members}
     failing = [
@@ -227,7 +231,7 @@ def _failing_alone(records: Records, question: Question) -> list[Judgement]:
         if row.verdict in ("none", "partial") and not (row.aside or in_tables(row.origin, row.gpu))
     ]
     failing.sort(key=lambda pair: -sum(container.stored_bytes for container in pair[1].containers))
-    return [row for row, library in failing if library not in chosen_by_runtime]
+    return [row for row, library in failing if not (library.is_set or library in chosen_by_runtime)]
 
 
 def _stopped_by(row: Judgement, *, sampled: bool) -> _Outcome:
@@ -259,7 +263,7 @@ def _spelled(wanted: Requirement, specifier: str) -> str:
 
 def _command(release: Release, wish: Wish, indexes: Indexes) -> str:
     """One that makes pip take this very file."""
-    wanted, places, version = wish.requirements[0], wish.places, release.version
+    wanted, version = wish.requirements[0], release.version
     ahead = [one for one in indexes.releases(release.project) if one.rank >= release.rank and one is not release]
     if any(one.version == version and not _is_same(one, release) for one in ahead):
         word = _spelled(wanted, f" @ {without_secrets(release.link.url_without_fragment)}")
@@ -269,9 +273,7 @@ def _command(release: Release, wish: Wish, indexes: Indexes) -> str:
             one.version.local and one.version.public == str(version) for one in ahead
         )
         word = _spelled(wanted, f"{'===' if is_outranked else '=='}{version}")
-    flags = [("--index-url", places.index_url), *(("--extra-index-url", one) for one in places.extra_index_url)]
-    named = [part for flag, address in flags if address for part in (flag, without_secrets(address))]
-    words = ["pip", "install", word, *named, *["--pre"] * places.pre]
+    words = ["pip", "install", word, *wish.places.flags()]
     return escaped(_joined(words, is_windows=indexes.target.is_windows))
 
 

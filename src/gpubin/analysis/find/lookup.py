@@ -1,12 +1,13 @@
 """One question's dealings with the indexes, and with the cache that saves the next from fetching again."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar, Unpack
 
 import msgspec
 
-from gpubin.analysis.check.ignore import NOTHING_WAIVED, Waivers
+from gpubin.analysis.check.ignore import Waivers
 from gpubin.analysis.check.judgement import Containers, Judgement
 from gpubin.analysis.check.passes import judge
 from gpubin.analysis.find import sample, wheels
@@ -93,22 +94,22 @@ class Lookup(contextlib.ExitStack):
             and self._store
             and (data := self._store.recall(own[0].name, "records", self._key(own)))
         ):
-            self._read[own] = wheels.decode(data)
+            self._read[own] = msgspec.msgpack.decode(data, type=WheelRecord)
         if isinstance(found := self._read.get(own), ReadError):
             raise found
         return found
 
-    def whole(self, *own: RemoteWheel, waivers: Waivers = NOTHING_WAIVED) -> WheelRecord:
-        """With `waivers` they are read again, for the names of more kernels. One that failed is not tried twice."""
-        if (found := self.known(*own)) is None or waivers.globs:
+    def whole(self, *own: RemoteWheel, again: bool = False) -> WheelRecord:
+        """One that could not be read is not tried twice."""
+        if (found := self.known(*own)) is None or again:
             try:
-                self._read[own] = found = wheels.read(own, waivers, self._options, self._jobs, self._progress)
+                self._read[own] = found = wheels.read(own, self._waivers, self._options, self._jobs, self._progress)
             except ReadError as error:
                 self._read[own] = error
                 raise
             # A full disk says nothing about the wheel.
             if self._store and all(damage.problem.kind != "unreadable" for damage in found.records.damage):
-                self._store.remember(own[0].name, "records", self._key(own), wheels.encode(found))
+                self._store.remember(own[0].name, "records", self._key(own), msgspec.msgpack.encode(found))
         return found
 
     def sampled(self, release: Release, gpus: Sequence[Gpu]) -> Iterator[Judgement]:
@@ -133,11 +134,11 @@ class Lookup(contextlib.ExitStack):
         """Of the environment that has these installed."""
         read = {release.wheel: self.whole(release.wheel) for release in releases if release.wheel}
         for wheel in [wheel for wheel, record in read.items() if self._may_waive_more(record, gpus)]:
-            read[wheel] = self.whole(wheel, waivers=self._waivers)
-        lacking = [wheel for wheel in read if any(one.problem.kind == "missing" for one in read[wheel].records.damage)]
-        together = [wheel for wheel in read if lacking and (wheel in lacking or read[wheel].holds_moved_code)]
-        each = [record for wheel, record in read.items() if wheel not in together or not together[1:]]
-        each += [self.whole(*together)] if together[1:] else []
+            read[wheel] = self.whole(wheel, again=True)
+        ends = Counter(end for record in read.values() for end in record.open_ends)
+        together = [wheel for wheel, record in read.items() if any(ends[end] > 1 for end in record.open_ends)]
+        each = [record for wheel, record in read.items() if wheel not in together]
+        each += [self.whole(*together)] if together else []
         sources = [
             *(one.link.filename if one.place else one.project for one in releases if not one.wheel),
             *wish.sources,
@@ -146,7 +147,7 @@ class Lookup(contextlib.ExitStack):
         return planned(each, unread, title, self.target, self._options.limits)
 
     def _may_waive_more(self, wheel: WheelRecord, gpus: Sequence[Gpu]) -> bool:
-        """A container is waived by the names of all its kernels, and only the first few are kept."""
+        """A container is waived by the names of all its kernels, and of those that no one asked about few are kept."""
         rows = judge(wheel.records, gpus, self._waivers) if self._waivers.globs else []
         failing = (
             row.grounds.culprits() for row in rows if isinstance(row.grounds, Containers) and row.verdict != "native"

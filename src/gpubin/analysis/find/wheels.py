@@ -1,10 +1,13 @@
 """All that judging needs of a wheel, so that the wheel itself need not be kept."""
 
 import contextlib
+import os
+import posixpath
+import shutil
+import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
-import msgspec
 from msgspec import Struct, structs
 
 from gpubin import registry
@@ -14,7 +17,9 @@ from gpubin.inventory import linkage
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Found, Given, Options
 from gpubin.inventory.objects import Part
+from gpubin.io.output import scratch_folder, writing
 from gpubin.loading.gpus import distinct_gpus
+from gpubin.loading.groups import above_target_folders
 from gpubin.loading.linking.libraries import names_opened
 from gpubin.loading.reader import Reader, vendors_in
 from gpubin.loading.records import Records
@@ -22,6 +27,9 @@ from gpubin.loading.soundness import finds_damage
 from gpubin.model import Location, Progress
 from gpubin.packages.index.addresses import without_secrets
 from gpubin.packages.index.download import RemoteWheel
+
+MOVED_CODE = "/"
+"""Stands for libraries whose code is in archives, and for those archives."""
 
 
 class MemberRecord(Struct, frozen=True, array_like=True, gc=False):
@@ -46,15 +54,8 @@ class WheelRecord(Struct, frozen=True):
 
     records: Records
     members: tuple[MemberRecord, ...]
-    holds_moved_code: bool
-    """Whether it has an archive of the code of libraries, which may be in other wheels."""
-
-
-encode: Callable[[WheelRecord], bytes] = msgspec.msgpack.encode
-
-
-def decode(data: bytes) -> WheelRecord:
-    return msgspec.msgpack.decode(data, type=WheelRecord)
+    open_ends: frozenset[str]
+    """What another wheel may add to: folders of files for one architecture each, and `MOVED_CODE`."""
 
 
 def read(
@@ -62,7 +63,10 @@ def read(
 ) -> WheelRecord:
     """Fetches them in full. Whatever a question about any GPU would open or verify is done now."""
     with contextlib.ExitStack() as stack:
-        given: list[Given] = [Found(stack.enter_context(wheel.whole()), "", wheel.name) for wheel in wheels]
+        path, *others = [stack.enter_context(wheel.whole()) for wheel in wheels]
+        if others:
+            path = _as_one([path, *others], os.path.join(stack.enter_context(scratch_folder()), "all.zip"))
+        given: list[Given] = [Found(path, "", " + ".join(wheel.name for wheel in wheels))]
         options = structs.replace(options, keep_linkage=True)
         inventory = stack.enter_context(contextlib.closing(Inventory(given, options, jobs)))
         inventory.on_progress = progress
@@ -79,8 +83,27 @@ def read(
         return WheelRecord(
             structs.replace(records, libraries=libraries),
             tuple(_member(part, options) for part in parts if part.depth == 1),
-            any(container.is_outsourced for part in parts for container in part.containers),
+            frozenset(_open_ends(parts, records)),
         )
+
+
+def _as_one(paths: Sequence[str], joined: str) -> str:
+    """Files are judged together only if they lie in one tree. Later wheels replace the files of earlier ones."""
+    with writing("a temporary file"), zipfile.ZipFile(joined, "w") as output:
+        for path in reversed(paths):
+            with zipfile.ZipFile(path) as wheel:
+                for name in sorted(set(wheel.namelist()).difference(output.namelist())):
+                    with wheel.open(name) as source, output.open(name, "w", force_zip64=True) as copy:
+                        shutil.copyfileobj(source, copy)
+    return joined
+
+
+def _open_ends(parts: Sequence[Part], records: Records) -> Iterator[str]:
+    if any(part.moved_to or any(container.is_outsourced for container in part.containers) for part in parts):
+        yield MOVED_CODE
+    files = (file for library in records.libraries if library.is_set for file in library.parts)
+    yield from (above_target_folders(posixpath.dirname(file.inner)) for file in files)
+    yield from (support.location.inner for support in records.support)
 
 
 def _member(part: Part, options: Options) -> MemberRecord:

@@ -139,7 +139,11 @@ def _cause(finding: RootCause, result: Check) -> dict[str, object]:
     home = os.path.join(os.path.expanduser("~"), "")
     details = stories.cause_details(finding).items()
     lines = [
-        _Line(label, text.replace(home, "$HOME/") if home != "/" else text, "code" if label == "run" else "fact")
+        _Line(
+            label,
+            text.replace(home, "$HOME/") if home != "/" else text,
+            "code" if label in ("run", "to find") else "fact",
+        )
         for label, text in details
     ]
     verdict = "none" if finding.status == "fails" else "unknown"
@@ -179,6 +183,7 @@ def _lines(judgement: Judgement, told: Explanation, name_of: Namer) -> list[_Lin
         _Line("to run", details.pop("to run"), "advice"),
         # The input is named as the rest of the page names it, which keeps its folder private.
         _Line("", offer_command(told.offer, name_of(Location(row.file))) if told.offer else "", "code"),
+        _Line("to find", row.find or "", "code"),
         _Line("to fix", details.pop("to fix"), "advice"),
         _Line("", told.flags or "", "code"),
         _Line("uses", " ".join(row.uses)),

@@ -42,7 +42,7 @@ def show_causes(findings: Sequence[RootCause], result: Check, *, everything: boo
         for label, text in cause_details(finding).items():
             # A command keeps to one line, however long, so that it can be pasted.
             start = f"  {label + ':':<9}"
-            terminal.say(start + text) if label == "run" else terminal.say_wrapped(text, start)
+            terminal.say(start + text) if label in ("run", "to find") else terminal.say_wrapped(text, start)
     if hidden := len(findings) - len(shown):
         terminal.say()
         terminal.say(f"And {counted(hidden, 'more cause')}, which --all shows.")

@@ -70,6 +70,8 @@ def _tell(story: Story, paths: Sequence[str], everything: bool) -> None:
             terminal.say_wrapped(value, f"{'':11}{'' if place else label + ':':<9}")
         if label == "to run":
             _offer([told for own in groups[0] for told in own], everything)
+            for command in dict.fromkeys(filter(None, (told.row.find for told in lead))):
+                terminal.say(f"{'':11}{'to find:':<9}{command}")
     shown = groups if everything else groups[:_PACKAGES_SHOWN]
     for group in shown[1:]:
         _name(group, paths, everything)

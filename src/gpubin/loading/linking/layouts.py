@@ -39,7 +39,7 @@ class PythonLayout(NamedTuple):
 
     @property
     def python(self) -> str | None:
-        return next(filter(None, map(_version_in, self.sites)), None)
+        return next(filter(None, map(python_in, self.sites)), None)
 
 
 def systems(inventory: Inventory) -> Iterator[System]:
@@ -98,7 +98,7 @@ def layouts(system: System) -> Iterator[PythonLayout]:
     for prefix, own in by_prefix.items():
         layout = PythonLayout(prefix, own)
         yield layout._replace(sites=list(dict.fromkeys([*own, *_sites_of_base(files, layout)])))
-    for own in grouped(without, lambda site: _version_in(site) or site).values():
+    for own in grouped(without, lambda site: python_in(site) or site).values():
         # A user's own folder comes before the interpreter's.
         yield PythonLayout(None, sorted(own, key=lambda site: "/.local/" not in site))
 
@@ -108,7 +108,7 @@ def top_of(path: str) -> str:
     return re.sub(r"(?is)/lib(?:64)?/(?:python[^/]*/)?\w+-packages(?:/.*)?$", "", path)
 
 
-def _version_in(site: str) -> str | None:
+def python_in(site: str) -> str | None:
     return (found := _PYTHON.search(site)) and found[1]
 
 

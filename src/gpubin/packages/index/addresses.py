@@ -21,4 +21,4 @@ def without_secrets(text: str) -> str:
 def host_of(address: str) -> str:
     """What messages call an index."""
     scheme, _, rest = without_secrets(address).partition("://")
-    return rest if scheme == "file" else rest.partition("/")[0]
+    return rest if scheme == "file" else re.split("[/#]", rest)[0]

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from email.parser import BytesHeaderParser
 from functools import cache
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 import httpx2
 from msgspec import Struct
@@ -27,7 +26,7 @@ from gpubin.errors import DamageError, InputError
 from gpubin.io.output import read_or_empty
 from gpubin.io.span import escaped
 from gpubin.model import Location, Progress
-from gpubin.packages.index.addresses import as_address, host_of, without_secrets
+from gpubin.packages.index.addresses import as_address, host_of
 from gpubin.packages.index.client import Client, body_of
 from gpubin.packages.index.download import RemoteWheel, hash_of
 from gpubin.packages.index.settings import IndexSettings
@@ -94,9 +93,7 @@ class Indexes:
         self._links, self.releases = cache(self._links_on), cache(self._releases)
         self.metadata, self.at = cache(self._metadata), cache(self._at)
         for address in map(as_address, (*settings.indexes, *settings.find_links)):
-            if not (self.client.is_trusted(address) or _is_secure(address)):
-                advice = "use https, or name the host in PIP_TRUSTED_HOST"
-                raise InputError(f"{escaped(host_of(address))}: pip would pass over this index; {advice}")
+            _refuse_unsafe(address, is_trusted=self.client.is_trusted(address))
 
     def _wheel(self, link: Link) -> RemoteWheel | None:
         if link.is_wheel and not link.is_vcs and link.url not in self._wheels:
@@ -201,12 +198,17 @@ class Indexes:
         return f"no index has {project}{refusal}"
 
 
-def _is_secure(address: str) -> bool:
+def _refuse_unsafe(address: str, *, is_trusted: bool) -> None:
+    scheme, _, rest = address.partition("://")
+    host = host_of(address)
+    if scheme != "file" and host != re.split("[/?#]", rest)[0].rpartition("@")[2]:
+        raise InputError(f"{escaped(host)}: escape the password in its address, as %2F for / and %23 for #")
+    name = re.sub(r":\d+$", "", host).strip("[]")
     with contextlib.suppress(ValueError):
-        parts = urlsplit(without_secrets(address))
-        host = parts.hostname or ""
-        return parts.scheme in ("https", "file") or host == "localhost" or ipaddress.ip_address(host).is_loopback
-    return False
+        is_trusted = is_trusted or name == "localhost" or ipaddress.ip_address(name).is_loopback
+    if scheme not in ("https", "file") and not is_trusted:
+        advice = "use https, or name the host in PIP_TRUSTED_HOST"
+        raise InputError(f"{escaped(host)}: pip would pass over this index; {advice}")
 
 
 def _parsed(page: IndexPage) -> list[Link]:

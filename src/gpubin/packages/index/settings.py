@@ -15,6 +15,7 @@ from unearth.finder import PackageFinder
 from gpubin.errors import InputError
 from gpubin.io.output import read_or_empty
 from gpubin.io.span import escaped, saved_text
+from gpubin.packages.index.addresses import without_secrets
 
 _OTHER_NAMES = {"default-timeout": "timeout", "pypi-url": "index-url"}
 
@@ -30,6 +31,12 @@ class Places(Struct, kw_only=True):
     no_index: bool = False
     pre: bool = False
     prefer_binary: bool = False
+
+    def flags(self) -> list[str]:
+        """Those that name its indexes again, without credentials."""
+        named = [("--index-url", self.index_url), *(("--extra-index-url", one) for one in self.extra_index_url)]
+        words = [word for flag, address in named if address for word in (flag, without_secrets(address))]
+        return words + ["--pre"] * self.pre
 
 
 class IndexSettings(Struct, frozen=True, kw_only=True):
