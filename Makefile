@@ -11,7 +11,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n auto
 
-# Downloads 2 GB and unpacks about as much again. One test at a time, since each uses every core.
+# Downloads 12 GB and unpacks about as much again. One test at a time, since each uses every core.
 test-large: $(READY)
 	$(BIN)/pytest -m large
 

@@ -108,6 +108,19 @@ def torch_environment() -> Path:
     return tools.cached(folder, make)
 
 
+def torch_releases() -> Path:
+    """A folder of 10 GB, with the wheels of three releases of torch and of their dependencies."""
+    folder = tools.CACHE / "torch-releases"
+
+    def make():
+        for version in ("2.7.1", "2.10.0", "2.14.1"):
+            tools.download(
+                "torch", sys.executable, "-m", "pip", "download", "--quiet", "-d", folder, f"torch=={version}"
+            )
+
+    return tools.cached(folder, make)
+
+
 def _sha256(path):
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

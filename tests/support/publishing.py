@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 from tests.support.builders import hosts
 from tests.support.checking import code, library
@@ -28,8 +29,9 @@ class Shelf(Index):
         top = name.replace("-", "_")
         own = {path[1:] if path[0] == "/" else f"{top}/{path}": data for path, data in (files or {}).items()}
         members = package(title, {f"{top}/__init__.py": "x = 1\n", **own}, *requires, installer=None)
-        if python:
-            members[f"{top}-{version}.dist-info/METADATA"] += f"Requires-Python: {python}\n".encode()
+        fields = [f"Provides-Extra: {extra}\n" for extra in set(re.findall(r"extra == '(.*?)'", " ".join(requires)))]
+        fields += [f"Requires-Python: {python}\n"] * bool(python)
+        members[f"{top}-{version}.dist-info/METADATA"] += "".join(fields).encode()
         (path := self.folder / f"{top}-{version}-{tag}.whl").write_bytes(hosts.zipped(members))
         return path.name
 
