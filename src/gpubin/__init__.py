@@ -11,13 +11,13 @@ from gpubin.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gpubin.analysis.find.check import check_requirements as check_requirements
-    from gpubin.analysis.find.find import Attempt as Attempt
     from gpubin.analysis.find.find import Newest as Newest
+    from gpubin.analysis.find.find import TriedBuild as TriedBuild
     from gpubin.analysis.find.find import find as find
     from gpubin.api import *  # noqa: F403
 else:
     # These import an HTTP client, which no other name should pay for.
-    _OF_INDEXES = {"Attempt": "find", "Newest": "find", "check_requirements": "check", "find": "find"}
+    _OF_INDEXES = {"TriedBuild": "find", "Newest": "find", "check_requirements": "check", "find": "find"}
 
     def __getattr__(name: str) -> object:
         if name == "registry":

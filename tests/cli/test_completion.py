@@ -47,4 +47,4 @@ def test_every_offered_gpu_is_known(offered, tmp_path):
 
 def test_the_overview_leads_with_what_a_newcomer_wants():
     listed = [line.split()[0] for line in run("--help").out.splitlines() if line.startswith("  ")]
-    assert {"check", "prune", "precompile"} < set(listed[1:5])
+    assert {"check", "find", "prune", "precompile"} < set(listed[1:6])

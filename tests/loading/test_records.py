@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import gpubin
+from gpubin.analysis.check.answer import Question, answer
 from gpubin.analysis.check.passes import judge
-from gpubin.analysis.check.wording import explained
 from gpubin.inventory.binary import opened
 from gpubin.loading.gpus import resolve, with_software
 from gpubin.loading.reader import Reader
@@ -28,8 +28,8 @@ def stored(source):
 
 
 def rows_from(data, driver=None):
-    judgements = judge(from_json(data, "records.json"), with_software(resolve(GPUS), driver))
-    return tuple(explained(judgement).row for judgement in judgements)
+    records, gpus = from_json(data, "records.json"), with_software(resolve(GPUS), driver)
+    return answer(records, judge(records, gpus), Question(gpus, are_named=True))[0].rows
 
 
 def environment(folder):

@@ -41,6 +41,7 @@ class Index(ThreadingHTTPServer):
         self.folder, self.form, self.login = Path(folder), form, login
         self.ranges, self.metadata, self.hashes = ranges, metadata, hashes
         self.yanked, self.pythons, self.faults = set(), {}, defaultdict(list)
+        self.uploads = {}
         self.sent, self.requests = Counter(), []
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
@@ -69,6 +70,7 @@ class Index(ThreadingHTTPServer):
                 "hashes": {"sha256": _sha256(path, path.stat().st_mtime_ns)} if self.hashes else {},
                 "yanked": path.name in self.yanked,
                 "requires-python": self.pythons.get(path.name),
+                "upload-time": self.uploads.get(path.name, "2024-01-01T00:00:00Z"),
                 "core-metadata": self.metadata and path.suffix == ".whl",
             }
             for path in sorted(self.folder.iterdir())

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 DONE, NO, BAD_USAGE, INCOMPLETE = 0, 1, 2, 3
 _PROBLEMS_SHOWN = 40
 _OF_AN_IMAGE = "which image of several to read, such as linux/arm64"
-INDEX_FLAGS = ("python", "index_url", "extra_index_url", "pre")
+INDEX_FLAGS = ("python", "index_url", "extra_index_url", "find_links", "pre")
 
 
 class _Once(argparse.Action):
@@ -88,6 +88,7 @@ def add_indexes(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("indexes, besides those that pip is configured for").add_argument
     add("-i", "--index-url", metavar="URL", help="the main index, in place of pip's")
     add("--extra-index-url", action="append", metavar="URL", help="another index")
+    add("-f", "--find-links", action="append", metavar="PLACE", help="a folder of wheels, or a page of links to them")
     add("--python", metavar="X.Y", help="the Python to choose wheels for (default: the active one)")
     add("--pre", action="store_true", help="allow pre-releases")
     add("--no-cache", action="store_true", help="neither use nor keep what was learned about wheels")

@@ -26,9 +26,9 @@ SYSTEM_MARKERS = {
     True: {"sys_platform": "win32", "platform_system": "Windows", "os_name": "nt"},
 }
 """What the conditions on requirements see, by whether the system is Windows."""
-FILE_ENDING = re.compile(r"(?i)\.(?:whl|txt|toml|in|lock|zip|tar|t?gz|bz2|xz|zst|conda|deb|dll|pyd|so(?:\.\d+)*)$")
-"""A name that ends so is a file's, although it would also be a project's or a version."""
-_ALGORITHMS = ("sha256", "sha384", "sha512", "sha224", "sha1", "md5")
+FILE_ENDING = re.compile(r"(?i)\.(?:whl|zip|tar|t?gz|bz2|xz|txt|dll|pyd|so(?:\.\d+)*)$")
+"""A word that ends so is a file's name, although it would also be a project or a version."""
+ALGORITHMS = ("sha256", "sha384", "sha512", "sha224", "sha1", "md5")
 _VERSION = re.compile(r"(?im)^(Version:[ \t]*)(\S+)")
 _LONGEST_FILE_NAME = 255
 _METADATA_FOLDER = re.compile(r"(.+?)(?:-(\d[^-]*)(?:-.*)?)?\.(dist|egg)-info")
@@ -67,6 +67,8 @@ def is_plain(name: str, version: str) -> bool:
 
 def is_requirement(word: str) -> bool:
     """Whether it can only be one. A bare name could be a folder's, mistyped, and so is never looked up on an index."""
+    if re.match(r"[\w.\[\], -]+@\s*[\w+]+://|https?://\S+\.whl\b", word):
+        return True
     is_shaped = re.match(r"\s*\w[\w.-]*\s*(?:\[[\w ,.-]*\]\s*)?(?:[<>]|[=!~]=)[^/\\]*$", word, re.ASCII)
     return bool(is_shaped) and not (FILE_ENDING.search(word) or os.path.lexists(word))
 
@@ -148,7 +150,7 @@ def _listed(tree: Readable, package: Package) -> dict[str, Listed]:
     found = {}
     for path, written, size, *_ in ([*row, "", ""] for row in _rows(tree, package.record)):
         algorithm, _mark, digest = written.partition("=")
-        if algorithm in _ALGORITHMS:
+        if algorithm in ALGORITHMS:
             known_size = int(size) if re.fullmatch(r"[0-9]{1,20}", size) else None
             found[normal(path)] = Listed(algorithm, digest.rstrip("="), known_size)
     return found

@@ -272,3 +272,43 @@ print(own.index_url, own.retries, int(own.timeout), own.proxy, own.cert)"""
     theirs = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     ours = configured(sys.prefix)
     assert [ours.get(name, "None") for name in ("index-url", "retries", "timeout", "proxy", "cert")] == theirs
+
+
+def test_a_refusal_is_told_and_fails_nothing(index, start):
+    index.publish("net==1.0", for_gpus(80))
+    index.publish("net==2.0", for_gpus(80, 90), "helper")
+    index.faults["helper"] += [403]
+    assert found("net", "a100") == (3, "1.0")
+    other = start()
+    other.faults["net"] += [403]
+    result = run("find", "net<2", "--gpu=h100", "--extra-index-url", other.url)
+    assert result.code == 3 and "refuses to list net (403)" in result.err
+
+
+@pytest.mark.parametrize(
+    "place", ["127.0.0.1:1/simple", f"me:{SECRET}@127.0.0.1/x", "./typo", "file://x/y", "http://[::1/x"]
+)
+def test_an_index_that_is_no_address(place, index):
+    result = run("find", "net", "--gpu=a100", "--extra-index-url", place)
+    assert (result.code, index.requests) == (2, []) and SECRET not in result.err
+
+
+@pytest.mark.parametrize("page", ["[]", "{", '{"files": [{"url": "net-1-py3-none-any.whl", "requires-python": 3.8}]}'])
+def test_a_page_that_cannot_be_read(page, start):
+    index = start("json")
+    index.page = lambda _: page
+    result = run("find", "net", "--gpu=a100", "-i", index.url)
+    assert result.code == 3 and "its list of files cannot be read" in result.err
+
+
+def test_a_wheel_by_its_address_with_a_password(start, tmp_path):
+    index = start(login=f"me:{SECRET}")
+    name = index.publish("net==1.0+cu118", for_gpus(80))
+    address = with_login(index).replace("/simple", f"/files/{name.replace('+', '%2B')}")
+    for word in (address, f"{address}?token={SECRET}", f"net@{address}", f"net @ {address}"):
+        (tmp_path / "r.txt").write_text(word)
+        results = [run("check", *words, "--gpu=a100", "--all") for words in ([word], ["-r", "r.txt"])]
+        assert [result.code for result in results] == [0, 0] and SECRET not in repr(results)
+    for words in (["check", with_login(index)], ["find", "net", "--index", with_login(index)], ["find", address]):
+        assert (result := run(*words, "--gpu=a100")).code == 2 and SECRET not in result.err
+    assert "put them back" in run("find", "net", "--gpu=a100", "-i", with_login(index)).err

@@ -8,7 +8,7 @@ import pytest
 
 import gpubin
 from tests.support.cli import pick, run
-from tests.support.environments import NVIDIA, answer, loading, shared
+from tests.support.environments import NVIDIA, Environment, answer, loading, shared
 from tests.support.publishing import answered, for_gpus, found, installed
 
 THIS = f"cp3{sys.version_info.minor}"
@@ -217,6 +217,7 @@ def test_constraints_that_pip_is_configured_with(history, tmp_path, monkeypatch)
         (["net", "--platform=win_amd64"], "no index has net for Python 3"),
         (["net=2.0"], "not a requirement"),
         (["requirements.txt"], "not a requirement"),
+        (["environment.yml"], "looks like a file"),
         (["net", "--python=2.7"], "not a Python version"),
         (["net", "--platform=macosx_14_0_arm64"], "not a platform"),
     ],
@@ -240,3 +241,69 @@ def test_check_offers_a_search_for_the_package_that_people_import(index, tmp_pat
         command = shlex.split(line.removeprefix("  to find: "))
         assert command[:7] == ["gpubin", "find", "net[gpu]", "--gpu", "p100,a100", "--driver", "535"]
         assert json.loads(run(*command[1:], "--format=json").out)["summary"]["version"] == "1.0"
+
+
+@pytest.mark.parametrize("fault", ["a label", "another build", "a dependency"])
+def test_the_command_mends_the_environment_that_prompted_the_search(fault, start, tmp_path, monkeypatch):
+    before, index = start(), start()
+    before.publish("net==1.0+cu128" if fault == "a label" else "net==1.0", for_gpus(80), "kernels")
+    before.publish("kernels==1.0", for_gpus(80 if fault == "a dependency" else 60))
+    if fault == "a dependency":
+        before.publish("net==1.0", for_gpus(60), "kernels")
+    index.publish("net==1.0", for_gpus(60), "kernels")
+    index.publish("kernels==2.0", for_gpus(60))
+    environment = installed(tmp_path, f"pip install net -i {before.url}")
+    monkeypatch.setenv("VIRTUAL_ENV", str(environment.prefix))
+    assert answer(environment.prefix, gpu="p100")[0] == 1
+    command = answered("find", "net", "--gpu=p100", "-i", index.url)[1]["command"]
+    assert ("--force-reinstall" in command) == (fault == "another build")
+    environment.shell(command.replace("pip", f"pip --python {environment.prefix}", 1), is_offline=False)
+    assert answer(environment.prefix, gpu="p100")[0] == 0
+
+
+def test_an_environment_that_uv_made_gets_uvs_command(start, tmp_path, monkeypatch):
+    index, environment = start(), Environment(tmp_path)
+    index.publish("net==1.0", for_gpus(60))
+    with (environment.prefix / "pyvenv.cfg").open("a") as file:
+        file.write("uv = 0.9.0\n")
+    monkeypatch.setenv("VIRTUAL_ENV", str(environment.prefix))
+    assert gpubin.find("net", "p100", index_url=index.url).command.startswith("pip install")
+    monkeypatch.delenv("PIP_INDEX_URL")
+    assert gpubin.find("net", "p100", index_url=index.url).command == f"uv pip install net==1.0 --index-url {index.url}"
+
+
+def test_wheels_that_pip_would_pass_over(index):
+    index.publish("net==1.0", for_gpus(80), "helper")
+    index.publish("net==2.0", for_gpus(80), "other @ https://host.invalid/other-1.0-py3-none-win32.whl")
+    index.publish("net==2.1", for_gpus(80), "other @ http://[broken/other-1.0-py3-none-any.whl")
+    wheel = index.folder / index.publish("net==3.0", for_gpus(80))
+    wheel.rename(str(wheel).replace("net-3.0", "net-3.0+cu12"))
+    index.publish("helper==1.0")
+    index.publish("helper==2.0", {}, "other>=1.8.*")
+    status, _, rows = answered("find", "net", "--gpu=a100")
+    assert (status, pick(rows, "cause")) == (0, ["unresolvable"] * 3 + [None])
+
+
+def test_warnings(index):
+    index.yanked.add(index.publish("net==1.0", for_gpus(80)))
+    warnings = gpubin.find("net[cdua]==1.0", "a100").warnings
+    assert warnings == ("net 1.0 has been yanked", "net 1.0 has no extra called cdua")
+    assert "has been yanked" in run("find", "net", "--gpu=a100").err
+
+
+def test_only_source_is_no_doubt_if_it_is_older(index):
+    index.publish("net==2.0", for_gpus(90))
+    (index.folder / "net-1.0.tar.gz").touch()
+    assert found("net", "a100") == (1, None)
+    (index.folder / "net-3.0.tar.gz").touch()
+    assert found("net", "a100") == (3, None)
+
+
+def test_formats_and_dates_that_pip_is_limited_to(start, monkeypatch):
+    index = start("json")
+    index.publish("net==1.0", for_gpus(80))
+    index.uploads[index.publish("net==2.0", for_gpus(80))] = "2025-06-01T00:00:00Z"
+    monkeypatch.setenv("PIP_UPLOADED_PRIOR_TO", "2025-01-01")
+    assert found("net", "a100", "-i", index.url) == (0, "1.0")
+    monkeypatch.setenv("PIP_NO_BINARY", "net")
+    assert run("find", "net", "--gpu=a100", "-i", index.url).code == 2

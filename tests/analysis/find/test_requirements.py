@@ -186,7 +186,7 @@ def test_source_code_leaves_the_answer_unknown(line, index, tmp_path):
     ("line", "message"),
     [
         ("net=1.0", "r.txt: line 2: 'net=1.0' is not a requirement"),
-        ("--index https://me:word@host.invalid", "r.txt: line 2: --index is not an option"),
+        ("--no https://me:word@host.invalid", "r.txt: line 2: --no is not an option"),
         ("-i", "line 2: --index-url needs a value"),
         ("-r r.txt", "include each other"),
         ("-r typo.txt", "typo.txt: cannot open"),
@@ -230,3 +230,44 @@ def test_a_wheel_beside_requirements_and_the_common_gpus(index, start):
     result = run("check", local.folder / local.publish("mine==1.0", {}, "kernels"), "kernels>0")
     assert result.code == 0 and "A100" in result.out and "MI300X" not in result.out
     assert "pip would install 2 packages" in result.out
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("net==1.0 --index-url {other}", ""),
+        ("--extra-index-url {other}\n--index-url {main}\nnet", ""),
+        ("--index-url {main}\n--extra-index {other}\nnet", ""),
+        ("-i{main}\nnet", "--extra-index-url={other}"),
+        ("--index-url={main}\nnet", "--index-url={other}"),
+        ("net\n./absent ; sys_platform == 'win32'", "--extra-index-url={other}"),
+    ],
+)
+def test_a_files_indexes_count_as_they_do_for_pip(text, flags, start, tmp_path, monkeypatch):
+    main, other = start(), start()
+    monkeypatch.setenv("PIP_INDEX_URL", main.url)
+    main.publish("net==1.0", for_gpus(80))
+    other.publish("net==1.0+cu118", for_gpus(80))
+    text, flags = (one.format(main=main.url, other=other.url) for one in (text, flags))
+    (tmp_path / "r.txt").write_text(text)
+    ours = would_install("-r", "r.txt", *flags.split())
+    # pip wants the folder even where its condition does not hold.
+    (tmp_path / "r.txt").write_text(text.partition("./absent")[0])
+    assert ours == by_pip("-r", "r.txt", *flags.split())
+
+
+def test_the_search_that_is_offered_looks_in_the_same_folder(start, tmp_path):
+    shelf = start()
+    shelf.publish("net==1.0", for_gpus(60))
+    shelf.publish("net==2.0", for_gpus(80))
+    (tmp_path / "r.txt").write_text(f"-f {shelf.folder}\nnet\n")
+    [finding] = gpubin.check_requirements(gpu="p100", files="r.txt").findings
+    assert f"pip install net==1.0 --find-links {shelf.folder}" in run(*finding.find.split()[1:]).out
+
+
+def test_why_no_file_will_do(index, tmp_path):
+    index.publish("net==1.0", for_gpus(80), python=">=3.40")
+    assert "needs Python >=3.40" in run("check", "net==1.0").err
+    assert "needs Python >=3.40" in run("find", "net", "--gpu=a100").err
+    (tmp_path / "r.txt").write_text("net==1.0 --hash=sha256:00")
+    assert "one of the hashes" in run("check", "-r", "r.txt").err

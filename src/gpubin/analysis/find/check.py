@@ -19,6 +19,7 @@ from gpubin.io.span import escaped
 from gpubin.io.units import listed
 from gpubin.loading.gpus import Drivers, common_gpus, resolve, with_software
 from gpubin.packages.index import requirements as written
+from gpubin.packages.index.addresses import without_secrets
 from gpubin.packages.index.resolve import resolve as resolved
 
 
@@ -49,7 +50,10 @@ def check_requirements(
         chosen = resolved(lookup.indexes, wish)
         records = lookup.records(chosen, wish, escaped(listed(names, 3)), gpus)
     gpus = [one for one in gpus if gpu is not None or one.vendor in (records.vendors or [one.vendor])]
-    flags = [*wish.places.flags(), *(["--platform", platform] if (platform := options.get("platform")) else ())]
+    flags = [
+        *map(without_secrets, wish.places.flags()),
+        *(["--platform", platform] if (platform := options.get("platform")) else ()),
+    ]
     flags += ["--python", str(python)] if (python := options.get("python")) else ()
     question = Question(gpus, waivers, split_list(package), worst, strict, are_named=gpu is not None, index_flags=flags)
     result, _ = answer(records, judge(records, gpus, waivers, strict=strict), question)

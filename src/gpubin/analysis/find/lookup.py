@@ -15,14 +15,14 @@ from gpubin.analysis.find.planned import planned
 from gpubin.analysis.find.wheels import WheelRecord
 from gpubin.errors import OutputError, ReadError
 from gpubin.inventory.inputs import ReadingOptions, options_in
-from gpubin.io.output import StrPath, scratch_folder
+from gpubin.io.output import StrPath, path_list, scratch_folder
 from gpubin.io.span import escaped
 from gpubin.loading.records import Records
 from gpubin.model import Gpu, Location, Problem
 from gpubin.packages.index import requirements
 from gpubin.packages.index.addresses import without_secrets
 from gpubin.packages.index.download import RemoteWheel
-from gpubin.packages.index.index import Indexes, Release
+from gpubin.packages.index.index import Indexes, ReleaseFile
 from gpubin.packages.index.requirements import Wish
 from gpubin.packages.index.settings import settings_for
 from gpubin.packages.index.target import active_interpreter, target_for
@@ -38,6 +38,7 @@ class IndexOptions(ReadingOptions, total=False):
     python: str | None
     index_url: str | None
     extra_index_url: str | Iterable[str] | None
+    find_links: StrPath | Iterable[StrPath] | None
     pre: bool
     cache: bool
     cache_dir: StrPath | None
@@ -47,17 +48,19 @@ class Lookup(contextlib.ExitStack):
     def __init__(self, wish: Wish, waivers: Waivers, **given: Unpack[IndexOptions]) -> None:
         """Adds the indexes that are given, and pip's own constraints, to `wish`."""
         super().__init__()
-        places, extra, active = wish.places, given.pop("extra_index_url", None) or (), active_interpreter()
-        places.index_url = given.pop("index_url", None) or places.index_url
-        places.extra_index_url += [extra] if isinstance(extra, str) else extra
+        places, self.active = wish.places, active_interpreter()
+        first, others = given.pop("index_url", None), path_list(given.pop("extra_index_url", None) or ())
+        if not places.replaces_all:
+            places.index_url, places.extra_index_url = first, [*others, *places.extra_index_url]
+        places.find_links += path_list(given.pop("find_links", None) or ())
         places.pre |= given.pop("pre", False)
-        self.target = target_for(given.pop("python", None), given.pop("platform", None), active)
+        self.target = target_for(given.pop("python", None), given.pop("platform", None), self.active)
         store, is_cached = Store(given.pop("cache_dir", None)), given.pop("cache", True)
         self._store = store if is_cached else None
         self._options, self._jobs, self._waivers = options_in(given), given.get("jobs"), waivers
         self._progress = given.get("progress") or (lambda _: None)
         self._read: dict[tuple[RemoteWheel, ...], WheelRecord | ReadError] = {}
-        settings = settings_for(places, active.prefix)
+        settings = settings_for(places, self.active.prefix)
         for path in settings.constraints:
             requirements.read_file(path, wish, as_constraints=True)
         with contextlib.ExitStack() as stack:
@@ -112,7 +115,7 @@ class Lookup(contextlib.ExitStack):
                 self._store.remember(own[0].name, "records", self._key(own), msgspec.msgpack.encode(found))
         return found
 
-    def sampled(self, release: Release, gpus: Sequence[Gpu]) -> Iterator[Judgement]:
+    def sampled(self, release: ReleaseFile, gpus: Sequence[Gpu]) -> Iterator[Judgement]:
         """The rows that the start of its libraries is enough to fail."""
         wheel = release.wheel
         assert wheel is not None
@@ -124,13 +127,13 @@ class Lookup(contextlib.ExitStack):
             start = self._learned(wheel, portion, sample.LibraryStart, lambda: sample.take(wheel, portion))  # noqa: B023
             yield from filter(None, (sample.stopped(release, portion, start, gpu) for gpu in gpus))
 
-    def forget(self, kept: Iterable[Release]) -> None:
+    def forget(self, kept: Iterable[ReleaseFile]) -> None:
         """Frees the disk, and the memory that other releases take."""
         self.indexes.forget_downloads()
         wanted = {release.wheel for release in kept}
         self._read = {own: one for own, one in self._read.items() if own[0] in wanted or isinstance(one, ReadError)}
 
-    def records(self, releases: Sequence[Release], wish: Wish, title: str, gpus: Sequence[Gpu]) -> Records:
+    def records(self, releases: Sequence[ReleaseFile], wish: Wish, title: str, gpus: Sequence[Gpu]) -> Records:
         """Of the environment that has these installed."""
         read = {release.wheel: self.whole(release.wheel) for release in releases if release.wheel}
         for wheel in [wheel for wheel, record in read.items() if self._may_waive_more(record, gpus)]:
@@ -139,10 +142,8 @@ class Lookup(contextlib.ExitStack):
         together = [wheel for wheel, record in read.items() if any(ends[end] > 1 for end in record.open_ends)]
         each = [record for wheel, record in read.items() if wheel not in together]
         each += [self.whole(*together)] if together else []
-        sources = [
-            *(one.link.filename if one.place else one.project for one in releases if not one.wheel),
-            *wish.sources,
-        ]
+        sources = [one.link.filename if one.place else one.project for one in releases if not one.wheel]
+        sources += (name for name, marker in wish.sources if not marker or marker.evaluate(self.target.markers))
         unread = (Problem(Location(escaped(name)), "unsupported", FROM_SOURCE) for name in sources)
         return planned(each, unread, title, self.target, self._options.limits)
 

@@ -36,7 +36,7 @@ from gpubin.loading.records import ContainerRecord, LibraryRecord
 from gpubin.loading.select import load, settings
 from gpubin.model import Gpu, Location
 from gpubin.packages.index.download import RemoteWheel
-from gpubin.packages.index.index import Release
+from gpubin.packages.index.index import ReleaseFile
 
 _SHARE_OF_A_WHEEL = 0.1
 _FOR_METADATA = 48 << 10
@@ -96,7 +96,7 @@ def take(wheel: RemoteWheel, portion: Portion) -> LibraryStart:
         assert archive.fp is not None
         last, unseen = archive.fp.tell() + portion.allowance, 0
         is_whole = info.compress_size <= portion.allowance and info.file_size <= _MOST_INFLATED
-        with writing("a temporary file"), open(path, "wb", buffering=0) as file:
+        with writing("a file in TMPDIR"), open(path, "wb", buffering=0) as file:
             while archive.fp.tell() <= last and file.tell() < _MOST_INFLATED and (chunk := member.read(portion.step)):
                 # Without its magic number a file is searched, so a section that is cut short shows no half container.
                 file.write(chunk if file.tell() or is_whole else bytes(4) + chunk[4:])
@@ -130,7 +130,7 @@ def _described(inventory: Inventory, is_whole: bool) -> tuple[ContainerRecord, .
     return tuple(record for record in reader.describe(own) if record.kernels)
 
 
-def stopped(release: Release, portion: Portion, start: LibraryStart, gpu: Gpu) -> Judgement | None:
+def stopped(release: ReleaseFile, portion: Portion, start: LibraryStart, gpu: Gpu) -> Judgement | None:
     """The library's row, if the sample leaves no real doubt that it fails."""
     vendor, location = vendor_of(gpu), Location(escaped(release.link.filename), escaped(portion.member))
     library = LibraryRecord(location=location, project=release.project, version=str(release.version))

@@ -89,7 +89,7 @@ def read(
 
 def _as_one(paths: Sequence[str], joined: str) -> str:
     """Files are judged together only if they lie in one tree. Later wheels replace the files of earlier ones."""
-    with writing("a temporary file"), zipfile.ZipFile(joined, "w") as output:
+    with writing("a file in TMPDIR"), zipfile.ZipFile(joined, "w") as output:
         for path in reversed(paths):
             with zipfile.ZipFile(path) as wheel:
                 for name in sorted(set(wheel.namelist()).difference(output.namelist())):

@@ -4,6 +4,7 @@ import argparse
 import importlib
 from functools import partial
 from types import ModuleType
+from typing import NoReturn
 
 GROUPS = {
     "Will it load?": {
@@ -42,11 +43,19 @@ GROUPS = {
 COMMANDS = {name: meaning for group in GROUPS.values() for name, meaning in group.items()}
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It quotes the words that it cannot use, which may be an address with a password."""
+        from gpubin.packages.index.addresses import without_secrets
+
+        super().error(without_secrets(message))
+
+
 def load(name: str) -> tuple[ModuleType, argparse.ArgumentParser]:
     from gpubin.cli.output import terminal
 
     command = importlib.import_module(f"{__name__}.{name}")
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog=f"gpubin {name}",
         description=command.__doc__,
         epilog="example:\n" + "".join(f"  {line}\n" for line in command.EXAMPLES),

@@ -21,6 +21,7 @@ from gpubin.inventory.inputs import STANDARD_INPUT, check_input
 from gpubin.io.span import escaped
 from gpubin.io.units import counted, format_size, listed
 from gpubin.loading.gpus import resolve
+from gpubin.packages.index.addresses import is_address, without_secrets
 from gpubin.packages.pip import is_requirement
 
 EXAMPLES = [
@@ -87,6 +88,8 @@ def run(args: argparse.Namespace) -> int:
 def _refuse_misfits(args: argparse.Namespace, *, is_planned: bool) -> None:
     """Before anything is fetched, and so that no flag is passed over in silence."""
     for path in (path for path in args.paths if path != STANDARD_INPUT and not is_requirement(path)):
+        if is_address(path) and not os.path.lexists(path):
+            raise InputError(f"{escaped(without_secrets(path))}: cannot open: only a wheel can be given by its address")
         try:
             check_input(path)
         except InputError as error:

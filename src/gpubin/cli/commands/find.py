@@ -8,7 +8,7 @@ import argparse
 import shlex
 
 from gpubin.analysis.check.stories import deciding_on, package_remark, with_driver, with_needs
-from gpubin.analysis.find.find import Attempt, Newest, find
+from gpubin.analysis.find.find import Newest, TriedBuild, find
 from gpubin.cli import common
 from gpubin.cli.output import formats, terminal
 from gpubin.io.units import counted, format_size, listed
@@ -41,20 +41,21 @@ def run(args: argparse.Namespace) -> int:
     else:
         checked = {name: getattr(result.check, name, ()) for name in ("gpus", "packages")}
         formats.write_rows(
-            args.format, result.rows, Attempt, summary=formats.without(result, "rows", "check") | checked
+            args.format, result.rows, TriedBuild, summary=formats.without(result, "rows", "check") | checked
         )
+    terminal.warn(result.warnings)
     return common.INCOMPLETE if not result.is_complete else common.DONE if result.version else common.NO
 
 
 def _show(result: Newest, args: argparse.Namespace) -> None:
+    is_sure = result.is_complete and all(row.status != "unknown" for row in result.rows)
+    works = "works" if is_sure else "is known to work"
     if checked := result.check:
-        is_sure = all(row.status != "unknown" for row in result.rows)
         gpus = [
             f"{whole.gpu}{f' ({whole.gpu_target})' * (whole.gpu != whole.gpu_target)}{with_driver(whole, checked.gpus)}"
             + with_needs(whole, deciding_on(whole, checked)).removeprefix(whole.verdict).replace(", needs", ", with", 1)
             for whole in checked.gpus
         ]
-        works = "works" if is_sure else "is known to work"
         verdict = f"{result.package} {result.version} is the newest that {works} on {'; and on '.join(gpus)}"
         terminal.say_wrapped(verdict, style="green")
         # It keeps to one line, however long, so that it can be pasted.
@@ -65,8 +66,7 @@ def _show(result: Newest, args: argparse.Namespace) -> None:
     else:
         names = listed(split_names(args.gpu)) if args.gpu else "this machine's GPU"
         names += f" with driver {listed(args.driver)}" if args.driver else ""
-        works = "works" if result.is_complete else "is known to work"
-        terminal.say_wrapped(f"No version of {result.package} {works} on {names}", style="red")
+        terminal.say_wrapped(f"No version of {args.requirement} {works} on {names}", style="red")
     _show_others([row for row in result.rows if row.status != "works"], is_stuck=not checked, everything=args.all)
     terminal.say()
     if result.untried:
@@ -75,7 +75,7 @@ def _show(result: Newest, args: argparse.Namespace) -> None:
     terminal.say_wrapped(f"{tried}, and fetched {format_size(result.fetched_bytes)}.", style="dim")
 
 
-def _show_others(rows: list[Attempt], *, is_stuck: bool, everything: bool) -> None:
+def _show_others(rows: list[TriedBuild], *, is_stuck: bool, everything: bool) -> None:
     """The newest of the versions that share a cause speaks for them."""
     groups = list(grouped(rows, lambda row: row if everything else (row.status, row.cause, row.sampled)).values())
     # What could not be read may be the answer, and so is never left out.

@@ -1,4 +1,4 @@
-"""Addresses, which may hold credentials: before the host, in the query, and for some services in the path."""
+"""Addresses, which may hold credentials before the host and in the query."""
 
 import re
 from pathlib import Path
@@ -19,6 +19,6 @@ def without_secrets(text: str) -> str:
 
 
 def host_of(address: str) -> str:
-    """What messages call an index."""
+    """What messages call an index, since some services put a token in the path."""
     scheme, _, rest = without_secrets(address).partition("://")
     return rest if scheme == "file" else re.split("[/#]", rest)[0]

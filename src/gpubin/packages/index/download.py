@@ -21,8 +21,8 @@ from gpubin.io.units import format_size
 from gpubin.model import Location, Progress
 from gpubin.packages.index.addresses import without_secrets
 from gpubin.packages.index.client import Client, Interruption, body_of, require_success
+from gpubin.packages.pip import ALGORITHMS
 
-_ALGORITHMS = ("sha256", "sha512", "sha384", "sha224", "sha1", "md5")
 _FIRST_BYTES = 1024
 _END_BYTES = 16 << 10
 _LARGEST_METADATA = 32 << 20
@@ -31,7 +31,7 @@ _RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 
 def _strongest(hashes: object) -> tuple[str, str] | None:
     given = hashes if isinstance(hashes, dict) else {}
-    return next(((name, str(given[name]).lower()) for name in _ALGORITHMS if given.get(name)), None)
+    return next(((name, str(given[name]).lower()) for name in ALGORITHMS if given.get(name)), None)
 
 
 def hash_of(link: Link) -> tuple[str, str] | None:
@@ -127,7 +127,7 @@ class RemoteWheel:
         """Gives where it ends. A range counts as far as it came, so a cut download goes on from there."""
         of_total = f" of {format_size(self._size)}" if self._size else ""
         held, end = sum(last - first for first, last in self._held), start
-        with writing("a temporary file"), open(self.path, "r+b" if self._held else "wb") as file:
+        with writing("a file in TMPDIR"), open(self.path, "r+b" if self._held else "wb") as file:
             file.seek(start)
             try:
                 for chunk in response.iter_bytes():

@@ -8,8 +8,10 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
 from msgspec import Struct, field
+from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
@@ -21,10 +23,12 @@ from gpubin.packages.index.settings import Places
 from gpubin.packages.pip import FILE_ENDING, wheel_fields
 
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-i": "--index-url", "-f": "--find-links"}
-_SWITCHES = ("--no-index", "--pre", "--prefer-binary", "--require-hashes")
-_LISTS = ("--extra-index-url", "--find-links", "--trusted-host", "--only-binary")
-_OF_NO_EFFECT = ("--require-hashes", "--use-feature", "--no-binary", "--config-settings")
-_WITH_EXTRAS = re.compile(r"(.+?)(\[[\w ,.-]*\])?(?:\s*;\s*([a-z(\"'].*))?")
+_SWITCHES = ("--no-index", "--pre", "--prefer-binary")
+_LISTS = ("--extra-index-url", "--find-links", "--trusted-host", "--only-binary", "--no-binary")
+_OF_NO_EFFECT = ("--require-hashes", "--use-feature", "--config-settings", "--only-final", "--all-releases")
+_OPTIONS = {*_SHORT.values(), *_SWITCHES, *_LISTS, *_OF_NO_EFFECT, "--hash"}
+_PLACE = re.compile(r"(?![\w.\[\], -]+@)(.+?)(\[[\w ,.-]*\])?(?:\s*;\s*([a-z(\"'].*))?")
+"""A path or an address, its extras and its condition."""
 _DEEPEST = 20
 
 
@@ -35,15 +39,15 @@ class Wish(Struct, kw_only=True):
     requirements: list[Requirement] = []
     constraints: list[Requirement] = []
     hashes: dict[str, list[str]] = {}
-    """By project: the digests of the files that will do."""
-    sources: list[str] = []
-    """Folders and repositories, which only a build would turn into a package."""
+    """By project: those of the files that will do, as in `sha256:...`."""
+    sources: list[tuple[str, Marker | None]] = []
+    """Folders and repositories, which only a build would turn into a package, each with its condition."""
 
 
 def parse(written: str) -> Requirement:
     """A requirement, or the path of a wheel. What looks like any other file's name is never looked up."""
-    parts = _WITH_EXTRAS.fullmatch(written := written.strip())
-    if parts and " @ " not in written and (wheel := wheel_fields(os.path.basename(parts[1].partition("#")[0]))):
+    parts = _PLACE.fullmatch(written := written.strip())
+    if parts and (wheel := wheel_fields(os.path.basename(unquote(re.split("[?#]", parts[1])[0])))):
         if not (is_address(parts[1]) or os.path.isfile(parts[1])):
             raise InputError(f"{escaped(parts[1])}: cannot open: no such file")
         address = parts[1] if is_address(parts[1]) else Path(parts[1]).absolute().as_uri()
@@ -85,23 +89,26 @@ def read_file(path: str, wish: Wish, *, as_constraints: bool = False, depth: int
             words = shlex.split("".join(options).replace("\\", "\\\\"))
             name = _add(written.strip(), wish, as_constraints) if written else None
             for option, value in _options(words):
-                if option in ("--requirement", "--constraint"):
+                if written:
+                    # pip takes no other option from the line of a requirement.
+                    wish.hashes.setdefault(name or "", []).extend([value.lower()] * (option == "--hash"))
+                elif option in ("--requirement", "--constraint"):
                     if depth == _DEEPEST:
                         raise UsageError("the files include each other")
                     inner = value if is_address(value) else os.path.join(os.path.dirname(path), value)
                     read_file(inner, wish, as_constraints=option == "--constraint", depth=depth + 1)
                 else:
-                    _apply(option, value, name, wish, os.path.dirname(path))
+                    _apply(option, value, wish, os.path.dirname(path))
         except ValueError as error:
             raise InputError(f"{escaped(path)}: line {number:,}: {error}") from None
 
 
 def _add(written: str, wish: Wish, is_constraint: bool) -> str | None:
     is_place = re.match(r"[./~]|[\w+]+://|[A-Za-z]:[\\/]|[\w.-]+[/\\]", written)
-    if is_place and ".whl" not in written:
-        if not (is_address(written) or os.path.exists(os.path.expanduser(written.partition("[")[0]))):
+    if is_place and ".whl" not in written and (parts := _PLACE.fullmatch(written)):
+        if not (parts[3] or is_address(written) or os.path.exists(os.path.expanduser(parts[1]))):
             raise UsageError(f"{escaped(written)}: cannot open: no such file or folder")
-        wish.sources.append(without_secrets(written))
+        wish.sources.append((without_secrets(parts[1]), Marker(parts[3]) if parts[3] else None))
         return None
     (wish.constraints if is_constraint else wish.requirements).append(found := parse(written))
     return canonicalize_name(found.name)
@@ -111,22 +118,25 @@ def _options(words: list[str]) -> Iterator[tuple[str, str]]:
     while words:
         word = words.pop(0)
         option, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
-        option = _SHORT.get(option, option)
-        if option not in (*_SHORT.values(), *_SWITCHES, *_LISTS, *_OF_NO_EFFECT, "--hash"):
+        # pip takes any start of an option that is only one's.
+        meant = (
+            [option] if option in _OPTIONS else [one for one in _OPTIONS if one.startswith(_SHORT.get(option, option))]
+        )
+        if len(meant) != 1:
             raise UsageError(f"{without_secrets(option)} is not an option of a requirements file")
-        if option not in _SWITCHES and not (value := value or (words.pop(0) if words else "")):
-            raise UsageError(f"{option} needs a value")
-        yield option, value
+        if meant[0] not in (*_SWITCHES, "--require-hashes") and not (value := value or (words.pop(0) if words else "")):
+            raise UsageError(f"{meant[0]} needs a value")
+        yield meant[0], value
 
 
-def _apply(option: str, value: str, project: str | None, wish: Wish, folder: str) -> None:
-    name = option.removeprefix("--").replace("-", "_")
+def _apply(option: str, value: str, wish: Wish, folder: str) -> None:
+    name, places = option.removeprefix("--").replace("-", "_"), wish.places
     if option == "--editable":
-        wish.sources.append(without_secrets(value))
-    elif option == "--hash":
-        wish.hashes.setdefault(project or "", []).append(value.partition(":")[2].lower())
+        wish.sources.append((without_secrets(value), None))
+    elif option == "--index-url":
+        places.index_url, places.extra_index_url, places.replaces_all = value, [], True
     elif option in _LISTS:
         beside = os.path.join(folder, value)
-        getattr(wish.places, name).append(beside if name == "find_links" and os.path.exists(beside) else value)
-    elif option not in _OF_NO_EFFECT:
-        setattr(wish.places, name, option in _SWITCHES or value)
+        getattr(places, name).append(beside if name == "find_links" and os.path.exists(beside) else value)
+    elif option in _SWITCHES:
+        setattr(places, name, True)

@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import resolvelib
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from resolvelib.structs import RequirementInformation
 
-from gpubin.errors import DamageError, InputError, ReadError
+from gpubin.errors import ReadError
 from gpubin.io.span import escaped
 from gpubin.io.units import listed
 from gpubin.iterables import grouped
 from gpubin.model import Location
 from gpubin.packages.index.addresses import without_secrets
-from gpubin.packages.index.index import Indexes, Release
+from gpubin.packages.index.index import Indexes, ReleaseFile, UnresolvableError
 from gpubin.packages.index.requirements import Wish
 
 _MOST_ROUNDS = 20_000
@@ -24,20 +24,16 @@ _Key = tuple[str, tuple[str, ...]]
 """A project with extras is resolved as a package apart, which requires the plain one."""
 
 
-class UnresolvableError(InputError):
-    """pip would refuse to install it."""
-
-
 class _Demand(NamedTuple):
     key: _Key
     specifier: SpecifierSet = SpecifierSet()
-    release: Release | None = None
+    release: ReleaseFile | None = None
     """The one file that will do."""
 
 
 class _Pick(NamedTuple):
     key: _Key
-    release: Release
+    release: ReleaseFile
 
 
 class _Provider(resolvelib.AbstractProvider[_Demand, _Pick, _Key]):
@@ -101,7 +97,7 @@ class _Provider(resolvelib.AbstractProvider[_Demand, _Pick, _Key]):
         picks = [_Pick(identifier, release) for release in releases if release not in tried]
         fitting = [pick for pick in picks if all(self.is_satisfied_by(demand, pick) for demand in demands)]
         # Only those that are reached have their metadata fetched.
-        return lambda: (pick for pick in fitting if indexes.suits_python(pick.release))
+        return lambda: (pick for pick in fitting if not indexes.metadata(pick.release).flaw)
 
     def is_satisfied_by(self, requirement: _Demand, candidate: _Pick) -> bool:
         release = candidate.release
@@ -111,11 +107,7 @@ class _Provider(resolvelib.AbstractProvider[_Demand, _Pick, _Key]):
 
     def get_dependencies(self, candidate: _Pick) -> list[_Demand]:
         (name, extras), release = candidate
-        try:
-            written = list(map(Requirement, self._indexes.metadata(release).requirements))
-        except InvalidRequirement:
-            raise DamageError(Location(escaped(release.link.filename)), "its requirements cannot be read") from None
-        own = list(self.demands(written, extras))
+        own = list(self.demands(self._indexes.metadata(release).requirements, extras))
         if release.place and any(demand.release and demand.release.link.is_file for demand in own):
             raise UnresolvableError(f"{release.title} requires a file on this machine")
         return [_Demand((name, ()), release=release)] * bool(extras) + own
@@ -125,16 +117,21 @@ class _Provider(resolvelib.AbstractProvider[_Demand, _Pick, _Key]):
             return demand.release.title if demand.release else f"{demand.key[0]}{demand.specifier}"
 
         for demand, parent in causes:
-            if not (demand.release or self._indexes.matching(demand.key[0], demand.specifier)):
-                need = f"{parent.release.title} needs {spelled(demand)}, and " if parent else ""
-                return need + self._indexes.why_none(demand.key[0], demand.specifier)
+            name, indexes = demand.key[0], self._indexes
+            hashes = self._wish.hashes.get(name, ())
+            if (
+                why := indexes.metadata(demand.release).flaw
+                if demand.release
+                else indexes.why_none(name, demand.specifier, hashes)
+            ):
+                return (f"{parent.release.title} needs {spelled(demand)}, and " if parent else "") + why
         clauses = [f"{by.release.title if by else 'the request'} needs {spelled(demand)}" for demand, by in causes]
         constraints = (one for demand, _ in causes for one in self._constraints.get(demand.key[0], ()))
         clauses += (f"a constraint allows only {spelled(one)}" for one in constraints)
         return f"no set of versions for {self._indexes.target.title} fits: {listed(clauses, 4)}"
 
 
-def resolve(indexes: Indexes, wish: Wish, chosen: Release | None = None) -> list[Release]:
+def resolve(indexes: Indexes, wish: Wish, chosen: ReleaseFile | None = None) -> list[ReleaseFile]:
     """In the order in which pip installs them, so that later files replace earlier ones. `chosen` is among them."""
     provider = _Provider(indexes, wish)
     pinned = [_Demand((chosen.project, ()), release=chosen)] if chosen else []

@@ -5,8 +5,10 @@ pip has no interface for this, and need not be installed. Its rules: https://pip
 
 import configparser
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
 
 import platformdirs
 from msgspec import Struct
@@ -15,7 +17,6 @@ from unearth.finder import PackageFinder
 from gpubin.errors import InputError
 from gpubin.io.output import read_or_empty
 from gpubin.io.span import escaped, saved_text
-from gpubin.packages.index.addresses import without_secrets
 
 _OTHER_NAMES = {"default-timeout": "timeout", "pypi-url": "index-url"}
 
@@ -28,15 +29,18 @@ class Places(Struct, kw_only=True):
     find_links: list[str] = []
     trusted_host: list[str] = []
     only_binary: list[str] = []
+    no_binary: list[str] = []
+    replaces_all: bool = False
+    """A file's `--index-url` also takes the place of every other index that was named before it."""
     no_index: bool = False
     pre: bool = False
     prefer_binary: bool = False
 
     def flags(self) -> list[str]:
-        """Those that name its indexes again, without credentials."""
+        """Those that name its indexes again. They may hold credentials."""
         named = [("--index-url", self.index_url), *(("--extra-index-url", one) for one in self.extra_index_url)]
-        words = [word for flag, address in named if address for word in (flag, without_secrets(address))]
-        return words + ["--pre"] * self.pre
+        named += (("--find-links", one) for one in self.find_links)
+        return [word for flag, place in named if place for word in (flag, place)] + ["--pre"] * self.pre
 
 
 class IndexSettings(Struct, frozen=True, kw_only=True):
@@ -44,6 +48,8 @@ class IndexSettings(Struct, frozen=True, kw_only=True):
     find_links: list[str]
     trusted_hosts: list[str]
     only_binary: list[str]
+    no_binary: list[str]
+    uploaded_before: datetime | None
     constraints: list[str]
     pre: bool
     prefer_binary: bool
@@ -91,6 +97,14 @@ def _normal(settings: Mapping[str, str]) -> dict[str, str]:
     return {_OTHER_NAMES.get(name, name): value for name, value in zip(names, settings.values(), strict=True)}
 
 
+def _moment(written: str) -> datetime:
+    try:
+        days = re.fullmatch(r"P(\d{1,5})D", written.upper())
+        return (datetime.now() - timedelta(int(days[1])) if days else datetime.fromisoformat(written)).astimezone()
+    except ValueError:
+        raise InputError("pip's setting uploaded-prior-to is neither a date nor a number of days") from None
+
+
 def settings_for(named: Places, prefix: str | None) -> IndexSettings:
     own = configured(prefix)
 
@@ -106,13 +120,15 @@ def settings_for(named: Places, prefix: str | None) -> IndexSettings:
         return float(written)
 
     first = named.index_url or own.get("index-url") or PackageFinder().sources[0]["url"]
-    indexes = [first, *words("extra-index-url"), *named.extra_index_url]
+    indexes = [first, *(() if named.replaces_all else words("extra-index-url")), *named.extra_index_url]
     cert = own.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     return IndexSettings(
         indexes=[] if named.no_index or is_on("no-index") else list(dict.fromkeys(indexes)),
         find_links=list(dict.fromkeys(map(os.path.expanduser, [*words("find-links"), *named.find_links]))),
         trusted_hosts=[*words("trusted-host"), *named.trusted_host],
         only_binary=",".join([*words("only-binary"), *named.only_binary]).split(","),
+        no_binary=",".join([*words("no-binary"), *named.no_binary]).split(","),
+        uploaded_before=_moment(own["uploaded-prior-to"]) if "uploaded-prior-to" in own else None,
         constraints=words("constraint"),
         pre=named.pre or is_on("pre"),
         prefer_binary=named.prefer_binary or is_on("prefer-binary"),

@@ -41,6 +41,10 @@ def joined(*commands: str | None) -> str | None:
     return None if None in commands else " && ".join(filter(None, commands))
 
 
+def quoted(word: str, *, is_windows: bool) -> str:
+    return f'"{word}"' if is_windows and not re.fullmatch(r"[\w.=-]+", word) else shlex.quote(word)
+
+
 class Shell:
     def __init__(self, environment: EnvironmentRecord, *, is_private: bool = False) -> None:
         """A private one does not say where the environment lies."""
@@ -56,10 +60,6 @@ class Shell:
     def in_prose(self, text: str) -> str:
         prefix = self._environment.prefix
         return text.replace(f"{prefix}/", "") if prefix and self._is_relative else text
-
-    def _quoted(self, word: str) -> str:
-        is_plain = re.fullmatch(r"[\w.=-]+", word)
-        return f'"{word}"' if self._environment.is_windows and not is_plain else shlex.quote(word)
 
     def _path(self, path: str) -> str:
         """For use between double quotes."""
@@ -97,7 +97,7 @@ class Shell:
         is_safe = all(map(_REQUIREMENT.fullmatch, wanted)) and self._can_spell([target or "", like.site])
         if not (verb and wanted and is_safe):
             return None
-        words = " ".join([verb, *map(self._quoted, [*flags, *wanted])])
+        words = " ".join([verb, *(quoted(one, is_windows=self._environment.is_windows) for one in (*flags, *wanted))])
         if like.installer not in PIPS:
             return f"{like.installer if like.installer in CONDAS else 'apt-get'} {words}"
         if target := target or (None if like.site.endswith("-packages") else like.site):
