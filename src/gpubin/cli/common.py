@@ -71,7 +71,10 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
 
 def add_reading(parser: argparse.ArgumentParser, platform: str = _OF_AN_IMAGE) -> None:
     group = parser.add_argument_group("reading")
-    group.add_argument("-j", "--jobs", type=whole_number, metavar="N", help="how many cores to use (default: all)")
+    cores = "how many cores to use (default: all" + (
+        ")" if platform == _OF_AN_IMAGE else ", or 1 for an index's wheel)"
+    )
+    group.add_argument("-j", "--jobs", type=whole_number, metavar="N", help=cores)
     search = group.add_mutually_exclusive_group()
     search.add_argument("--no-search", action="store_true", help="read only the sections known to hold GPU code")
     search.add_argument("--deep-search", action="store_true", help="also find bare zstd frames that hold cubins")

@@ -312,3 +312,10 @@ def test_a_wheel_by_its_address_with_a_password(start, tmp_path):
     for words in (["check", with_login(index)], ["find", "net", "--index", with_login(index)], ["find", address]):
         assert (result := run(*words, "--gpu=a100")).code == 2 and SECRET not in result.err
     assert "put them back" in run("find", "net", "--gpu=a100", "-i", with_login(index)).err
+
+
+def test_a_large_wheel_is_read_in_a_process_of_its_own(index, monkeypatch):
+    two_versions(index)
+    monkeypatch.setattr("gpubin.analysis.find.wheels._WORTH_A_PROCESS", 0)
+    monkeypatch.setattr("gpubin.analysis.find.wheels.Inventory", None)
+    assert found("net", "p100") == (0, "1.0")

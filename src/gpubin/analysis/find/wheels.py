@@ -7,6 +7,8 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
@@ -15,7 +17,7 @@ from gpubin.analysis.check.ignore import Waivers
 from gpubin.analysis.check.rounds import read_and_judge
 from gpubin.inventory import linkage
 from gpubin.inventory.binary import Inventory
-from gpubin.inventory.inputs import Found, Given, Options
+from gpubin.inventory.inputs import Found, Options
 from gpubin.inventory.objects import Part
 from gpubin.io.output import scratch_folder, writing
 from gpubin.loading.gpus import distinct_gpus
@@ -26,8 +28,13 @@ from gpubin.loading.records import Records
 from gpubin.loading.soundness import finds_damage
 from gpubin.model import Location, Progress
 from gpubin.packages.index.addresses import without_secrets
-from gpubin.packages.index.download import RemoteWheel
+from gpubin.parallel.pool import Pool, StartError
 
+if TYPE_CHECKING:
+    from gpubin.packages.index.download import RemoteWheel
+
+# Memory that a large wheel needed is not given back until its process ends, and a package has many such wheels.
+_WORTH_A_PROCESS = 32 << 20
 MOVED_CODE = "/"
 """Stands for libraries whose code is in archives, and for those archives."""
 
@@ -59,25 +66,33 @@ class WheelRecord(Struct, frozen=True):
 
 
 def read(
-    wheels: Sequence[RemoteWheel], waivers: Waivers, options: Options, jobs: int | None, progress: Progress
+    wheels: "Sequence[RemoteWheel]", waivers: Waivers, options: Options, jobs: int | None, progress: Progress
 ) -> WheelRecord:
     """Fetches them in full. Whatever a question about any GPU would open or verify is done now."""
     with contextlib.ExitStack() as stack:
         path, *others = [stack.enter_context(wheel.whole()) for wheel in wheels]
         if others:
             path = _as_one([path, *others], os.path.join(stack.enter_context(scratch_folder()), "all.zip"))
-        given: list[Given] = [Found(path, "", " + ".join(wheel.name for wheel in wheels))]
-        options = structs.replace(options, keep_linkage=True)
-        inventory = stack.enter_context(contextlib.closing(Inventory(given, options, jobs)))
-        inventory.on_progress = progress
+        file = Found(path, "", " + ".join(wheel.name for wheel in wheels))
+        progress(f"reading {file.name}")
+        # Each job holds a decoded image, and most of the time goes to inflating one library anyway.
+        work = partial(_read, file, waivers.globs, options, jobs or 1)
+        if os.path.getsize(path) > _WORTH_A_PROCESS:
+            with contextlib.suppress(StartError):
+                return stack.enter_context(contextlib.closing(Pool(1))).call(work)
+        return work()
+
+
+def _read(file: Found, waived: list[str], options: Options, jobs: int) -> WheelRecord:
+    options = structs.replace(options, keep_linkage=True)
+    with contextlib.closing(Inventory([file], options, jobs)) as inventory:
         reader, gpus = Reader(inventory), distinct_gpus(vendors_in(inventory))
         containers = (container for library in reader.read().libraries for container in library.containers)
         # A stated release is held against the format of code that names no toolkit.
         reader.look_closer([one for one in containers if not any(own.toolkit for own in one.images)], lambda _: False)
-        records, _ = read_and_judge(reader, gpus, waivers)
+        records, _ = read_and_judge(reader, gpus, Waivers(waived))
         if finds_damage(reader, ((library, gpu) for library in records.libraries for gpu in gpus)):
             records = reader.read()
-        inventory.dismiss_workers()
         libraries = tuple(structs.replace(library, is_on_disk=False) for library in records.libraries)
         parts = list(inventory.parts())
         return WheelRecord(
