@@ -83,7 +83,16 @@ def test_extras(index):
     index.publish("kernels==1.0", for_gpus(80))
     index.publish("app==1.0", {}, "kernels; extra == 'big-gpu'")
     assert found("app", "a100") == (1, None)
-    assert answered("find", "app[Big_GPU]", "--gpu=a100")[1]["command"] == "pip install 'app[Big_GPU]==1.0'"
+    assert answered("find", "app[big-gpu]", "--gpu=a100")[1]["command"] == "pip install 'app[big-gpu]==1.0'"
+
+
+@pytest.mark.parametrize(("pip", "is_upgraded"), [("23.2.1", True), ("23.3", False)])
+def test_a_pip_that_would_miss_an_extra_is_upgraded(pip, is_upgraded, index, tmp_path, monkeypatch):
+    index.publish("kernels==1.0", for_gpus(80))
+    index.publish("plugin==1.0", {}, "kernels; extra == 'with-cuda'")
+    index.publish("app==1.0", {}, "plugin[with_cuda]")
+    monkeypatch.setenv("VIRTUAL_ENV", str(Environment(tmp_path).install(f"pip=={pip}", {}).prefix))
+    assert gpubin.find("app", "a100").command == "pip install --upgrade pip && " * is_upgraded + "pip install app==1.0"
 
 
 def test_a_release_whose_library_cannot_be_loaded(index, tmp_path):

@@ -43,7 +43,24 @@ def install_command(release: ReleaseFile, releases: Sequence[ReleaseFile], wish:
     if is_uvs and {"index-url", "extra-index-url", "find-links"}.isdisjoint(configured(lookup.active.prefix)):
         start = ["uv", *start]
         flags += ["--index-strategy=unsafe-best-match"] * bool(wish.places.extra_index_url)
-    return escaped(" ".join(quoted(word, is_windows=lookup.target.is_windows) for word in (*start, *words, *flags)))
+    command = " ".join(quoted(word, is_windows=lookup.target.is_windows) for word in (*start, *words, *flags))
+    is_pip_old = "pip" in present and allows(Need("pip", "<23.3"), present["pip"].version)
+    return escaped(
+        "pip install --upgrade pip && " * (is_pip_old and _respells_extras(releases, wish, lookup)) + command
+    )
+
+
+def _respells_extras(releases: Sequence[ReleaseFile], wish: Wish, lookup: Lookup) -> bool:
+    """JAX 0.5 asks for `with_cuda` of a plugin that has `with-cuda`, which pip before 23.3 then leaves out."""
+    known = {release.project: lookup.indexes.metadata(release) for release in releases}
+    needs = [*wish.requirements, *(need for metadata in known.values() for need in metadata.requirements)]
+    return any(
+        canonicalize_name(asked) == canonicalize_name(own) and asked.lower() != own
+        for need in needs
+        if (metadata := known.get(canonicalize_name(need.name)))
+        for asked in need.extras
+        for own in metadata.extras
+    )
 
 
 def _installed(prefix: str) -> dict[str, Package]:

@@ -146,7 +146,9 @@ def _warnings(found: ReleaseFile | None, wish: Wish, indexes: Indexes) -> Iterat
         return
     if found.link.is_yanked:
         yield f"{found.title} has been yanked"
-    if unknown := sorted(set(map(canonicalize_name, wanted.extras)).difference(indexes.metadata(found).extras)):
+    if unknown := sorted(
+        set(map(canonicalize_name, wanted.extras)) - set(map(canonicalize_name, indexes.metadata(found).extras))
+    ):
         yield f"{found.title} has no extra called {unknown[0]}"
     if list(map(without_secrets, flags)) != flags:
         yield "the command leaves out the credentials in your index's address; put them back"

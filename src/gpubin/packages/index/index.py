@@ -211,7 +211,7 @@ class Indexes:
             requirements = [Requirement(str(one)) for one in fields.get_all("Requires-Dist", ())]
         except InvalidRequirement:
             return Metadata([], [], flaw=f"{release.title} has a requirement that cannot be read")
-        return Metadata(requirements, [canonicalize_name(str(one)) for one in fields.get_all("Provides-Extra", ())])
+        return Metadata(requirements, [str(one).lower() for one in fields.get_all("Provides-Extra", ())])
 
     def why_none(self, project: str, specifier: SpecifierSet, hashes: Sequence[str] = ()) -> str | None:
         """None if some file will do."""
