@@ -316,3 +316,11 @@ def test_formats_and_dates_that_pip_is_limited_to(start, monkeypatch):
     assert found("net", "a100", "-i", index.url) == (0, "1.0")
     monkeypatch.setenv("PIP_NO_BINARY", "net")
     assert run("find", "net", "--gpu=a100", "-i", index.url).code == 2
+
+
+def test_a_version_that_one_more_command_would_mend(index):
+    index.publish("net==1.0", {"lib.so": shared(gpu=NVIDIA, takes={"libhelp.so.1": []})}, "helper")
+    index.publish("helper==1.0", {"libhelp.so.1": shared("libhelp.so.1")})
+    out = run("find", "net", "--gpu=a100").out
+    assert out.startswith("No version of net works on a100 without more than pip would install\n")
+    assert "once it is installed, run: export LD_LIBRARY_PATH=" in out

@@ -7,6 +7,8 @@ is installed, built or run.
 import argparse
 import shlex
 
+from packaging.utils import canonicalize_name
+
 from gpubin.analysis.check.stories import deciding_on, package_remark, with_driver, with_needs
 from gpubin.analysis.find.find import Newest, TriedBuild, find
 from gpubin.cli import common
@@ -60,12 +62,17 @@ def _show(result: Newest, args: argparse.Namespace) -> None:
         terminal.say_wrapped(verdict, style="green")
         # It keeps to one line, however long, so that it can be pasted.
         terminal.say(f"  {result.command}")
-        for package, own in grouped(checked.packages, lambda one: one.package).items():
+        by_title, name = grouped(checked.packages, lambda one: one.package), result.package.partition("[")[0]
+        # What its dependencies do without, it does without too.
+        for package, own in [
+            one for one in by_title.items() if one[0].startswith(f"{canonicalize_name(name)} ")
+        ] or by_title.items():
             if remark := package_remark(own):
                 terminal.say_wrapped(f"{package}: {remark}", "  ")
     else:
         names = listed(split_names(args.gpu)) if args.gpu else "this machine's GPU"
         names += f" with driver {listed(args.driver)}" if args.driver else ""
+        names += " without more than pip would install" * any(row.mend for row in result.rows)
         terminal.say_wrapped(f"No version of {args.requirement} {works} on {names}", style="red")
     _show_others([row for row in result.rows if row.status != "works"], is_stuck=not checked, everything=args.all)
     terminal.say()
@@ -86,7 +93,7 @@ def _show_others(rows: list[TriedBuild], *, is_stuck: bool, everything: bool) ->
         terminal.say()
         how = ", ruled out from a sample" * own[0].sampled + ", not read" * (own[0].cause == "unread")
         terminal.say_wrapped(listed((row.version for row in own), 6) + how, f"  {own[0].status:<9}")
-        is_shared = len({row.reason for row in own}) == 1
+        is_shared = len({row.reason for row in own}) == 1 or own[0].version in own[0].reason
         terminal.say_wrapped(f"{f'in {own[0].version}, ' * (not is_shared)}{own[0].reason}", " " * 11)
         if is_stuck and own[0].mend:
             terminal.say(f"{'':11}once it is installed, run: {own[0].mend}")
