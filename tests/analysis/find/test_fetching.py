@@ -5,10 +5,13 @@ import ssl
 import subprocess
 import sys
 
+import msgspec
 import pytest
 
 import gpubin
+from gpubin.analysis.find.wheels import WheelRecord
 from gpubin.packages.index.settings import configured
+from gpubin.toolchain.cache.store import read_entry
 from tests.support import tools
 from tests.support.cli import pick, run
 from tests.support.publishing import answered, for_gpus, found, noise
@@ -319,3 +322,32 @@ def test_a_large_wheel_is_read_in_a_process_of_its_own(index, monkeypatch):
     monkeypatch.setattr("gpubin.analysis.find.wheels._WORTH_A_PROCESS", 0)
     monkeypatch.setattr("gpubin.analysis.find.wheels.Inventory", None)
     assert found("net", "p100") == (0, "1.0")
+
+
+def test_a_wheel_that_came_whole_is_kept_in_mind_although_another_decided(start):
+    index = start(ranges=False)
+    index.publish("net==1.0", for_gpus(60, 80), "kernels")
+    index.publish("kernels==1.0", for_gpus(80))
+    assert found("net", "p100", "-i", index.url) == (1, None)
+    index.sent.clear()
+    assert (found("net", "a100", "-i", index.url), index.sent_of_wheels()) == ((0, "1.0"), {})
+
+
+def test_a_password_in_a_wheels_requirements_is_not_kept(index, start, tmp_path):
+    private = start(login=f"me:{SECRET}")
+    address = with_login(private).replace("/simple", f"/files/{private.publish('kernels==1.0', for_gpus(80))}")
+    index.publish("net==1.0", {}, f"kernels @ {address}")
+    assert found("net", "a100") == found("net", "a100") == (0, "1.0")
+    entries = [read_entry(row.path) for row in gpubin.cache().rows]
+    wheels = [
+        msgspec.msgpack.decode(one.code, type=WheelRecord) for one in entries if one.record.settings.target == "records"
+    ]
+    texts = [member.part().kept_text() for wheel in wheels for member in wheel.members]
+    assert "kernels @ http://127" in repr(texts) and SECRET not in repr([entries, texts])
+
+
+def test_a_server_cannot_list_a_file_of_this_machine(start):
+    index, local = start(), start()
+    wheel = local.folder / local.publish("net==1.0", for_gpus(80))
+    index.page = lambda _: f'<a href="{wheel.as_uri()}">net</a>'
+    assert "no index has net" in run("find", "net", "--gpu=a100", "-i", index.url).err

@@ -9,7 +9,7 @@ import pytest
 
 import gpubin
 from tests.support import tools
-from tests.support.builders import amd
+from tests.support.builders import amd, cuda
 from tests.support.checking import code, cubin, library
 from tests.support.cli import pick, run
 from tests.support.environments import MODULE, NVIDIA, answer, loading, shared
@@ -78,6 +78,18 @@ def _stacks():
         "overwritten": (1, {"net": ({}, "x-gpu", "x"), "x-gpu": (module,), "x": (plain,)}),
         "overwritten by what needs it": (1, {"net": ({}, "x-gpu"), "x-gpu": (module, "x"), "x": (plain,)}),
         "no-code": (1, {"net": ({}, "k"), "k": (for_gpus(90),)}),
+        "works without a feature": (
+            0,
+            {"net": (for_gpus(80), "k"), "k": ({"libcusparseLt.so.0": library([code(90)])},)},
+        ),
+        "works beside what nothing uses": (
+            0,
+            {"net": ({}, "k", "nvidia-curand-cu12"), "k": (for_gpus(80),), "nvidia-curand-cu12": (for_gpus(90),)},
+        ),
+        "works on AMD from a second archive": (
+            0,
+            {"net": ({"lib.so": split, **archive("gfx1100")}, "one"), "one": (archive("gfx942"),)},
+        ),
         "works from a set in two wheels": (
             0,
             {"net": ({"k/a_sm80.cubin": cubin(80)}, "more"), "more": ({"/net/k/a_sm90.cubin": cubin(90)},)},
@@ -95,6 +107,7 @@ def stacks():
 
 
 STACKS = [
+    *("works without a feature", "works beside what nothing uses", "works on AMD from a second archive"),
     *("works", "works from platlib", "works from data", "works from the system", "works from a set in two wheels"),
     *("works on AMD from archives", "missing-library", "missing-library by name", "missing-symbol", "no-code"),
     *("unreachable-library", "overwritten", "overwritten by what needs it"),
@@ -271,3 +284,25 @@ def test_why_no_file_will_do(index, tmp_path):
     assert "needs Python >=3.40" in run("find", "net", "--gpu=a100").err
     (tmp_path / "r.txt").write_text("net==1.0 --hash=sha256:00")
     assert "one of the hashes" in run("check", "-r", "r.txt").err
+
+
+def test_the_runtime_that_is_installed_chooses_the_build_whatever_the_driver_supports(index):
+    def build(sm, toolkit):
+        return shared(
+            gpu=(".nv_fatbin", cuda.fatbin(code(sm, toolkit=toolkit))),
+            takes={"libcudart.so.12": []},
+            rpath="$ORIGIN/../runtime",
+        )
+
+    index.publish("net==1.0", {"lib_cuda124.so": build(90, 124), "lib_cuda128.so": build(80, 128)}, "runtime")
+    index.publish("runtime==1.0", dict.fromkeys(["libcudart.so.12", "libcudart.so.12.8.1"], shared("libcudart.so.12")))
+    assert answered("find", "net", "--gpu=a100", "--cuda=12.4")[0] == 0
+
+
+def test_damage_in_an_image_that_the_first_reading_leaves_out(index, monkeypatch):
+    monkeypatch.setattr("gpubin.loading.samples._SAMPLE_BYTES", 0)
+    large = cuda.cubin(90, [cuda.Function(code=bytes(100_000))])
+    broken = cuda.entry(large[:64] + bytes(len(large) - 64), 90)
+    wheel = index.publish("net==1.0", {"a.so": library([code(80), broken])})
+    statuses = [run("check", source, "--gpu=h100").code for source in (index.folder / wheel, "net==1.0")]
+    assert statuses == [3, 3]

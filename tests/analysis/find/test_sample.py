@@ -49,7 +49,7 @@ CASES = {
     ),
     "an alternative": (
         {
-            "liba_cuda130.so": long_library([[code(sm, toolkit=130) for sm in (80, 90)]] * 2),
+            "liba_cuda118.so": long_library([[code(sm, toolkit=118) for sm in (50, 60)]] * 2),
             "liba_cuda124.so": library(WIDE),
         },
         PASSES,
@@ -95,14 +95,20 @@ def relinked(tmp_path_factory):
     (folder / "far.bin").write_bytes(FAR)
     (folder / "far.s").write_text('.section far,"a"\n.incbin "far.bin"\n.section .note.GNU-stack,"",@progbits\n')
     tools.output(tools.need("g++"), "-c", "far.s", cwd=folder)
-    return compile.library(folder / "lib.so", *(folder / name for name in ("link.o", "far.o", "part.o"))).read_bytes()
+    objects = [folder / name for name in ("link.o", "far.o", "part.o")]
+    return [compile.library(folder / "lib.so", *own).read_bytes() for own in (objects, objects[::2])]
 
 
-def test_a_device_link_whose_inputs_are_compiled_in_its_place(relinked, start):
-    assert gpubin.check(relinked, "h100").gpus[0].verdict == "jit"
+@pytest.mark.parametrize("is_short", [False, True])
+def test_a_device_link_whose_inputs_are_compiled_in_its_place(is_short, relinked, start):
+    assert gpubin.check(relinked[is_short], "h100").gpus[0].verdict == "jit"
     index = start()
-    index.publish("net==1.0", {"a.so": relinked})
+    index.publish("net==1.0", {"a.so": relinked[is_short], "data": FAR})
     assert not answered("find", "net", "--gpu=h100", "-i", index.url)[2][0]["sampled"]
+
+
+def test_a_library_that_its_package_is_known_to_do_without(start):
+    assert attempt(start(), CASES["plainly lacks it"][0], "t4", title="torchao==1.0") == PASSES
 
 
 def test_a_dependency_is_sampled_before_anything_is_fetched_in_full(index):
