@@ -328,7 +328,7 @@ def test_a_wheel_that_came_whole_is_kept_in_mind_although_another_decided(start)
     index = start(ranges=False)
     index.publish("net==1.0", for_gpus(60, 80), "kernels")
     index.publish("kernels==1.0", for_gpus(80))
-    assert found("net", "p100", "-i", index.url) == (1, None)
+    assert found("kernels", "p100", "-i", index.url) == found("net", "p100", "-i", index.url) == (1, None)
     index.sent.clear()
     assert (found("net", "a100", "-i", index.url), index.sent_of_wheels()) == ((0, "1.0"), {})
 
