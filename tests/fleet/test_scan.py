@@ -54,7 +54,8 @@ def test_the_tables_hold_the_rows_of_the_other_commands(tmp_path):
         if name == "verdicts":
             # The tables keep the columns of their version.
             expected = [
-                {key: row[key] for key in row.keys() - {"cause", "rules", "set_aside", "command"}} for row in expected
+                {key: row[key] for key in row.keys() - {"cause", "rules", "set_aside", "command", "find"}}
+                for row in expected
             ]
         assert without_key(table(tmp_path, name)) == without_key(expected)
         assert all(row["input"] == inputs[row["file"]]["input"] for row in table(tmp_path, name))

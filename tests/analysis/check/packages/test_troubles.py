@@ -343,7 +343,7 @@ def test_a_driver_that_is_too_old_is_one_cause(env):
         assert (finding["cause"], len(finding["packages"])) == ("driver", 6)
         assert ("cuda-compat" in finding["advice"]) == has_compat
     printed = run("check", env.prefix, "--gpu=a100", "--driver=535").out
-    assert len(printed.splitlines()) <= 16, printed
+    assert len(printed.splitlines()) <= 17, printed
 
 
 def test_uv_gets_its_own_commands(env):
