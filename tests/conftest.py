@@ -1,11 +1,27 @@
 """Keeps a green run honest. In CI only tests marked `gpu` may skip, and none of those passes against the mock."""
 
+import os
+import uuid
+
 import pytest
 
 from tests.support import driver
 from tests.support.tools import in_ci
 
 pytest.register_assert_rewrite("tests.support.agreement")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _away_from_the_users_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUBIN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield os.environ["GPUBIN_CACHE_DIR"]
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(_away_from_the_users_cache, monkeypatch):
+    """Tests change gpubin's rules as it runs, which no key of the cache can see."""
+    monkeypatch.setenv("GPUBIN_CACHE_DIR", os.path.join(_away_from_the_users_cache, uuid.uuid4().hex))
 
 
 def _fail_skip(report):

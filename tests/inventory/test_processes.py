@@ -62,9 +62,9 @@ def odd_inputs(tmp_path):
         "kernels --format json --params --functions",
         "kernels --format csv --mix --occupancy",
         "kernels --name *add* --where registers>1",
-        "check --gpu t4,h100,mi300x --format json",
+        "check --gpu t4,h100,mi300x --format json --no-cache",
         "size --by kernel --format json",
-        "summary",
+        "summary --no-cache",
     ],
 )
 def test_the_output_is_the_same_for_any_jobs(command, odd_inputs, replies):

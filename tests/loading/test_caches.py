@@ -3,7 +3,7 @@
 import pytest
 
 from gpubin.inventory.binary import opened
-from gpubin.loading.groups import libraries
+from gpubin.loading.groups import outlines
 from tests.support.builders import cuda, hosts
 from tests.support.checking import cubin, tree
 
@@ -17,7 +17,7 @@ def kernels(*folders):
 
 def found(path):
     with opened(path) as inventory:
-        return [(each.location.path, each.is_cache) for each in libraries(inventory)]
+        return [(each.location.path, each.is_cache) for each in outlines(inventory)]
 
 
 @pytest.mark.parametrize("keys", [("a" * 32, "b" * 32), ("A" * 52, "7" * 52)])

@@ -94,7 +94,10 @@ def add_indexes(parser: argparse.ArgumentParser) -> None:
     add("-f", "--find-links", action="append", metavar="PLACE", help="a folder of wheels, or a page of links to them")
     add("--python", metavar="X.Y", help="the Python to choose wheels for (default: the active one)")
     add("--pre", action="store_true", help="allow pre-releases")
-    add("--no-cache", action="store_true", help="neither use nor keep what was learned about wheels")
+
+
+def add_cache(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-cache", action="store_true", help="neither use nor keep what was learned about files")
 
 
 def indexing(args: argparse.Namespace) -> dict[str, Any]:

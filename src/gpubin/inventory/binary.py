@@ -7,13 +7,14 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias, TypeVar, cast
 
 from gpubin.errors import UsageError, as_error
 from gpubin.inventory import payloads
 from gpubin.inventory.inputs import Admits, Found, Given, Options, Piped, Process, check_input, mappings, title
+from gpubin.inventory.memory.trees import PackedContainers
 from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, has_readable_kernels, with_launch
 from gpubin.inventory.payloads import DecodeTask, Payload
 from gpubin.inventory.select import Patterns, selector
@@ -30,6 +31,7 @@ from gpubin.parallel.threads import job_count, ordered_map
 from gpubin.vendors.entry import Entry
 
 if TYPE_CHECKING:
+    from gpubin.inventory.memory.memory import Memory
     from gpubin.inventory.moved import MovedCode
     from gpubin.inventory.where import Condition
     from gpubin.vendors.interface import Support
@@ -47,16 +49,27 @@ class Inventory:
             elif isinstance(given, Process):
                 mappings(given.pid)
         self.inputs, self.limits, self.platform, self.jobs = inputs, options.limits, options.platform, job_count(jobs)
+        self.options, self._admits = options, admits
         self.on_progress: Progress = lambda _: None
+        self.memory: Memory | None = None
+        """It can be set while `is_unread`."""
+        self.is_unread = True
         self._kept_sources = KeptSources()
         self._workers = Workers(self.jobs)
-        self._walk = Walk(options, self._workers, self._kept_sources, self._show_part).parts(inputs, admits)
+        self._walk = self._walked()
         self._walk_lock = threading.RLock()
         self._parts: list[Part] = []
-        self._numbers = itertools.count(1)
+        self._object_count = 0
         self._later_problems: dict[Problem, None] = {}
+        self._paths_at_fault: set[str] = set()
         self._decoding: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-        self._closed = self._interrupted = False
+        self._closed = self._interrupted = self._is_walked = False
+
+    def _walked(self) -> Generator[Part, None, None]:
+        self.is_unread = False
+        walk = Walk(self.options, self._workers, self._kept_sources, self._show_part)
+        yield from walk.parts(self.inputs, self._admits, self.memory)
+        self._is_walked = True
 
     def close(self) -> None:
         self._closed = True
@@ -111,6 +124,9 @@ class Inventory:
                     yield given.file.fileno()
 
     def parts(self) -> Iterator[Part]:
+        return iter(self._parts) if self._is_walked and not self._closed else self._parts_as_they_come()
+
+    def _parts_as_they_come(self) -> Iterator[Part]:
         for index in itertools.count():
             with self._walk_lock:
                 self._check_open()
@@ -133,13 +149,23 @@ class Inventory:
         return part is not None
 
     def _adopt(self, part: Part) -> None:
-        for container in part.containers:
-            stored = _stored_sizes(container.entries)
-            for entry in container.entries:
-                number = next(self._numbers)
-                container.objects.append(CodeObject(self, entry, number, container.found_by, stored[entry]))
-            part.problems += dict.fromkeys(entry.problem for entry in container.entries if entry.problem)
+        if isinstance(part.containers, PackedContainers):
+            part.containers.on_unpacking = partial(self._number, self._object_count)
+            self._object_count += part.containers.object_count
+        elif part.containers:
+            self._object_count = self._number(self._object_count, part.containers)
+            for container in part.containers:
+                part.problems += dict.fromkeys(entry.problem for entry in container.entries if entry.problem)
         self._parts.append(part)
+
+    def _number(self, count: int, containers: list[Container]) -> int:
+        """Gives the containers their objects, which come after `count` others. Returns the new count."""
+        for container in containers:
+            entries, found_by = container.entries, container.found_by
+            sizes = enumerate(zip(entries, _stored_sizes(entries), strict=True), count + 1)
+            container.objects = [CodeObject(self, entry, number, found_by, size) for number, (entry, size) in sizes]
+            count += len(entries)
+        return count
 
     def objects(self) -> Iterator[CodeObject]:
         for part in self.parts():
@@ -168,18 +194,24 @@ class Inventory:
         later = sorted(self._later_problems, key=_place)
         return list(dict.fromkeys([*found, *later]))
 
+    def are_faultless(self, parts: Sequence[Part]) -> bool:
+        """Whether no problem has been met in them so far."""
+        return not any(part.problems or part.location.path in self._paths_at_fault for part in parts)
+
     def raise_first_problem(self) -> None:
         for problem in self.problems():
             raise as_error(problem)
 
-    def report(self, problem: Problem) -> None:
-        self._later_problems[problem] = None
+    def report(self, *problems: Problem) -> None:
+        for problem in problems:
+            self._later_problems[problem] = None
+            self._paths_at_fault.add(problem.location.path)
 
     def with_payload(self, found: CodeObject, work: Callable[[Payload], R]) -> R:
         """Do `work` on one object's decoded bytes, and raise if that fails."""
         self._check_open()
         [decoded] = payloads.decode(DecodeTask([(entry_of(found), work)], self.limits))
-        self._later_problems.update(dict.fromkeys(decoded.problems))
+        self.report(*decoded.problems)
         if decoded.failure is not None:
             raise as_error(decoded.failure)
         return cast(R, decoded.result)
@@ -216,7 +248,7 @@ class Inventory:
                 self.on_progress(f"decoding object {sharing[0].id:,} in {sharing[0].location.path}")
                 for found, decoded in zip(sharing, outcomes, strict=True):
                     # Workers run ahead. Their problems count only once the caller gets that far, or `jobs` would show.
-                    self._later_problems.update(dict.fromkeys(decoded.problems))
+                    self.report(*decoded.problems)
                     yield found, decoded.result
             self._check_open()
         finally:
@@ -241,13 +273,13 @@ def _place(problem: Problem) -> tuple[object, ...]:
     return location.path, location.offset or 0, location.decoded_offset or 0, problem.message
 
 
-def _stored_sizes(entries: list[Entry]) -> dict[Entry, int]:
+def _stored_sizes(entries: list[Entry]) -> Iterable[int]:
     """A compressed stream that several entries share is split in proportion to their decoded sizes."""
     sizes = {entry: entry.stream.span.size for entry in entries}
     for stream, members in collected((entry.stream, entry) for entry in entries if entry.start is not None).items():
         own = [0 if entry.problem and stream.codec == "none" else entry.size for entry in members]
         sizes.update(zip(members, own if stream.codec == "none" else apportion(stream.span.size, own), strict=True))
-    return sizes
+    return sizes.values()
 
 
 class Binary:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypedDict
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from gpubin.io.limits import Limits
 from gpubin.io.output import LEFTOVER, read_bytes
 from gpubin.io.source import CHUNK
 from gpubin.io.span import escaped, saved_text
+from gpubin.io.stamps import stamp_of
 from gpubin.model import Location, Problem, Progress
 
 _MAPPING = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) (\S+) \S+ \S+ (\d+) +(/.*?)( \(deleted\))?$")
@@ -79,7 +80,7 @@ def options_in(reading: ReadingOptions, **more: bool) -> Options:
     return Options(**{name: value for name, value in given.items() if name not in ("jobs", "progress")})
 
 
-class DiskFile(NamedTuple):
+class DiskFile(Struct, frozen=True, gc=False):
     path: str
     size: int = 0
     times: tuple[int, int] = (0, 0)
@@ -91,6 +92,13 @@ class DiskFile(NamedTuple):
     """For a folder that is read as one archive: the file in it that says so."""
     contents: tuple[str, ...] = ()
     is_leftover: bool = False
+    stamp: Hashable = None
+    """It is another after any change to the file. None if that cannot be promised."""
+
+
+def is_unchanged(file: DiskFile) -> bool:
+    now = next(files(file.path, set(), markers=[file.marker] if file.marker else ()), None)
+    return isinstance(now, DiskFile) and (now.path, now.stamp) == (file.path, file.stamp)
 
 
 def title(given: Given) -> str:
@@ -218,18 +226,19 @@ def files(
                 yield unreadable(current, error)
             continue
         identity = (status.st_dev, status.st_ino)
-        if current != path and LEFTOVER.fullmatch(os.path.basename(current)):
+        if ".gpubin-" in current and current != path and LEFTOVER.fullmatch(os.path.basename(current)):
             yield DiskFile(current, is_leftover=True)
             continue
         if status.st_ino and identity in seen:
             continue
         seen.add(identity)
         if stat.S_ISREG(status.st_mode):
-            yield DiskFile(current, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), identity)
+            times = status.st_mtime_ns, status.st_ctime_ns
+            yield DiskFile(current, status.st_size, times, identity, stamp=stamp_of(status))
         elif stat.S_ISDIR(status.st_mode) and (current == path or admits is None or admits(current, False)):
             try:
                 with os.scandir(current) as listing:
-                    children = sorted((child.path, child.is_symlink()) for child in listing)
+                    children = sorted([(child.path, child.is_symlink()) for child in listing])
             except OSError as error:
                 yield unreadable(current, error)
                 continue
@@ -259,7 +268,8 @@ def _as_one(folder: str, identity: tuple[int, int], marker: str) -> Iterator[Dis
     inside = [each for each in found if isinstance(each, DiskFile) and not each.is_leftover]
     times = max((file.times for file in inside), key=lambda times: times[1], default=(0, 0))
     size, contents = sum(file.size for file in inside), tuple(file.path for file in inside)
-    yield DiskFile(folder, size, times, identity, marker=marker, contents=contents)
+    stamp = tuple((file.path, file.stamp) for file in inside) if all(file.stamp for file in inside) else None
+    yield DiskFile(folder, size, times, identity, marker=marker, contents=contents, stamp=stamp)
 
 
 def from_list(data: bytes, name: str) -> list[str]:

@@ -4,6 +4,7 @@ import codecs
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import product
 
 import msgspec
@@ -11,6 +12,7 @@ import msgspec
 from gpubin import registry
 from gpubin.errors import ReadError
 from gpubin.hosts.interface import Dependencies, Symbols
+from gpubin.inventory.memory.facts import remembered
 from gpubin.inventory.objects import Part
 from gpubin.io.limits import Limits
 from gpubin.io.span import Span
@@ -59,7 +61,7 @@ def dependencies(part: Part) -> Dependencies:
     """Empty if they cannot be read, which rules out no library."""
     try:
         if part.host and part.span:
-            return part.host.dependencies(part.span)
+            return remembered(part, "dependencies", partial(part.host.dependencies, part.span))
     except ReadError:
         pass
     return _kept(part.packed_linkage)[0] if part.packed_linkage else Dependencies()

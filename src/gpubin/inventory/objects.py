@@ -1,7 +1,7 @@
 """What the walk finds: parts (files and members), their containers, and the code objects in those."""
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -22,6 +22,7 @@ from gpubin.vendors.history import History
 from gpubin.vendors.interface import CodeKind, ContainerFormat, Reference
 
 R = TypeVar("R")
+Facts = dict[Hashable, tuple[object, bytes]]
 # Every output format shares these names, and a scan's table has them in this order.
 OBJECT_FIELDS = {"file": str, "member": str, "id": int, "section": str, "offset": int, "decoded_offset": int}
 OBJECT_FIELDS |= {"kind": str, "target": str, "version": str, "flags": int, "compression": str, "stored_bytes": int}
@@ -102,6 +103,10 @@ class Part(Struct, eq=False):
     unpacked: Unpacked | None = None
     control: bytes = b""
     """A Debian package's control file."""
+    stamp: Hashable = None
+    """Of a file, as in `DiskFile`."""
+    facts: Facts | None = None
+    """Of a file that the cache can keep, and of its members. See `inventory/memory/facts.py`."""
 
     def kept_text(self) -> bytes | None:
         return None if self.packed_text is None else zlib.decompress(self.packed_text)

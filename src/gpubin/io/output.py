@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import BinaryIO, Self
 
 from gpubin.deferred import hashlib, tempfile
@@ -132,12 +133,12 @@ class PendingFiles:
         return self._temporaries.setdefault(path, temporary_name(beside))
 
     @contextlib.contextmanager
-    def open(self, path: StrPath, *, durable: bool = True) -> Iterator[BinaryIO]:
-        """`durable` also guards against a power cut, at the cost of waiting for the disk."""
+    def open(self, path: StrPath, *, durable: bool = True, private: bool = False) -> Iterator[BinaryIO]:
+        """`durable` also guards against a power cut, at the cost of waiting for the disk. `private` is for its user."""
         refuse_irregular(path)
         with writing(path):
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-            with open(self.temporary(path), "xb+") as file:
+            with open(self.temporary(path), "xb+", opener=partial(os.open, mode=0o600 if private else 0o666)) as file:
                 yield file
                 file.flush()
                 if durable:
@@ -162,16 +163,16 @@ class PendingFiles:
 
 
 @contextlib.contextmanager
-def atomic_file(path: StrPath, *, durable: bool = True) -> Iterator[BinaryIO]:
+def atomic_file(path: StrPath, *, durable: bool = True, private: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only if the block ends without an error."""
     with PendingFiles() as pending:
-        with pending.open(path, durable=durable) as file:
+        with pending.open(path, durable=durable, private=private) as file:
             yield file
         pending.commit()
 
 
-def write_file(path: StrPath, data: Buffer, *, durable: bool = True) -> None:
-    with atomic_file(path, durable=durable) as file:
+def write_file(path: StrPath, data: Buffer, *, durable: bool = True, private: bool = False) -> None:
+    with atomic_file(path, durable=durable, private=private) as file:
         file.write(data)
 
 

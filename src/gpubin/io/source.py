@@ -57,7 +57,7 @@ def _inode(file: io.FileIO) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _by_name(path: str | None, identity: tuple[int, int]) -> "Source":
+def by_name(path: str | None, identity: tuple[int, int]) -> "Source":
     """The file is opened for each read, which fails if it has changed."""
     source = Source()
     source._path, source._identity, source.size = path, identity, identity[0]
@@ -65,7 +65,7 @@ def _by_name(path: str | None, identity: tuple[int, int]) -> "Source":
 
 
 def _reopened(path: str, inode: tuple[int, int], base: int, size: int, *name: Any) -> "Source":
-    source = _by_name(*name)
+    source = by_name(*name)
     source._file, source._base, source.size = io.FileIO(path), base, size
     if _inode(source._file) != inode:
         source.close()
@@ -122,7 +122,7 @@ class Source:
         if self._file is None or self._file.closed:
             if self._path is None:
                 raise OSError(errno.EBADF, "the input has been closed")
-            return _by_name, (self._path, self._identity)
+            return by_name, (self._path, self._identity)
         path = self._path or f"{os.path.realpath(_OWN_DESCRIPTORS)}/{self._file.fileno()}"
         return _reopened, (path, _inode(self._file), self._base, self.size, self._path, self._identity)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpubin.inventory import linkage
 from gpubin.inventory.binary import Inventory
+from gpubin.inventory.memory import facts
 from gpubin.inventory.objects import Part
 from gpubin.loading.linking import known
 from gpubin.loading.origins import Origins
@@ -25,7 +26,8 @@ def users(inventory: Inventory, origins: Origins) -> Iterator[CompilerUser]:
 
 
 def _calls(part: Part, inventory: Inventory) -> tuple[str, ...]:
-    symbols = linkage.symbols(part, inventory.limits)
-    return (
-        tuple(sorted(name for own in symbols.imports.values() for name in own if "rtcGet" in name)) if symbols else ()
-    )
+    calls: tuple[str, ...] | None = facts.recall(part, "compiler calls")
+    if calls is None and (symbols := linkage.symbols(part, inventory.limits)):
+        calls = tuple(sorted(name for own in symbols.imports.values() for name in own if "rtcGet" in name))
+        facts.keep(part, "compiler calls", calls)
+    return calls or ()

@@ -35,6 +35,9 @@ class LibraryGroup(Struct, eq=False):
     unlinked: list[Group] = []
     is_set: bool = False
     is_cache: bool = False
+    has_moved_code: bool = False
+    waiting: list[tuple[list[Container], list[Container]]] = []
+    """For `fill`: each part's own containers, and those that were moved out of it."""
 
 
 def one_architecture(objects: Iterable[CodeObject | Image], history: History | None = None) -> bool:
@@ -113,18 +116,22 @@ def _with_fixed_names(files: list[Part], folder: Location) -> list[Part]:
     ]
 
 
-def libraries(inventory: Inventory) -> list[LibraryGroup]:
+def has_moved_code(part: Part) -> bool:
+    """Whether code was moved out of it, or into it."""
+    return bool(part.moved_to) or (part.is_gpu_file and any(one.is_outsourced for one in part.containers))
+
+
+def outlines(inventory: Inventory) -> list[LibraryGroup]:
+    """Which files get one verdict. That needs no container of a library, so its groups are left for `fill`."""
     parts = list(inventory.parts())
     folders = inventory.folders()
     moved = {part: inventory.moved_containers(part) for part in parts if part.moved_to}
     claimed = {container for containers in moved.values() for container in containers}
     found: dict[Part | Location, LibraryGroup] = {}
-    pools: dict[tuple[LibraryGroup, bool], Group] = {}
     caches, sets = _cache_folders(parts, folders), _sets(parts, folders)
     cached: dict[Location, LibraryGroup] = {}
-    with_inputs = {part.library for part in parts if any(container.relocatable for container in part.containers)}
     for part in parts:
-        own = [container for container in part.containers if container not in claimed]
+        own = [one for one in part.containers if one not in claimed] if claimed else part.containers
         if not own and part not in moved:
             continue
         if folder := caches.get(part):
@@ -134,46 +141,54 @@ def libraries(inventory: Inventory) -> list[LibraryGroup]:
             new = LibraryGroup(part.library.location, is_set=folder is not None)
             library = found.setdefault(folder or part.library, new)
         library.parts.append(part)
+        library.waiting.append((own, moved.get(part, [])))
+        library.has_moved_code |= has_moved_code(part)
         if folder is not None and len(library.parts) > 1:
             library.location = folder
+    return [*_lone_objects_together(found, folders), *cached.values()]
+
+
+def fill(library: LibraryGroup) -> None:
+    """Sort its containers into groups, unless that has been done."""
+    if not library.waiting:
+        return
+    pools: dict[bool, Group] = {}
+    has_inputs = any(container.relocatable for own, _ in library.waiting for container in own)
+    for own, moved in library.waiting:
         # One bundle's images can be spread over several archives.
-        archived = collected((one.entries[0].label, image) for one in moved.get(part, ()) for image in one.objects)
+        archived = collected((one.entries[0].label, image) for one in moved for image in one.objects)
         library.loadable += map(Group, archived.values())
         # A few containers beside a library's own are each for a purpose. Many are a catalogue, with some for each GPU.
-        is_catalogue = len(found_ones := [one for one in own if one.found_by == "search"]) > _FEW or found_ones == own
+        is_catalogue = (count := sum(one.found_by == "search" for one in own)) > _FEW or count == len(own)
         for container in own:
             loadable = [] if container.relocatable else without_link_input(container.objects)
             searched, is_bare, history = container.found_by == "search", container.format is None, container.history
             if len(loadable) < len(container.objects):
                 unlinked = [image for image in container.objects if image not in loadable]
                 library.unlinked.append(Group(unlinked, ContainerRecord(history=None if loadable else history)))
-            record = ContainerRecord(searched=searched, is_bare=is_bare, history=history)
             if not loadable:
                 continue
+            record = ContainerRecord(searched=searched, is_bare=is_bare, history=history)
             if searched and is_bare and kind_of(loadable[0]).is_text:
                 if not container.entries[0].is_probe:
                     library.loadable.append(Group(loadable, structs.replace(record, is_string=True)))
-            elif folder is None and not (
+            elif not (library.is_set or library.is_cache) and not (
                 searched and (is_bare or is_catalogue) and one_architecture(loadable, history)
             ):
                 registered = container.found_by == "section"
                 # A device link leaves its inputs in the file, and makes machine code only.
-                linked = (
-                    registered
-                    and part.library in with_inputs
-                    and all(kind_of(image).role == "machine" for image in loadable)
-                )
+                linked = registered and has_inputs and all(kind_of(image).role == "machine" for image in loadable)
                 record = structs.replace(record, registered=registered, device_linked=linked)
                 library.loadable.append(Group(loadable, record))
-            elif pool := pools.get((library, searched)):
+            elif pool := pools.get(searched):
                 pool.objects += loadable
                 pool.record = structs.replace(pool.record, pooled=True, history=None)
             else:
-                pools[library, searched] = Group(loadable, record)
-                library.loadable.append(pools[library, searched])
-    for library in found.values():
+                pools[searched] = Group(loadable, record)
+                library.loadable.append(pools[searched])
+    library.waiting = []
+    if not library.is_cache:
         library.loadable = [own for group in library.loadable for own in _for_each_vendor(group)]
-    return [*_lone_objects_together(found, folders), *cached.values()]
 
 
 def _for_each_vendor(group: Group) -> list[Group]:
@@ -191,11 +206,13 @@ def _lone_objects_together(found: dict[Part | Location, LibraryGroup], folders: 
         if parent is None:
             together[place] = library
             continue
+        fill(library)
         targets = frozenset(image.target for group in library.loadable for image in group.objects)
         first = together.setdefault((parent, targets), library)
         if first is not library:
             first.location = parent
             first.parts += library.parts
+            first.has_moved_code |= library.has_moved_code
             first.loadable += library.loadable
             first.unlinked += library.unlinked
     return list(together.values())

@@ -30,6 +30,8 @@ from gpubin.packages.package import Manager, Package
 from gpubin.packages.pip import PIP
 from gpubin.packages.tree import names_in, read_file
 
+_ESCAPE = re.compile(r"\\x([89a-f][0-9a-f])")
+
 
 class Root(NamedTuple):
     """What lies under a folder on disk or in an archive, as a tree to read records from."""
@@ -138,7 +140,7 @@ def roots(location: Location) -> Iterator[tuple[Location, str]]:
 
 def unescaped(path: str) -> str:
     """A location shows a byte that is not UTF-8 as an escape."""
-    return re.sub(r"\\x([89a-f][0-9a-f])", lambda found: chr(0xDC00 + int(found[1], 16)), path)
+    return _ESCAPE.sub(lambda found: chr(0xDC00 + int(found[1], 16)), path) if "\\x" in path else path
 
 
 def below(folder: Location, path: str) -> Location:
@@ -161,6 +163,7 @@ class Origins:
     def __init__(self, inventory: Inventory) -> None:
         self.owners, self._inventory = Owners(inventory), inventory
         self._in = cache(self._read_all)
+        self._said, self._in_control = cache(self._packaging_said), cache(dpkg.depends_in)
         self._reinstall = cache(lambda owner: reinstall_command(owner.root, [owner.package]))
 
     def owner(self, location: Location) -> Package | None:
@@ -171,32 +174,32 @@ class Origins:
         """Those of a `Provenance`. Receipts list the files of a set and not its folder, so a set names one."""
         listed = self._shipped.get(in_set, in_set) if in_set else location
         removals = self._removals(listed, location.name, is_set=in_set is not None)
-        fields: dict[str, Any] = {"location": location, "removals": removals}
-        if owner := self.owners.of(location):
-            fields |= {"project": escaped(owner.package.name), "version": escaped(owner.package.version)}
-            fields["reinstall"] = self._reinstall(owner) if is_changed or removals else None
-        return fields
+        owner = self.owners.of(location)
+        return {
+            "location": location,
+            "removals": removals,
+            "project": owner and escaped(owner.package.name),
+            "version": escaped(owner.package.version) if owner else "",
+            "reinstall": self._reinstall(owner) if owner and (is_changed or removals) else None,
+        }
 
     @cached_property
     def packagings(self) -> dict[CodeObject, str]:
-        """For the images of a Debian package whose runtime has rules of its own."""
+        found = ((part, self.packaging_of(part)) for part in self._inventory.parts() if part.containers)
+        return {image: own[image.vendor] for part, own in found if own for image in part.objects if image.vendor in own}
 
-        @cache
-        def said(depends: str, top: Location | None) -> dict[str | None, str]:
-            installed = {one.name: one.version for one in self.owners.packages(top, DPKG)} if top else {}
-            answers = ((one, one.dpkg_packaging(dpkg.oldest_needed(depends), installed)) for one in registry.VENDORS)
-            return {vendor.name: packaging for vendor, packaging in answers if packaging}
+    def packaging_of(self, part: Part) -> dict[str | None, str]:
+        """By vendor, for a file of a Debian package whose runtime has rules of its own."""
+        file = part.library.shipped
+        if file.parent and file.parent.control:
+            return self._said(self._in_control(file.parent.control), None)
+        owner = self.owners.of(file.location)
+        return self._said(owner.package.depends, owner.root.top) if owner and owner.package.depends else {}
 
-        found, in_control = dict[CodeObject, str](), cache(dpkg.depends_in)
-        for part in (part for part in self._inventory.parts() if part.containers):
-            file = part.library.shipped
-            if file.parent and file.parent.control:
-                own = said(in_control(file.parent.control), None)
-            else:
-                owner = self.owners.of(file.location)
-                own = said(owner.package.depends, owner.root.top) if owner and owner.package.depends else {}
-            found |= {image: own[image.vendor] for image in (part.objects if own else ()) if image.vendor in own}
-        return found
+    def _packaging_said(self, depends: str, top: Location | None) -> dict[str | None, str]:
+        installed = {one.name: one.version for one in self.owners.packages(top, DPKG)} if top else {}
+        answers = ((one, one.dpkg_packaging(dpkg.oldest_needed(depends), installed)) for one in registry.VENDORS)
+        return {vendor.name: packaging for vendor, packaging in answers if packaging}
 
     @cached_property
     def _shipped(self) -> Mapping[Location, Location]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from msgspec import structs
@@ -11,6 +11,7 @@ from gpubin import registry
 from gpubin.hosts.elf import format as elf
 from gpubin.inventory import linkage
 from gpubin.inventory.binary import Inventory
+from gpubin.inventory.memory.facts import remembered
 from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of, without_link_input
 from gpubin.inventory.select import targets_of
 from gpubin.loading import compilers, groups, records, runtimes, survey
@@ -25,9 +26,14 @@ from gpubin.vendors.tools import Obstacle
 
 
 def vendors_in(inventory: Inventory) -> list[Vendor]:
-    present = {image.vendor for image in inventory.objects()}
+    holders = (part for part in inventory.parts() if part.containers)
+    present = {name for part in holders for name in remembered(part, "vendors", partial(_vendors_of, part))}
     present |= {part.moved_to.vendor for part in inventory.parts() if part.moved_to}
     return [vendor for vendor in registry.VENDORS if vendor.name in present]
+
+
+def _vendors_of(part: Part) -> set[str | None]:
+    return {image.vendor for image in part.objects}
 
 
 class Reader:
@@ -76,8 +82,10 @@ class Reader:
     @cached_property
     def libraries(self) -> list[LibraryGroup]:
         """With all decoded that their records need."""
-        found = groups.libraries(self.inventory)
-        survey.survey(self.samples, self.origins, found)
+        for library in (found := groups.outlines(self.inventory)):
+            groups.fill(library)
+        floors = survey.survey(self.samples, self.origins, found)
+        survey.look_for_instructions(self.samples, survey.above_their_packages(self.origins, floors))
         return found
 
     def _library(self, library: LibraryGroup) -> LibraryRecord:
@@ -96,21 +104,25 @@ class Reader:
             for own in (library.loadable, library.unlinked)
         )
         linked = linkage.dependencies(library.parts[0])
-        is_changed = any(container.history for container in (*containers, *unlinked))
-        first_file = library.parts[0].location if library.is_set else None
         return LibraryRecord(
-            **self.origins.fields(library.location, first_file, is_changed=is_changed),
+            **self._whereabouts(library, (*containers, *unlinked)),
             parts=tuple(part.location for part in library.parts),
             file_count=len({part.library for part in library.parts}),
             containers=containers,
             unlinked=unlinked,
             is_set=library.is_set,
             is_cache=library.is_cache,
-            is_on_disk=os.path.exists(library.location.file),
             own_name=linked.own_name,
             needed=linked.needed,
             stamps=tuple(stamps.values()),
         )
+
+    def _whereabouts(self, library: LibraryGroup, containers: Iterable[ContainerRecord]) -> dict[str, Any]:
+        """The fields of its record that come from the files around it."""
+        is_changed = any(container.history for container in containers)
+        first_file = library.parts[0].location if library.is_set else None
+        fields = self.origins.fields(library.location, first_file, is_changed=is_changed)
+        return fields | {"is_on_disk": os.path.exists(library.location.file)}
 
     def describe(self, containers: Sequence[Container]) -> list[ContainerRecord]:
         """Each as it is stored, with its link input, for a command that rewrites them."""

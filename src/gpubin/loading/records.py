@@ -1,6 +1,7 @@
 """What reading yields for judging: plain data that is the same for every GPU, and can be stored as JSON."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 from gpubin import registry
 from gpubin.errors import InputError
+from gpubin.iterables import collected
 from gpubin.loading.host import EnvironmentRecord
 from gpubin.model import Kind, Location, Problem, Version, Versioned
 from gpubin.packages.marker import Gap
@@ -115,7 +117,7 @@ class Provenance(_Record, frozen=True, kw_only=True):
         return self.project and f"{self.project} {self.version}".strip()
 
 
-class LibraryRecord(Provenance, frozen=True, kw_only=True):
+class LibraryRecord(Provenance, frozen=True, kw_only=True, dict=True):
     """What gets one verdict: a file, or a set of files."""
 
     parts: tuple[Location, ...] = ()
@@ -141,8 +143,13 @@ class LibraryRecord(Provenance, frozen=True, kw_only=True):
         """What other libraries call it, which a copy under another name keeps."""
         return self.own_name or self.location.name
 
-    def counted(self, vendor: str) -> list[ContainerRecord]:
-        return [container for container in self.containers if container.counts and container.has_code_of(vendor)]
+    def counted(self, vendor: str) -> Sequence[ContainerRecord]:
+        return self._counted.get(vendor, ())
+
+    @cached_property
+    def _counted(self) -> dict[str | None, list[ContainerRecord]]:
+        counting = (container for container in self.containers if container.counts)
+        return collected((vendor, one) for one in counting for vendor in {image.vendor for image in one.images})
 
     @property
     def vendors(self) -> tuple[str, ...]:

@@ -79,6 +79,11 @@ class Samples:
                 self._keep(image, known)
         return bool(wanted)
 
+    def verify(self, images: Iterable[CodeObject]) -> None:
+        """Decode them only for the problems that this meets, so that no record depends on what was verified."""
+        for _ in self._inventory.parsed(sorted(images, key=lambda image: image.id), partial(_learn, False)):
+            pass
+
     def known(self, images: Objects) -> list[Learned]:
         return [known for image in images if (known := self.learned.get(image))]
 

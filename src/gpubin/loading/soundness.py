@@ -1,37 +1,73 @@
 """Making sure of all the code that some GPUs would load, where reading has decoded only a sample."""
 
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 
+from gpubin.errors import ReadError
+from gpubin.inventory.memory import facts
 from gpubin.inventory.objects import CodeObject, Part
+from gpubin.io.pieces import digest_of
 from gpubin.iterables import collected
 from gpubin.loading.origins import Owners, roots
-from gpubin.loading.reader import Reader
+from gpubin.loading.recall import RecallingReader
 from gpubin.loading.records import LibraryRecord
 from gpubin.loading.samples import size_of
 from gpubin.loading.select import load, relink, settings
-from gpubin.model import Gpu
-from gpubin.packages.package import FileContents, Listed
+from gpubin.model import Gpu, Location
+from gpubin.packages.package import Listed
 from gpubin.parallel.threads import ordered_map
 
+Claims = Callable[[Location], Listed | None]
 
-def finds_damage(reader: Reader, used: Iterable[tuple[LibraryRecord, Gpu]]) -> bool:
-    """True if the reader now knows of more problems."""
-    inventory, learned = reader.inventory, reader.samples.learned
-    wanted = {image for library, gpu in used for image in _loaded(reader, library, gpu) if image not in learned}
-    unread = collected((part.library, image) for part in inventory.parts() for image in part.objects if image in wanted)
+
+def finds_damage(reader: RecallingReader, used: Iterable[tuple[LibraryRecord, Gpu]]) -> bool:
+    """True if the inventory now knows of more problems."""
+    inventory, claim = reader.inventory, _claims(reader.origins.owners)
+    doubtful = {library: gpus for library, gpus in collected(used).items() if not reader.is_decoded(library)}
+    # One hash answers for every GPU, now and from the cache.
+    installed = {one: part for one in doubtful if (part := _installed_file(reader, one))}
+    hashed = _as_recorded(installed.values(), claim, inventory.jobs)
+    doubtful = {library: gpus for library, gpus in doubtful.items() if installed.get(library) not in hashed}
+    doubtful = {library: gpus for library, gpus in doubtful.items() if not _was_sound(reader, library, gpus, claim)}
+    if not doubtful:
+        return False
+
+    loaded = {one: {image for gpu in gpus for image in _loaded(reader, one, gpu)} for one, gpus in doubtful.items()}
+    wanted = set[CodeObject]().union(*loaded.values()).difference(reader.samples.learned)
+    parts = reader.holders_of(doubtful)
+    unread = collected((part.library, image) for part in parts for image in part.objects if image in wanted)
     # A file's hash takes every target's bytes, and decoding only one's.
-    large = [part for part, images in unread.items() if sum(map(size_of, images)) > part.size]
-    claims = _claims(reader.origins.owners, large)
-    are_sound = ordered_map(_is_as_recorded, claims.items(), inventory.jobs, lambda claim: claim[0].size)
-    sound = {part for part, is_sound in zip(claims, are_sound, strict=True) if is_sound}
-    before = inventory.problems()
-    reader.samples.learn(image for part, images in unread.items() if part not in sound for image in images)
+    large = (part for part, images in unread.items() if sum(map(size_of, images)) > part.size)
+    sound, before = _as_recorded(large, claim, inventory.jobs), inventory.problems()
+    reader.samples.verify(image for part, images in unread.items() if part not in sound for image in images)
+    for library, gpus in doubtful.items():
+        if key := reader.key_of(library):
+            trusted = {part.location: sound[part] for part in sound if not loaded[library].isdisjoint(unread[part])}
+            facts.keep(reader.parts_of(library)[0], _kind(gpus), trusted, (key, repr(gpus)))
     return inventory.problems() != before
 
 
-def _loaded(reader: Reader, library: LibraryRecord, gpu: Gpu) -> Iterable[CodeObject]:
+def _kind(gpus: list[Gpu]) -> str:
+    return "sound on " + " ".join(gpu.target for gpu in gpus)
+
+
+def _was_sound(reader: RecallingReader, library: LibraryRecord, gpus: list[Gpu], claim: Claims) -> bool:
+    """The files that were taken on trust then must still have the same records."""
+    key = reader.key_of(library)
+    trusted = facts.recall(reader.parts_of(library)[0], _kind(gpus), (key, repr(gpus))) if key else None
+    return trusted is not None and all(claim(location) == listed for location, listed in trusted.items())
+
+
+def _installed_file(reader: RecallingReader, library: LibraryRecord) -> Part | None:
+    """The one file that has all its code. A package's own record may be younger than the damage in it."""
+    parts = reader.parts_of(library)
+    file, outer = parts[0].library, parts[0].library.parent
+    is_packed = outer is not None and not (outer.archive and outer.archive.may_be_system)
+    return None if is_packed or library.file_count > 1 or parts[0].moved_to else file
+
+
+def _loaded(reader: RecallingReader, library: LibraryRecord, gpu: Gpu) -> Iterable[CodeObject]:
     containers = library.counted(gpu.vendor)
     for container in containers:
         for setting in settings(gpu, container.images):
@@ -43,19 +79,35 @@ def _loaded(reader: Reader, library: LibraryRecord, gpu: Gpu) -> Iterable[CodeOb
                 yield from (reader.objects[source][place] for source, place in outcome.relinked)
 
 
-def _claims(owners: Owners, parts: Iterable[Part]) -> dict[Part, Listed]:
+def _claims(owners: Owners) -> Claims:
     listing = cache(lambda owner: owner.package.manager.listed(owner.root, owner.package))
-    found: dict[Part, Listed] = {}
-    for part in parts:
-        owner = owners.of(part.location)
-        for top, path in roots(part.location):
+
+    def claim(location: Location) -> Listed | None:
+        owner = owners.of(location)
+        for top, path in roots(location):
             if owner and top == owner.root.top:
-                listed = listing(owner).get(posixpath.relpath(f"/{path}", f"/{owner.package.base}"))
-                found |= {part: listed} if listed and listed.digest else {}
-    return found
+                listed: Listed | None = listing(owner).get(posixpath.relpath(f"/{path}", f"/{owner.package.base}"))
+                if listed and listed.digest:
+                    return listed
+        return None
+
+    return claim
 
 
-def _is_as_recorded(claim: tuple[Part, Listed]) -> bool:
-    part, listed = claim
-    contents = FileContents(part.size, part.span.chunks if part.span else None)
-    return listed.is_of(contents) and bool(contents.hash(listed.algorithm))
+def _as_recorded(parts: Iterable[Part], claim: Claims, jobs: int) -> dict[Part, Listed]:
+    """Those that have the hash which their package records."""
+    claims = [(part, listed) for part in parts if (listed := claim(part.location)) and listed.size in (None, part.size)]
+    claims.sort(key=lambda own: -own[0].size)
+    verdicts = ordered_map(lambda own: _has_hash(*own), claims, jobs, lambda own: own[0].size)
+    return {part: listed for (part, listed), is_sound in zip(claims, verdicts, strict=True) if is_sound}
+
+
+def _has_hash(part: Part, listed: Listed) -> bool:
+    if (span := part.span) is None:
+        return False
+    try:
+        digest = facts.remembered(part, listed.algorithm, lambda: digest_of(span.chunks(), listed.algorithm))
+    except ReadError:
+        # Decoding says where.
+        return False
+    return listed.has_digest(digest)

@@ -1,8 +1,9 @@
 """Which images to decode so that the records can answer for any GPU, and what those show about their containers."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -10,11 +11,11 @@ from gpubin import registry
 from gpubin.inventory import linkage
 from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, entry_of, kind_of
-from gpubin.iterables import grouped
+from gpubin.iterables import collected, grouped
 from gpubin.loading import groups
 from gpubin.loading.gpus import distinct_gpus, vendor_of
 from gpubin.loading.groups import Group, LibraryGroup
-from gpubin.loading.linking.known import are_tuned, chooses_code
+from gpubin.loading.linking import known
 from gpubin.loading.origins import Origins
 from gpubin.loading.records import ImageRecord
 from gpubin.loading.samples import MAYBE_EMPTY, Samples, older_gpus, probe, size_of
@@ -29,8 +30,14 @@ _OPENED_FOR_A_NAME = 8
 _SEARCHED_FOR_INSTRUCTIONS = 7
 
 
-def survey(samples: Samples, origins: Origins, libraries: list[LibraryGroup]) -> None:
-    """Each step takes all libraries at once, to keep the cores busy."""
+class Floor(NamedTuple):
+    vendor: str | None
+    older: int
+    """How many of its GPUs are older than all of a library's code."""
+
+
+def survey(samples: Samples, origins: Origins, libraries: list[LibraryGroup]) -> dict[LibraryGroup, Floor | None]:
+    """All that depends on no other library. Each step takes all of them at once, to keep the cores busy."""
     samples.sample([group.objects for group in library.loadable] for library in libraries)
     _find_unlinked(samples, libraries)
     loadable = [group for library in libraries for group in library.loadable]
@@ -40,7 +47,7 @@ def survey(samples: Samples, origins: Origins, libraries: list[LibraryGroup]) ->
     learn_versions(samples, loadable)
     _open_some_that_fail_alike(samples, libraries)
     _find_whole_programs(samples, libraries)
-    _look_for_purposes(samples, origins, libraries)
+    return _look_for_purposes(samples, origins, libraries)
 
 
 def learn_versions(samples: Samples, wanted: Sequence[Group]) -> None:
@@ -102,32 +109,45 @@ def _find_whole_programs(samples: Samples, libraries: list[LibraryGroup]) -> Non
     samples.learn(chain(*inputs.values()), every_kernel=True)
     samples.look_into([group.objects for group in chain(*linked.values())], data_too=False)
     for library in (library for library in linked if inputs[library]):
-        names = {name for known in samples.known(inputs[library]) for name in known.every_kernel or ()}
+        names = {name for one in samples.known(inputs[library]) for name in one.every_kernel or ()}
         for group in linked[library]:
             if (first := samples.first_kernels(group.objects)) and names.isdisjoint(first):
                 group.record = structs.replace(group.record, device_linked=False)
 
 
-def _look_for_purposes(samples: Samples, origins: Origins, libraries: list[LibraryGroup]) -> None:
+def _look_for_purposes(
+    samples: Samples, origins: Origins, libraries: list[LibraryGroup]
+) -> dict[LibraryGroup, Floor | None]:
     """The kernels and instructions of a container may show that it leaves some GPUs out on purpose."""
     shapes = {library: grouped(_judged(samples, library), _built) for library in libraries}
-    known = {library for library in libraries if _chooses_code(origins, library)}
-    narrow = [(group, one in known) for one in libraries for group in _narrow(shapes[one], one in known)]
+    choosing = {library for library in libraries if chooses_code(origins, library)}
+    narrow = [(group, one in choosing) for one in libraries for group in _narrow(shapes[one], one in choosing)]
     samples.look_into([group.objects for group, _ in narrow], data_too=True)
-    wanted = [group for group, is_known in narrow if is_known or not are_tuned(samples.first_kernels(group.objects))]
-    owned = (one for one in libraries if shapes[one] and origins.owner(one.location))
-    alike = grouped(owned, lambda one: (origins.owner(one.location), one.loadable[0].objects[0].vendor))
-    for members in alike.values():
-        floors = {library: min(map(_floor, shapes[library])) for library in members}
-        for library in (library for library in floors if floors[library] > min(floors.values())):
-            step = -(-len(own := _judged(samples, library)) // _SEARCHED_FOR_INSTRUCTIONS)
-            wanted += own[::step]
+    wanted = [one for one, is_known in narrow if is_known or not known.are_tuned(samples.first_kernels(one.objects))]
     samples.learn_needs(group.objects for group in wanted if not group.record.pooled)
+    return {
+        library: Floor(library.loadable[0].objects[0].vendor, min(map(_floor, own))) if own else None
+        for library, own in shapes.items()
+    }
 
 
-def _chooses_code(origins: Origins, library: LibraryGroup) -> bool:
+def above_their_packages(origins: Origins, floors: Mapping[LibraryGroup, Floor | None]) -> set[LibraryGroup]:
+    """The libraries that leave out old GPUs which another of their package serves."""
+    owned = ((one, floor, origins.owner(one.location)) for one, floor in floors.items() if floor)
+    alike = collected(((owner, floor.vendor), (one, floor.older)) for one, floor, owner in owned if owner)
+    return {one for own in alike.values() for one, older in own if older > min(older for _, older in own)}
+
+
+def look_for_instructions(samples: Samples, libraries: Iterable[LibraryGroup]) -> None:
+    """For those that are above their packages, whose code may need newer GPUs."""
+    judged = (_judged(samples, library) for library in libraries)
+    spread = (group for own in judged for group in own[:: -(-len(own) // _SEARCHED_FOR_INSTRUCTIONS) or 1])
+    samples.learn_needs(group.objects for group in spread if not group.record.pooled)
+
+
+def chooses_code(origins: Origins, library: LibraryGroup) -> bool:
     owner, name = origins.owner(library.location), linkage.dependencies(library.parts[0]).own_name
-    return chooses_code(library.location, name, owner.name if owner else None)
+    return known.chooses_code(library.location, name, owner.name if owner else None)
 
 
 def _judged(samples: Samples, library: LibraryGroup) -> list[Group]:

@@ -64,7 +64,10 @@ class Listed(NamedTuple):
         if self.size not in (None, contents.size):
             return False
         own = contents.hash(self.algorithm)
-        return not own or self.digest in (own, base64_of(own))
+        return not own or self.has_digest(own)
+
+    def has_digest(self, hexadecimal: str) -> bool:
+        return self.digest in (hexadecimal, base64_of(hexadecimal))
 
 
 class Package(Struct, frozen=True, eq=False):

@@ -151,7 +151,7 @@ def _listed(tree: Readable, package: Package) -> dict[str, Listed]:
     for path, written, size, *_ in ([*row, "", ""] for row in _rows(tree, package.record)):
         algorithm, _mark, digest = written.partition("=")
         if algorithm in ALGORITHMS:
-            known_size = int(size) if re.fullmatch(r"[0-9]{1,20}", size) else None
+            known_size = int(size) if size.isascii() and size.isdigit() and len(size) <= 20 else None
             found[normal(path)] = Listed(algorithm, digest.rstrip("="), known_size)
     return found
 

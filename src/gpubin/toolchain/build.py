@@ -27,9 +27,9 @@ from gpubin.model import Progress
 from gpubin.parallel.program import run_program
 from gpubin.parallel.threads import job_count
 from gpubin.toolchain import compilers, images, plan
-from gpubin.toolchain.cache.facts import Observer, Recorder, digest
+from gpubin.toolchain.cache.facts import Observer, Recorder
 from gpubin.toolchain.cache.inputs import UncacheableError
-from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store
+from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store, digest
 from gpubin.toolchain.compilers import CompileRecipe
 from gpubin.toolchain.plan import CompileJob, vendor_of
 
@@ -130,7 +130,7 @@ def build(
     for job in todo:
         if store is None:
             missed[job] = "temporary files were asked for" if save_temps else "the cache is off"
-        elif isinstance(found := store.find(_settings(recipe, job), observer), str):
+        elif isinstance(found := store.find(_settings(recipe, job), observer.difference), str):
             missed[job] = found
         else:
             results[job] = _Result(found.code, found.record.messages, found.record.facts.get("file", ()))

@@ -16,8 +16,8 @@ from gpubin.io.pieces import Piece
 from gpubin.io.span import escaped
 from gpubin.model import Location
 from gpubin.parallel.program import run_program
-from gpubin.toolchain.cache.facts import Observer, digest
-from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store
+from gpubin.toolchain.cache.facts import Observer
+from gpubin.toolchain.cache.store import CompileRecord, CompileSettings, Store, digest
 from gpubin.vendors.tools import Order, Precompiler, Release, Tool
 
 _MOST_SECONDS = 600
@@ -144,7 +144,7 @@ class Runner:
         """The machine code, or why the compiler gives none."""
         name = f"{compiler.tool.name} {program.release.banner}"
         settings = CompileSettings(f"{compiler.reads} {digest(source)}", target, name, list(arguments), {})
-        if not isinstance(stored := self._store.find(settings, self._observer), str):
+        if not isinstance(stored := self._store.find(settings, self._observer.difference), str):
             return Compiled(stored.code, True)
         wanted = {"rules": "", "program": os.path.realpath(program.path)}
         facts = {kind: {what: self._observer.observe(kind, what)} for kind, what in wanted.items()}

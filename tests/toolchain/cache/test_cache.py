@@ -414,10 +414,9 @@ def test_an_entry_of_version_1_still_reads(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "cache")
     assert pick(rows("cache", "--cache-dir", folder), "source", "target") == [("/project/k.hip", "gfx900")]
 
-    class Unchanged:
-        def difference(self, facts):
-            assert facts["place"] == {"/project/include/name.h": ""}
+    def no_difference(facts):
+        assert facts["place"] == {"/project/include/name.h": ""}
 
     settings = store.CompileSettings("/project/k.hip", "gfx900", "/usr/bin/clang++", ["-O3"], {})
-    found = store.Store(folder).find(settings, Unchanged())
+    found = store.Store(folder).find(settings, no_difference)
     assert found.code == (ROOT / "tests/samples/minimal/bare.hsaco").read_bytes()

@@ -6,6 +6,7 @@ from typing import cast
 from msgspec import structs
 
 from gpubin import registry
+from gpubin.analysis.cached import opened_with_cache
 from gpubin.analysis.check import expect as expectations
 from gpubin.analysis.check.answer import Question, answer
 from gpubin.analysis.check.environment import active_environment
@@ -14,11 +15,13 @@ from gpubin.analysis.check.judgement import Judgement
 from gpubin.analysis.check.result import Check
 from gpubin.analysis.check.rounds import read_and_judge
 from gpubin.errors import UsageError
-from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.binary import Binary, Inputs
 from gpubin.inventory.select import Patterns, split_list
+from gpubin.io.output import StrPath
 from gpubin.loading.gpus import Drivers, common_gpus, resolve, with_software
 from gpubin.loading.linking.reader import with_environments
-from gpubin.loading.reader import Reader, vendors_in
+from gpubin.loading.reader import vendors_in
+from gpubin.loading.recall import RecallingReader
 from gpubin.loading.records import LibraryRecord
 from gpubin.loading.soundness import finds_damage
 from gpubin.model import REQUIREMENTS, Gpu, Loads
@@ -41,6 +44,8 @@ def check(
     verify: bool = False,
     probe: bool = False,
     probe_timeout: float = PROBE_SECONDS,
+    cache: bool = True,
+    cache_dir: StrPath | None = None,
 ) -> Check:
     """Judge each package and library on each GPU: by default, on the common GPUs of the vendors whose code is there.
 
@@ -64,14 +69,12 @@ def check(
 
         machine = ThisMachine(gpu)
     gpus = with_software([] if gpu is None or probe else resolve(gpu), driver, releases)
-    with opened(source) as inventory:
-        reader = Reader(inventory)
+    with opened_with_cache(source, cache, cache_dir) as inventory:
+        reader = RecallingReader(inventory, in_full=verify)
         if machine:
             gpus = with_software(machine.asked_about(reader), driver, releases)
         elif gpu is None and not expected:
             gpus = with_software(common_gpus(vendors_in(inventory) or registry.VENDORS), driver, releases)
-        if verify:
-            reader.samples.learn(inventory.objects())
         if expected:
             reader.look_closer(expectations.lacking(reader.read(), expected, waivers), waivers.covers_name)
         records, judgements = read_and_judge(reader, gpus, waivers, strict=strict)

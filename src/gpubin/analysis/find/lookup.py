@@ -13,7 +13,7 @@ from gpubin.analysis.check.passes import judge
 from gpubin.analysis.find import sample, wheels
 from gpubin.analysis.find.planned import planned
 from gpubin.analysis.find.wheels import WheelRecord
-from gpubin.errors import OutputError, ReadError
+from gpubin.errors import ReadError
 from gpubin.inventory.inputs import ReadingOptions, options_in
 from gpubin.io.output import StrPath, path_list, scratch_folder
 from gpubin.io.span import escaped
@@ -71,9 +71,8 @@ class Lookup(contextlib.ExitStack):
         self.callback(self._trim)
 
     def _trim(self) -> None:
-        with contextlib.suppress(OutputError):
-            if self._store:
-                self._store.evict()
+        if self._store:
+            self._store.trim()
 
     def _remember(self, name: str, kind: str, key: str, learn: Callable[[], bytes]) -> bytes:
         if self._store is None or (data := self._store.recall(name, kind, key)) is None:

@@ -23,7 +23,8 @@ from gpubin.io.output import scratch_folder, writing
 from gpubin.loading.gpus import distinct_gpus
 from gpubin.loading.groups import above_target_folders
 from gpubin.loading.linking.libraries import names_opened
-from gpubin.loading.reader import Reader, vendors_in
+from gpubin.loading.reader import vendors_in
+from gpubin.loading.recall import RecallingReader
 from gpubin.loading.records import Records
 from gpubin.loading.soundness import finds_damage
 from gpubin.model import Location, Progress
@@ -86,7 +87,7 @@ def read(
 def _read(file: Found, waived: list[str], options: Options, jobs: int) -> WheelRecord:
     options = structs.replace(options, keep_linkage=True)
     with contextlib.closing(Inventory([file], options, jobs)) as inventory:
-        reader, gpus = Reader(inventory), distinct_gpus(vendors_in(inventory))
+        reader, gpus = RecallingReader(inventory), distinct_gpus(vendors_in(inventory))
         containers = (container for library in reader.read().libraries for container in library.containers)
         # A stated release is held against the format of code that names no toolkit.
         reader.look_closer([one for one in containers if not any(own.toolkit for own in one.images)], lambda _: False)

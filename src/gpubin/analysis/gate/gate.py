@@ -1,12 +1,14 @@
 """The load check, the size budget and the baseline comparison, as one verdict."""
 
+import functools
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import BinaryIO, Literal, TypeAlias, Unpack
 
 from msgspec import Struct, structs
 
+from gpubin.analysis.cached import opened_with_cache
 from gpubin.analysis.check.check import check
 from gpubin.analysis.check.ignore import Waivers
 from gpubin.analysis.check.result import Check, Status, Unmet, Verdict, beyond_rows
@@ -74,6 +76,8 @@ def gate(
     config: StrPath | None = None,
     update: bool = False,
     force: bool = False,
+    cache: bool = True,
+    cache_dir: StrPath | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Gate:
     """Judge a build by `[tool.gpubin]`. `paths` replaces that key, and `update` writes the baseline anew."""
@@ -88,7 +92,8 @@ def gate(
     rows, problems, warnings, idle = list[GateRow](), list[Problem](), list(loaded.warnings), list(settings.ignore)
     captured: dict[str, Snapshot] = {}
     for candidate in found:
-        with Binary(inventory := Inventory([*candidate.inputs], options, reading.get("jobs"))) as binary:
+        binary = Binary(Inventory([*candidate.inputs], options, reading.get("jobs")))
+        with binary, opened_with_cache(binary, cache, cache_dir) as inventory:
             inventory.on_progress = reading.get("progress") or inventory.on_progress
             # A pattern in `paths` may match the baseline itself, which is then no input to protect.
             if stored and update and force and not stored.parts:
@@ -135,7 +140,7 @@ class _Trial:
 
     def __init__(self, title: str, binary: Binary, settings: Settings, sides: tuple[Snapshot, Snapshot] | None) -> None:
         self._title, self._binary, self._settings, self._sides = title, binary, settings, sides
-        self._checked, self._compared = cache(self._check), cache(self._compare)
+        self._checked, self._compared = functools.cache(self._check), functools.cache(self._compare)
         # Comparing has decoded every image by now.
         self._needs_decoding = settings.verify and sides is None
 
@@ -150,7 +155,9 @@ class _Trial:
         options = {name: getattr(self._settings, name) for name in ("driver", "cuda", "rocm", "require", "strict")}
         verify, self._needs_decoding = self._needs_decoding, False
         settings = self._settings
-        return check(self._binary, settings.gpus, expect=settings.expect, ignore=ignore, verify=verify, **options)
+        # The gate has opened it, with or without the cache.
+        options |= {"expect": settings.expect, "ignore": ignore, "verify": verify, "cache": False}
+        return check(self._binary, settings.gpus, **options)
 
     def _compare(self, waived: frozenset[str]) -> Diff:
         assert self._sides

@@ -15,7 +15,7 @@ from gpubin.analysis.report import page
 from gpubin.analysis.report.tables import KernelsByObject, capped, columns, matrix
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.size import NOT_CODE, NOT_READABLE, kernel_costs, target_label
-from gpubin.analysis.summary import summarize
+from gpubin.analysis.summary import summarize, tallied
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import template_name
 from gpubin.inventory.objects import CodeObject
@@ -86,12 +86,14 @@ def _gather(inventory: Inventory) -> dict[str, object]:
     # Loose code objects that `check` judges as one set share one tile, or thousands of them would be too small to see.
     sets = {
         name_of(part.location): name_of(library.location)
-        for library in groups.libraries(inventory)
+        for library in groups.outlines(inventory)
         for part in library.parts
         if part.library is part
     }
     pending = _plant(tree, found, name_of, sets, inventory.problems())
-    summary, records, judgements = summarize(reader, _decode(inventory, pending, template_of, listed))
+    decoded = _decode(inventory, pending, template_of, listed)
+    tallies = tallied(reader, [part for part in inventory.parts() if part.containers], decoded)
+    summary, records, judgements = summarize(reader, tallies)
     sizes = {part.location.path: part.size for part in inventory.parts()}
     problems = {problem: _in_plain_words(problem, sizes.get(problem.location.path)) for problem in summary.problems}
     judgements = [

@@ -1,4 +1,4 @@
-"""Show or clear the cache of `gpubin build`, and of what `find` and `check` learned about wheels on an index."""
+"""Show or clear the cache of `gpubin build`, and of what other commands learned about files and wheels."""
 
 import argparse
 

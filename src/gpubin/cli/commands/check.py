@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--probe-timeout", type=float, metavar="SECONDS", help=meaning)
     add("--all", action="store_true", help="list every library, also those that are fine")
     common.add_format(parser)
+    common.add_cache(parser)
     common.add_indexes(parser)
     common.add_reading(parser, "which image of several to read, or the platform to choose wheels for")
 
@@ -84,7 +85,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         with common.open_inputs(args) as binary:
             options |= {} if args.probe_timeout is None else common.flags(args, "probe_timeout")
-            result = check(binary, args.gpu, **common.flags(args, "expect", "verify", "probe"), **options)
+            options |= common.flags(args, "expect", "verify", "probe")
+            result = check(binary, args.gpu, **options, cache=not args.no_cache)
             is_asked = args.format != "table" or args.gpu or args.expect
             if is_asked or next(binary.objects(), None) or result.problems or result.packages:
                 _show(result, args)

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_software(parser)
     add("--all", action="store_true", help="give every version's reason")
     common.add_format(parser)
+    common.add_cache(parser)
     common.add_indexes(parser)
     common.add_reading(parser, "the platform to choose wheels for, such as linux_aarch64 or win_amd64")
 

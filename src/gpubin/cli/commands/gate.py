@@ -33,13 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--update", action="store_true", help="write the baseline from this build")
     common.add_force(parser)
     parser.add_argument("--all", action="store_true", help="explain every test in full, also those that pass")
+    common.add_cache(parser)
     common.add_format_and_reading(parser, ("table", "github", "markdown", "json"))
 
 
 def run(args: argparse.Namespace) -> int:
     try:
         options = common.flags(args, "config", "update", "force")
-        result = gate(common.inputs(args.paths), **options, **common.reading_with_progress(args))
+        result = gate(
+            common.inputs(args.paths), **options, cache=not args.no_cache, **common.reading_with_progress(args)
+        )
     except GpubinError as error:
         if args.format == "github":
             _tell_github_of(error)

@@ -24,12 +24,13 @@ _COLUMNS = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_paths(parser)
+    common.add_cache(parser)
     common.add_format_and_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     with common.open_inputs(args) as binary:
-        found = summary(binary)
+        found = summary(binary, cache=not args.no_cache)
         if args.format != "table":
             totals = formats.without(found, "libraries", "problems")
             formats.write_rows(args.format, found.libraries, LibrarySummary, found.problems, totals)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import tee
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from msgspec import Struct, structs
 
@@ -28,6 +28,9 @@ from gpubin.model import Location, Problem
 from gpubin.packages.environment import RECORDS
 from gpubin.parallel.pool import Workers
 from gpubin.parallel.threads import heavy_first_map
+
+if TYPE_CHECKING:
+    from gpubin.inventory.memory.memory import Memory
 
 Lister = Callable[[Reading], Listing]
 _HEAVY = 1 << 20
@@ -57,6 +60,15 @@ class Opening(Struct, frozen=True):
     budget: Budget | None = None
     is_on_disk: bool = False
     """Whether it is a file that any process can open."""
+    file: DiskFile | None = None
+    """If it is at or under a path that the user gave."""
+
+
+class KnownFile(Struct, frozen=True, gc=False):
+    """One that an earlier run has read."""
+
+    file: DiskFile
+    given: str
 
 
 class Walk:
@@ -66,13 +78,28 @@ class Walk:
         self._options, self._workers, self._kept_sources, self._progress = options, workers, kept_sources, progress
         self._open = partial(open_part, options=options)
 
-    def parts(self, given: Sequence[Given], admits: Admits | None) -> Generator[Part, None, None]:
+    def parts(
+        self, given: Sequence[Given], admits: Admits | None, memory: "Memory | None"
+    ) -> Generator[Part, None, None]:
         """Every file and member, each archive before its members, in an order that depends on the input alone."""
-        openings, ahead = tee(roots(given, self._options, admits))
-        on_disk = (opening for opening in ahead if opening.is_on_disk)
+        openings, ahead = tee(roots(given, self._options, admits, memory))
+        on_disk = (opening for opening in ahead if isinstance(opening, Opening) and opening.is_on_disk)
         with closing(self._workers.map(self._open, on_disk, _weight, ahead=_BATCHES_AHEAD)) as opened:
             for opening in openings:
-                yield from self._expanded(next(opened) if opening.is_on_disk else self._open(opening), opening, None)
+                if isinstance(opening, KnownFile):
+                    assert memory
+                    yield from memory.recall(opening.file, partial(self._after_all, opening))
+                    continue
+                tree = []
+                for part in self._expanded(next(opened) if opening.is_on_disk else self._open(opening), opening, None):
+                    tree.append(part)
+                    yield part
+                if memory and opening.file:
+                    memory.note(opening.file, tree)
+
+    def _after_all(self, known: KnownFile) -> Iterable[Part]:
+        opening = _on_disk(known.file, known.given)
+        return self._expanded(self._open(opening), opening, None)
 
     def _expanded(self, part: Part, opening: Opening, budget: Budget | None) -> Iterable[Part]:
         """An opened part, and all that is in it."""
@@ -296,7 +323,9 @@ def folder_markers() -> dict[str, Archive]:
     return {archive.folder_marker: archive for archive in registry.ARCHIVES if archive.folder_marker}
 
 
-def roots(given: Sequence[Given], options: Options, admits: Admits | None) -> Iterator[Opening]:
+def roots(
+    given: Sequence[Given], options: Options, admits: Admits | None, memory: "Memory | None"
+) -> Iterator[Opening | KnownFile]:
     seen: set[tuple[int, int]] = set()
     markers = folder_markers()
     for one in given:
@@ -311,7 +340,9 @@ def roots(given: Sequence[Given], options: Options, admits: Admits | None) -> It
             for file in inputs.files(one.path, seen, markers=markers):
                 yield structs.replace(_on_disk(file, name=one.name), inner_path=one.inner_path)
         else:
-            yield from (_on_disk(file, one) for file in inputs.files(one, seen, admits=admits, markers=markers))
+            for file in inputs.files(one, seen, admits=admits, markers=markers):
+                is_known = memory and isinstance(file, DiskFile) and memory.knows(file)
+                yield KnownFile(cast(DiskFile, file), one) if is_known else _on_disk(file, one)
 
 
 def _piped(file: BinaryIO, options: Options) -> Opening:
@@ -336,14 +367,15 @@ def _on_disk(file: DiskFile | Problem, given: str = "", name: str | None = None)
     if isinstance(file, Problem):
         return Opening(Part(file.location, 0, problems=[file]), None)
     location = Location(escaped(name or file.name or file.path))
-    part, named = Part(location, file.size, identity=file.identity), file.path == given
+    part, named = Part(location, file.size, identity=file.identity, stamp=file.stamp), file.path == given
     if file.is_leftover:
         return Opening(Part(location, 0, is_leftover=True), None)
     inner_path = file.path[len(given) :] if given else ""
     part.archive = folder_markers()[file.marker] if file.marker else None
     if part.archive and part.archive.from_folder:
-        return Opening(part, None, named, inner_path, partial(part.archive.from_folder, list(file.contents), file.path))
-    return Opening(part, partial(Span.of_file, file.path, location), named, inner_path, is_on_disk=True)
+        listing = partial(part.archive.from_folder, list(file.contents), file.path)
+        return Opening(part, None, named, inner_path, listing, file=file)
+    return Opening(part, partial(Span.of_file, file.path, location), named, inner_path, is_on_disk=True, file=file)
 
 
 def _compiles(part: Part) -> bool:

@@ -13,6 +13,7 @@ from gpubin.archives.filetree import FileTree
 from gpubin.errors import ReadError
 from gpubin.inventory.objects import Part
 from gpubin.io.span import Span, escaped
+from gpubin.io.stamps import stamp_of
 from gpubin.model import Location
 from gpubin.packages.tree import names_in, read_file, tree_path
 
@@ -58,6 +59,10 @@ class Files(ABC):
     @abstractmethod
     def opened(self, path: str) -> contextlib.AbstractContextManager[Part | None]: ...
 
+    def stamp(self, path: str) -> Hashable:
+        """It is another after any change to the file, and when that comes or goes. None if that cannot be promised."""
+        return None
+
 
 def identity_of(part: Part) -> Hashable:
     return part.identity or part
@@ -67,6 +72,8 @@ class Disk(Files):
     def __init__(self, inputs: Mapping[str, Part], root: str = "") -> None:
         super().__init__(inputs)
         self._root = root
+        remembered = (part for part in inputs.values() if part.host and part.facts is not None)
+        self._hosts: dict[Hashable, Part] = {part.identity: part for part in remembered}
 
     def real(self, path: str) -> str:
         path = path.replace("\0", "?")
@@ -94,12 +101,20 @@ class Disk(Files):
             return None
         return ((found.st_dev, found.st_ino), found.st_size) if stat.S_ISREG(found.st_mode) else None
 
+    def stamp(self, path: str) -> Hashable:
+        try:
+            return stamp_of(os.stat(self._on_disk(path)))
+        except (OSError, ValueError) as error:
+            return str(error)
+
     @contextlib.contextmanager
     def opened(self, path: str) -> Iterator[Part | None]:
         with contextlib.ExitStack() as stack:
-            part = None
+            status = self.status(path)
+            # An input comes with what the cache knows of it.
+            part = self._hosts.get(status[0]) if status else None
             with contextlib.suppress(ReadError):
-                if self.status(path):
+                if status and not part:
                     span = Span.of_file(self._on_disk(path), Location(escaped(path)))
                     stack.callback(span.source.close)
                     host = registry.host_format(span, span.peek(64))
@@ -130,6 +145,9 @@ class Members(Files):
 
     def opened(self, path: str) -> contextlib.AbstractContextManager[Part | None]:
         return contextlib.nullcontext(self._part(path))
+
+    def stamp(self, path: str) -> Hashable:
+        return part.root.stamp if (part := self._part(path)) else "none"
 
 
 class Planned(Files):

@@ -86,13 +86,14 @@ def _variables_of(pid: int) -> dict[str, str]:
 
 def layouts(system: System) -> Iterator[PythonLayout]:
     files = system.files
-    pattern = _MAPPED_FROM_SITE if system.kind == "process" else _SITE
-    seen = {found[1] or "/": None for path in files.inputs if (found := pattern.match(path))}
+    pattern, clue = (_MAPPED_FROM_SITE, "-packages/") if system.kind == "process" else (_SITE, "-info/")
+    seen = {found[1] or "/": None for path in files.inputs if clue in path and (found := pattern.match(path))}
     sites = [site for site in dict.fromkeys(map(files.real, seen)) if _is_installed(files, site)]
     # Packages carry copies of others, with their records.
     sites = [site for site in sites if not any(up.endswith("-packages") for up in folders_above(site))]
     by_prefix = grouped(sites, lambda site: _prefix_of(files, site))
-    for prefix in {found[1] or "/": None for path in files.inputs if (found := _CONDA.match(path))}:
+    records = (path for path in files.inputs if "/conda-meta/" in path)
+    for prefix in {found[1] or "/": None for path in records if (found := _CONDA.match(path))}:
         by_prefix.setdefault(files.real(prefix), [])
     without = by_prefix.pop(None, [])
     for prefix, own in by_prefix.items():

@@ -5,13 +5,14 @@ import posixpath
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import structs
 
 from gpubin.errors import ReadError
 from gpubin.hosts.interface import Dependencies, Symbols
 from gpubin.inventory import linkage
+from gpubin.inventory.memory import facts
 from gpubin.inventory.objects import Part
 from gpubin.io.limits import Limits
 from gpubin.iterables import collected
@@ -81,8 +82,19 @@ class Libraries:
             names = names_opened(part, self._limits) if part else ()
         return structs.replace(file, opens=tuple(name for name in names if name not in (*file.needed, file.own_name)))
 
-    def with_symbols(self, found: Iterable[HostFile]) -> Iterator[HostFile]:
-        found = list(found)
+    def with_symbols(self, found: list[HostFile]) -> list[HostFile]:
+        """What each takes from the others is remembered for as long as they all stay the same."""
+        about = [(file.identity, self._files.stamp(file.path)) for file in found]
+        home = next(filter(None, (self._files.inputs.get(file.path) for file in found)), None)
+        if (fields := facts.recall(home, "symbols", about) if home else None) is None:
+            fields = list(self._symbol_fields(found))
+            # A library may be opaque only for now.
+            is_lasting = all(own.get("is_broken", True) for own in fields) and all(stamp for _, stamp in about)
+            if home and is_lasting:
+                facts.keep(home, "symbols", fields, about)
+        return [structs.replace(file, **own) for file, own in zip(found, fields, strict=True)]
+
+    def _symbol_fields(self, found: list[HostFile]) -> Iterator[dict[str, Any]]:
         tables, broken = dict[int, Symbols | None](), set[int]()
         for file in found:
             if file.identity not in tables:
@@ -108,7 +120,7 @@ class Libraries:
 
         for file in found:
             if (table := tables[file.identity]) is None:
-                yield structs.replace(file, is_opaque=True, is_broken=file.identity in broken)
+                yield {"is_opaque": True, "is_broken": file.identity in broken}
                 continue
             wants: dict[Hashable, Want] = {}
             for version, names in table.imports.items():
@@ -116,14 +128,13 @@ class Libraries:
                     own = definers(name, version)
                     # Those that nothing defines differ in what may excuse them.
                     wants.setdefault((version, own or _kind_of(name)), Want(name, version, own))
-            yield structs.replace(
-                file,
-                defines=tuple(filter(None, table.exports)),
-                versions=table.versions,
-                wants=tuple(wants.values()),
-                string_abi=_string_abi(table),
-                is_module=any("\0PyInit_" in f"\0{run}" for runs in table.exports.values() for run in runs),
-            )
+            yield {
+                "defines": tuple(filter(None, table.exports)),
+                "versions": table.versions,
+                "wants": tuple(wants.values()),
+                "string_abi": _string_abi(table),
+                "is_module": any("\0PyInit_" in f"\0{run}" for runs in table.exports.values() for run in runs),
+            }
 
 
 def _string_abi(table: Symbols) -> Literal["old", "new"] | None:
@@ -138,18 +149,20 @@ def _kind_of(symbol: str) -> Hashable:
 
 def names_opened(part: Part, limits: Limits) -> tuple[str, ...]:
     """The known GPU libraries that a file names among its constants."""
-    return part.names_opened or tuple(sorted(set(filter(known.vendor_needing, _names_in(part, limits)))))
+    names = set[str]()
+    with contextlib.suppress(ReadError):
+        names = facts.remembered(part, "names", lambda: set(_names_in(part, limits)))
+    return part.names_opened or tuple(sorted(filter(known.vendor_needing, names)))
 
 
 def _names_in(part: Part, limits: Limits) -> Iterator[str]:
     if part.host is None or (span := part.span) is None:
         return
-    with contextlib.suppress(ReadError):
-        for section in part.host.sections(span, limits.meter(span)):
-            for start in range(0, section.size, _WINDOW) if section.name in _CONSTANTS else ():
-                data = span.peek(min(_WINDOW + _LONGEST_NAME, section.size - start), section.offset + start)
-                for end in (end for pattern in _NAME_ENDS for end in pattern.finditer(data)):
-                    if stem := _NAME_START.search(data, max(end.start() - _LONGEST_NAME, 0), end.start()):
-                        name = (stem[0] + end[0]).decode()
-                        if known.major_of(name) is not None:
-                            yield name.lower() if name.endswith(".dll") else name
+    for section in part.host.sections(span, limits.meter(span)):
+        for start in range(0, section.size, _WINDOW) if section.name in _CONSTANTS else ():
+            data = span.peek(min(_WINDOW + _LONGEST_NAME, section.size - start), section.offset + start)
+            for end in (end for pattern in _NAME_ENDS for end in pattern.finditer(data)):
+                if stem := _NAME_START.search(data, max(end.start() - _LONGEST_NAME, 0), end.start()):
+                    name = (stem[0] + end[0]).decode()
+                    if known.major_of(name) is not None:
+                        yield name.lower() if name.endswith(".dll") else name

@@ -1,10 +1,11 @@
 """What a package's Python code can be seen to import and load. Parsing it would take seconds, so it is matched."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cache
+from collections.abc import Collection, Iterator, Mapping
+from typing import cast
 
 from gpubin.inventory import linkage
+from gpubin.inventory.memory import facts
 from gpubin.io.span import escaped
 from gpubin.loading.host import HostFile, PythonCode
 from gpubin.loading.linking import known
@@ -42,6 +43,22 @@ def _sources(package: Package) -> Iterator[tuple[str, str]]:
 def read(files: Files, package: Package, own: Collection[HostFile], asked: Collection[str]) -> PythonCode:
     """`asked` has the names of the libraries that anything in the environment needs."""
     sources = dict(_sources(package))
+    home = files.inputs.get(package.record)
+    if home is None or home.root.facts is None:
+        return _read(files, package, sources, own, asked)[0]
+    stamps = [(module, path, files.stamp(path)) for module, path in sources.items()]
+    about = stamps, [(file.path, file.is_module) for file in own], sorted(asked), package.name, package.base
+    if (code := facts.recall(home, "python", about)) is None:
+        code, is_whole = _read(files, package, sources, own, asked)
+        if is_whole and all(stamp for *_, stamp in stamps):
+            facts.keep(home, "python", code, about)
+    return cast(PythonCode, code)
+
+
+def _read(
+    files: Files, package: Package, sources: Mapping[str, str], own: Collection[HostFile], asked: Collection[str]
+) -> tuple[PythonCode, bool]:
+    """Also whether every file that is there could be read."""
     compiled = {
         _dotted(file.path.removeprefix(package.base).rpartition("-packages/")[2]): file
         for file in own
@@ -51,20 +68,23 @@ def read(files: Files, package: Package, own: Collection[HostFile], asked: Colle
     written = (module for module, path in sources.items() if (files.status(path) or (0, 0))[1])
     tops = dict.fromkeys(module.partition(".")[0] for module in (*written, *compiled))
     if not tops:
-        return PythonCode()
+        return PythonCode(), True
     top = next(
         (top for top in tops if package.name.lower().replace("-", "_").startswith(top.lower())), next(iter(tops))
     )
-    text = cache(lambda module: linkage.telling_lines(files.read(sources[module]) or b"").decode("latin-1"))
-    sure, likely = _imported(top, sources, text)
-    loaders = {module: code for module in sources if linkage.loads_libraries((code := text(module)).encode("latin-1"))}
+    texts, loaders, is_whole = dict[str, str](), dict[str, str](), True
+    for module, path in sources.items():
+        is_whole &= (data := files.read(path)) is not None or not files.status(path)
+        texts[module] = (lines := linkage.telling_lines(data or b"")).decode("latin-1")
+        loaders |= {module: texts[module]} if linkage.loads_libraries(lines) else {}
+    sure, likely = _imported(top, sources, texts)
     names = sorted({*asked, *(file.name for file in own)})
     mentions = {module: _named_in(code, names) for module, code in loaders.items()}
     at_once = [module for module in loaders if module in likely and _loads_at_once(loaders[module])]
     on_import = [file.name for module, file in compiled.items() if module in likely]
     on_import += (name for module in at_once for name in mentions[module])
     on_import += (file.name for file in own if not all(_is_literal(loaders[module]) for module in at_once))
-    return PythonCode(
+    code = PythonCode(
         module=escaped(top),
         imports=tuple(sorted({module.partition(".")[0] for module in sure} - {*tops, ""})),
         needs_modules=tuple(file.path for module, file in compiled.items() if module in sure),
@@ -74,16 +94,17 @@ def read(files: Files, package: Package, own: Collection[HostFile], asked: Colle
         composes_names=not all(map(_is_literal, loaders.values())),
         searches_wheels=any(map(_SEARCHES_WHEELS.search, loaders.values())),
     )
+    return code, is_whole
 
 
-def _imported(top: str, sources: Mapping[str, str], text: Callable[[str], str]) -> tuple[set[str], set[str]]:
+def _imported(top: str, sources: Mapping[str, str], texts: Mapping[str, str]) -> tuple[set[str], set[str]]:
     """The modules that the package's import always imports. The second set adds those that these may import."""
     sure, likely, pending = {top}, {top}, [top]
     while pending:
         if (module := pending.pop()) not in sources:
             continue
         home = module.split(".") if sources[module].endswith("/__init__.py") else module.split(".")[:-1]
-        for indent, origin, names in _IMPORT.findall(text(module)):
+        for indent, origin, names in _IMPORT.findall(texts[module]):
             level = len(origin) - len(origin.lstrip("."))
             start = [*home[: len(home) + 1 - level] * bool(level), *filter(None, origin.split("."))]
             for name in re.findall(r"(?:^|[,(])\s*([\w.*]+)", names):

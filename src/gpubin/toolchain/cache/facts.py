@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import glob
-import hashlib
 import os
 import re
 import shutil
@@ -12,19 +11,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from gpubin.io.output import file_sha256
+from gpubin.io.stamps import TICK_NS, is_settled
 from gpubin.toolchain import compilers
 from gpubin.toolchain.cache import inputs
 from gpubin.toolchain.cache.inputs import UncacheableError
+from gpubin.toolchain.cache.store import Observations, digest
 from gpubin.toolchain.compilers import Transcript, script_text
 from gpubin.toolchain.plan import is_ptx
 
-# For each kind of fact, a value by name. An empty value means that there was no such thing.
-Observations = dict[str, dict[str, str]]
-
 # Hashing a compiler's 300 MB would take longer than the rest of a warm build.
 _HASHED_PROGRAM_BYTES = 2 << 20
-# File times come from a clock that can be one tick, at most this long, behind.
-_TICK_NS = 10_000_000
 # Raise this whenever a new kind of input is tracked, so that entries recorded without it are not served.
 _RULES = "3"
 _REDIRECTION = re.compile(r">+\s*(?:\"[^\"]*\"|'[^']*'|\S+)")
@@ -36,10 +32,6 @@ _IN_GCC = ("lib*/gcc*/*/*/crtbegin.o", "lib*/*-*-*/gcc/*/*/crtbegin.o", "include
 _IN_SYSTEM = ("opt/rh/*toolset-*/root/usr/lib*/gcc/*/*/crtbegin.o", "etc/env.d/gcc/*")
 _IN_ROCM = ["bin/.hipVersion", "share/hip/version", "../share/hip/version"]
 _IN_ROCM += ["amdgcn/bitcode/ockl.bc", "lib*/amdgcn/bitcode/ockl.bc"]
-
-
-def digest(data: bytes | str) -> str:
-    return hashlib.sha256(os.fsencode(data)).hexdigest()
 
 
 def _file(path: str) -> str:
@@ -123,9 +115,9 @@ class Recorder:
 
     def __init__(self) -> None:
         # The wait separates files written just before the build from files written during it.
-        time.sleep(_TICK_NS / 1e9)
+        time.sleep(TICK_NS / 1e9)
         self._start = time.time_ns()
-        time.sleep(_TICK_NS / 1e9)
+        time.sleep(TICK_NS / 1e9)
         self._observe = Observer().observe
         self._directives = functools.cache(lambda path: inputs.directives_in(os.fsdecode(inputs.read_input(path))))
 
@@ -178,8 +170,7 @@ class Recorder:
             changed = max(status.st_ctime_ns, os.stat(path).st_ctime_ns if stat.S_ISLNK(status.st_mode) else 0)
         except OSError:
             raise UncacheableError(f"{path} cannot be read") from None
-        # A file system that keeps whole seconds may have rounded down by two.
-        if changed + (0 if changed % 10**9 else 2 * 10**9) >= self._start:
+        if not is_settled(changed, self._start):
             raise UncacheableError(f"{path} changed during the compile")
 
 

@@ -11,11 +11,12 @@ The format is gpubin's own, and has no specification but this module.
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,10 @@ from msgspec import Struct
 from gpubin.errors import InputError, OutputError, UsageError
 from gpubin.io.output import LEFTOVER, StrPath, discard, read_bytes, read_or_empty, write_file, writing
 from gpubin.io.units import parse_size
-from gpubin.toolchain.cache.facts import Observations, Observer, digest
+from gpubin.version import __version__
+
+# For each kind of fact, a value by name. An empty value means that there was no such thing.
+Observations = dict[str, dict[str, str]]
 
 _OPENING = b"gpubin-cache 1"
 _VERSION = re.compile(r"v\d+")
@@ -84,6 +88,10 @@ class _EntryFile(NamedTuple):
     path: str
 
 
+def digest(data: bytes | str) -> str:
+    return hashlib.sha256(os.fsencode(data)).hexdigest()
+
+
 def read_entry(path: str) -> CachedCompile | None:
     """None unless the entry is whole."""
     try:
@@ -127,6 +135,13 @@ def _used(file: _EntryFile, stored: CachedCompile) -> CachedCompile:
     return stored
 
 
+def _is_own(path: str) -> bool:
+    try:
+        return os.name == "nt" or os.stat(path).st_uid == os.geteuid()
+    except OSError:
+        return False
+
+
 def _remove(path: str) -> None:
     with writing(path):
         discard(path)
@@ -146,8 +161,10 @@ def _changed(old: CompileSettings, new: CompileSettings) -> str:
 @functools.cache
 def _own_code() -> str:
     """What gpubin learns from a file follows from its code and tables, which change between numbered versions too."""
-    files = sorted(path for path in Path(__file__).parents[2].rglob("*") if path.suffix not in ("", ".pyc"))
-    return "gpubin " + digest(b"".join(map(read_or_empty, files)))
+    found = os.walk(Path(__file__).parents[2])
+    files = sorted(os.path.join(folder, name) for folder, _, names in found for name in names)
+    code = b"".join(read_or_empty(path) for path in files if not path.endswith(".pyc"))
+    return f"gpubin {__version__} {digest(code)}"
 
 
 def _about(name: str, kind: str, key: str) -> CompileSettings:
@@ -180,14 +197,14 @@ class Store:
         prefix = digest(_json(settings))[:24]
         return [file for file in _files(self._slot(settings)) if os.path.basename(file.path).startswith(prefix)]
 
-    def find(self, settings: CompileSettings, observer: Observer) -> CachedCompile | str:
+    def find(self, settings: CompileSettings, difference: Callable[[Observations], str | None]) -> CachedCompile | str:
         """The result, or the reason why there is none."""
         reasons = []
         for file in self._variants(settings):
             stored = read_entry(file.path)
             if stored is None or stored.record.settings != settings:
                 reasons.append("the entry was damaged")
-            elif reason := observer.difference(stored.record.facts):
+            elif reason := difference(stored.record.facts):
                 reasons.append(reason)
             else:
                 return _used(file, stored)
@@ -198,26 +215,36 @@ class Store:
                 return _changed(stored.record.settings, settings)
         return "not in the cache"
 
-    def put(self, record: CompileRecord, code: bytes) -> None:
+    def put(self, record: CompileRecord, code: bytes, *, private: bool = False) -> None:
         name = f"{digest(_json(record.settings))[:24]}-{digest(_json(record.facts))[:24]}.entry"
         body = _json(record) + b"\n" + code
         # The checksum catches what a power cut leaves, so there is no need to wait for the disk.
         data = b"\n".join([_OPENING, digest(body).encode(), body])
-        write_file(os.path.join(self._slot(record.settings), name), data, durable=False)
+        write_file(os.path.join(self._slot(record.settings), name), data, durable=False, private=private)
         for file in self._variants(record.settings)[_MAX_VARIANTS:]:
             _remove(file.path)
 
     def recall(self, name: str, kind: str, key: str) -> bytes | None:
-        """What `remember` was given, by this very code."""
+        """What `remember` was given, by this very code and for this user."""
         for file in self._variants(settings := _about(name, kind, key)):
-            if (stored := read_entry(file.path)) and stored.record.settings == settings:
+            if _is_own(file.path) and (stored := read_entry(file.path)) and stored.record.settings == settings:
                 return _used(file, stored).code
         return None
 
     def remember(self, name: str, kind: str, key: str, data: bytes) -> None:
         """Keep something that was learned about a file. A cache that cannot be written costs only time."""
+        settings = _about(name, kind, key)
+        # Under sudo the folder may be in another's home, and that user could not write to what root made there.
+        there = next(filter(os.path.exists, (self.folder, *map(str, Path(self.folder).absolute().parents))), "")
+        if _is_own(there) or not _is_own(os.sep):
+            with contextlib.suppress(OutputError, OSError):
+                for folder in (self.folder, self._slot(settings)):
+                    os.makedirs(folder, 0o700, exist_ok=True)
+                self.put(CompileRecord(settings, {}, ""), data, private=True)
+
+    def trim(self) -> None:
         with contextlib.suppress(OutputError):
-            self.put(CompileRecord(_about(name, kind, key), {}, ""), data)
+            self.evict()
 
     def _slots(self) -> Iterator[str]:
         for version in _children(self.folder, _VERSION):

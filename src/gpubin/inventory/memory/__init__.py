@@ -1,0 +1,1 @@
+"""What an earlier run learned about files that have not changed since."""

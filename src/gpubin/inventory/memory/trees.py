@@ -1,0 +1,106 @@
+"""The parts of one file, as bytes and back. They come back with no byte of the file read, and no container built."""
+
+from collections import UserList
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property, partial
+from typing import Any, NoReturn
+
+from msgspec import structs
+
+from gpubin.inventory.memory.packing import Reducers, pack, unpack
+from gpubin.inventory.objects import Container, Part
+from gpubin.io.source import Source
+from gpubin.io.span import Span
+
+
+def packed(tree: list[Part]) -> bytes:
+    """Raises `KeyError` if some code lies in bytes that are no part's."""
+    numbers = {source: number for number, source in enumerate(sources(tree))}
+    reducers: Reducers = {
+        **{type(source): lambda source: (_source, (numbers[source], source.size)) for source in numbers},
+        Span: lambda span: (Span, structs.astuple(span)),
+        Container: lambda container: (Container, structs.astuple(structs.replace(container, objects=[]))),
+        PackedContainers: lambda own: (_containers, (len(own), own.object_count, own.packed)),
+    }
+
+    def part_fields(part: Part) -> Any:
+        count, own = len(part.containers), part.containers
+        held = PackedContainers(count, sum(len(one.entries) for one in own), pack(own, reducers)) if own else own
+        return Part, structs.astuple(structs.replace(part, containers=held, facts=None))
+
+    return pack(tree, {**reducers, Part: part_fields})
+
+
+def unpacked(data: bytes, file: Source, sources_again: Callable[[], list[Source]]) -> list[Part]:
+    """`sources_again` is called if a member's bytes are needed after all."""
+
+    @cache
+    def source(number: int, size: int) -> Source:
+        return _MemberSource(size, lambda: sources_again()[number]) if number else file
+
+    makers: dict[str, Callable[..., object]] = {_source.__name__: source}
+    makers[_containers.__name__] = partial(PackedContainers, unpack=partial(unpack, makers=makers))
+    tree: list[Part] = unpack(data, makers)
+    return tree
+
+
+def sources(tree: list[Part]) -> list[Source]:
+    """The file's own comes first, even for a folder, which has none."""
+    own = tree[0].span.source if tree[0].span else Source()
+    return list(dict.fromkeys([own, *(part.span.source for part in with_hidden(tree) if part.span)]))
+
+
+def with_hidden(tree: list[Part]) -> Iterator[Part]:
+    for part in tree:
+        yield part
+        for hidden in part.hidden:
+            yield from with_hidden(hidden)
+
+
+def _source(number: int, size: int) -> NoReturn:
+    """Only its name is used. Like `_containers`, it marks where `unpacked` has something of its own to put."""
+    raise NotImplementedError
+
+
+def _containers(count: int, object_count: int, packed: bytes) -> NoReturn:
+    raise NotImplementedError
+
+
+class PackedContainers(UserList[Container]):
+    """Built when one is first asked for. A library has thousands, and its records usually answer for them."""
+
+    def __init__(self, count: int, object_count: int, packed: bytes, unpack: Callable[[bytes], Any] = unpack) -> None:
+        self._count, self.object_count, self.packed, self._unpack = count, object_count, packed, unpack
+        self.on_unpacking: Callable[[list[Container]], None] = lambda _: None
+
+    @cached_property
+    def data(self) -> list[Container]:  # type: ignore[override]
+        found: list[Container] = self._unpack(self.packed)
+        self.on_unpacking(found)
+        return found
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Container]:
+        return iter(self.data)
+
+
+class _MemberSource(Source):
+    """The bytes of a member that had to be unpacked."""
+
+    __slots__ = ("_real",)
+
+    def __init__(self, size: int, real: Callable[[], Source]) -> None:
+        super().__init__()
+        self.size, self._real = size, real
+
+    @property
+    def can_be_reopened(self) -> bool:
+        return self._real().can_be_reopened
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._real().__reduce__()
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._real().read(offset, size)
