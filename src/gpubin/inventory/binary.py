@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias, TypeVar, cast
 
+from gpubin.deferred import futures
 from gpubin.errors import UsageError, as_error
 from gpubin.inventory import payloads
 from gpubin.inventory.inputs import Admits, Found, Given, Options, Piped, Process, check_input, mappings, title
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 Input: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 Inputs: TypeAlias = Input | Iterable[Input]
+T = TypeVar("T")
 R = TypeVar("R")
 
 
@@ -253,6 +255,19 @@ class Inventory:
             self._check_open()
         finally:
             results.close()
+
+    def meanwhile(self, work: Callable[[T], R], items: list[T], weigh: Callable[[T], int]) -> Callable[[], list[R]]:
+        """Start work that changes nothing on the other cores, and give what waits for its results.
+
+        It goes to processes, since a thread would wait for Python's lock after each read.
+        """
+        results = self._workers.map(work, items, weigh, ahead=len(items))
+        if self.jobs == 1 or not items:
+            return partial(list, results)
+        thread = futures.ThreadPoolExecutor(1)
+        waiting = thread.submit(list, results)
+        thread.shutdown(wait=False)
+        return waiting.result
 
     def map(self, wanted: Iterable[CodeObject], work: Callable[[Payload], R]) -> Iterator[tuple[CodeObject, R | None]]:
         return self.run((found, work) for found in wanted)

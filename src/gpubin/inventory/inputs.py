@@ -95,6 +95,17 @@ class DiskFile(Struct, frozen=True, gc=False):
     stamp: Hashable = None
     """It is another after any change to the file. None if that cannot be promised."""
 
+    def location(self) -> Location:
+        return Location(escaped(self.name or self.path))
+
+
+def working_folder() -> str:
+    """Empty if it has been deleted, which does not stand in the way of absolute paths."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
 
 def is_unchanged(file: DiskFile) -> bool:
     now = next(files(file.path, set(), markers=[file.marker] if file.marker else ()), None)

@@ -1,5 +1,6 @@
 """What the walk finds: parts (files and members), their containers, and the code objects in those."""
 
+import os
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
@@ -12,9 +13,11 @@ from gpubin.archives.interface import Archive, Unpacked
 from gpubin.errors import UsageError
 from gpubin.hosts.interface import HostFormat, Strippable
 from gpubin.inventory import payloads
+from gpubin.inventory.inputs import DiskFile
 from gpubin.inventory.payloads import Payload
 from gpubin.io.limits import Limits
 from gpubin.io.pieces import Piece
+from gpubin.io.source import by_name
 from gpubin.io.span import Span
 from gpubin.model import BuildInfo, Detail, FoundBy, Kernel, Location, Problem
 from gpubin.vendors.entry import Entry, Revision
@@ -161,6 +164,19 @@ class Part(Struct, eq=False):
     def library(self) -> "Part":
         """The part that users think of as one library: the static archive for an object in one, else itself."""
         return self.parent.library if self.parent is not None and self.parent.is_library_archive else self
+
+
+def plain_part(file: DiskFile, folder: str) -> Part:
+    """For a file in no format that gpubin reads, with nothing found in it. A relative path starts in `folder`."""
+    path = file.path if file.path.startswith("/") else os.path.join(folder, file.path)
+    span = Span.whole(by_name(path, (file.size, file.times[0])), location := file.location())
+    return Part(location, file.size, identity=file.identity, span=span, stamp=file.stamp)
+
+
+def is_plain(part: Part, file: DiskFile) -> bool:
+    """Whether `plain_part` would say all that there is to say."""
+    blank = Part(part.location, file.size, identity=file.identity, span=part.span, stamp=file.stamp, facts=part.facts)
+    return part.span is not None and structs.astuple(part) == structs.astuple(blank)
 
 
 def unpacked_size(parts: Iterable[Part]) -> int:

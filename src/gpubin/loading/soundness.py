@@ -1,13 +1,16 @@
 """Making sure of all the code that some GPUs would load, where reading has decoded only a sample."""
 
+import contextlib
 import posixpath
 from collections.abc import Callable, Iterable
 from functools import cache
 
 from gpubin.errors import ReadError
+from gpubin.inventory.binary import Inventory
 from gpubin.inventory.memory import facts
 from gpubin.inventory.objects import CodeObject, Part
 from gpubin.io.pieces import digest_of
+from gpubin.io.span import Span
 from gpubin.iterables import collected
 from gpubin.loading.origins import Owners, roots
 from gpubin.loading.recall import RecallingReader
@@ -16,19 +19,31 @@ from gpubin.loading.samples import size_of
 from gpubin.loading.select import load, relink, settings
 from gpubin.model import Gpu, Location
 from gpubin.packages.package import Listed
-from gpubin.parallel.threads import ordered_map
 
 Claims = Callable[[Location], Listed | None]
+# Small enough to stay in the processor's cache between being read and being hashed.
+_HASHED_AT_ONCE = 256 << 10
 
 
-def finds_damage(reader: RecallingReader, used: Iterable[tuple[LibraryRecord, Gpu]]) -> bool:
-    """True if the inventory now knows of more problems."""
-    inventory, claim = reader.inventory, _claims(reader.origins.owners)
+def start_verifying(reader: RecallingReader, used: Iterable[tuple[LibraryRecord, Gpu]]) -> Callable[[], bool]:
+    """Gives what finishes it, which returns True if the inventory then knows of more problems."""
+    claim = _claims(reader.origins.owners)
     doubtful = {library: gpus for library, gpus in collected(used).items() if not reader.is_decoded(library)}
     # One hash answers for every GPU, now and from the cache.
     installed = {one: part for one in doubtful if (part := _installed_file(reader, one))}
-    hashed = _as_recorded(installed.values(), claim, inventory.jobs)
-    doubtful = {library: gpus for library, gpus in doubtful.items() if installed.get(library) not in hashed}
+    hashing = _start_hashing(reader.inventory, installed.values(), claim)
+
+    def finish() -> bool:
+        hashed = hashing()
+        return _finds_damage(
+            reader, {one: doubtful[one] for one in doubtful if installed.get(one) not in hashed}, claim
+        )
+
+    return finish
+
+
+def _finds_damage(reader: RecallingReader, doubtful: dict[LibraryRecord, list[Gpu]], claim: Claims) -> bool:
+    inventory = reader.inventory
     doubtful = {library: gpus for library, gpus in doubtful.items() if not _was_sound(reader, library, gpus, claim)}
     if not doubtful:
         return False
@@ -39,7 +54,7 @@ def finds_damage(reader: RecallingReader, used: Iterable[tuple[LibraryRecord, Gp
     unread = collected((part.library, image) for part in parts for image in part.objects if image in wanted)
     # A file's hash takes every target's bytes, and decoding only one's.
     large = (part for part, images in unread.items() if sum(map(size_of, images)) > part.size)
-    sound, before = _as_recorded(large, claim, inventory.jobs), inventory.problems()
+    sound, before = _start_hashing(inventory, large, claim)(), inventory.problems()
     reader.samples.verify(image for part, images in unread.items() if part not in sound for image in images)
     for library, gpus in doubtful.items():
         if key := reader.key_of(library):
@@ -94,20 +109,27 @@ def _claims(owners: Owners) -> Claims:
     return claim
 
 
-def _as_recorded(parts: Iterable[Part], claim: Claims, jobs: int) -> dict[Part, Listed]:
-    """Those that have the hash which their package records."""
-    claims = [(part, listed) for part in parts if (listed := claim(part.location)) and listed.size in (None, part.size)]
-    claims.sort(key=lambda own: -own[0].size)
-    verdicts = ordered_map(lambda own: _has_hash(*own), claims, jobs, lambda own: own[0].size)
-    return {part: listed for (part, listed), is_sound in zip(claims, verdicts, strict=True) if is_sound}
+def _start_hashing(inventory: Inventory, parts: Iterable[Part], claim: Claims) -> Callable[[], dict[Part, Listed]]:
+    """Gives what waits for those that have the hash which their package records."""
+    claims = {part: listed for part in parts if (listed := claim(part.location)) and listed.size in (None, part.size)}
+    digests = {part: facts.recall(part, listed.algorithm) for part, listed in claims.items()}
+    # The largest first, so that the cores finish together.
+    unknown = sorted((part for part in claims if not digests[part]), key=lambda part: -part.size)
+    tasks = [(part.span, claims[part].algorithm) for part in unknown]
+    results = inventory.meanwhile(_digest, tasks, lambda task: task[0].size if task[0] else 0)
+
+    def finish() -> dict[Part, Listed]:
+        for part, digest in zip(unknown, results(), strict=True):
+            digests[part] = digest
+            facts.keep(part, claims[part].algorithm, digest)
+        return {part: listed for part, listed in claims.items() if digests[part] and listed.has_digest(digests[part])}
+
+    return finish
 
 
-def _has_hash(part: Part, listed: Listed) -> bool:
-    if (span := part.span) is None:
-        return False
-    try:
-        digest = facts.remembered(part, listed.algorithm, lambda: digest_of(span.chunks(), listed.algorithm))
-    except ReadError:
-        # Decoding says where.
-        return False
-    return listed.has_digest(digest)
+def _digest(task: tuple[Span | None, str]) -> str:
+    """Empty if the file cannot be read. Decoding then says where."""
+    span, algorithm = task
+    with contextlib.suppress(ReadError):
+        return digest_of(span.chunks(_HASHED_AT_ONCE), algorithm) if span else ""
+    return ""

@@ -1,6 +1,7 @@
 """Will this load on that GPU? Read the records, judge them, and put the judgements into words."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import cast
 
 from msgspec import structs
@@ -23,7 +24,7 @@ from gpubin.loading.linking.reader import with_environments
 from gpubin.loading.reader import vendors_in
 from gpubin.loading.recall import RecallingReader
 from gpubin.loading.records import LibraryRecord
-from gpubin.loading.soundness import finds_damage
+from gpubin.loading.soundness import start_verifying
 from gpubin.model import REQUIREMENTS, Gpu, Loads
 
 PROBE_SECONDS, _LONGEST_PROBE = 30, 86_400
@@ -78,9 +79,12 @@ def check(
         if expected:
             reader.look_closer(expectations.lacking(reader.read(), expected, waivers), waivers.covers_name)
         records, judgements = read_and_judge(reader, gpus, waivers, strict=strict)
-        if are_named and not verify and finds_damage(reader, _used(judgements)):
+        finds_damage = start_verifying(reader, _used(judgements) if are_named and not verify else ())
+        completed = partial(with_environments, inventory) if gpus or package else lambda records: records
+        records = completed(records)
+        if finds_damage():
             records, judgements = read_and_judge(reader, gpus, waivers, strict=strict)
-        records = with_environments(inventory, records) if gpus or package else records
+            records = completed(records)
         question = Question(gpus, waivers, split_list(package), worst, strict, are_named=are_named)
         if machine:
             result = probed(reader, records, judgements, question, machine, probe_timeout)

@@ -2,22 +2,16 @@
 
 import contextlib
 import errno
-import os
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache, partial
-from typing import Any
-
-from msgspec import structs
 
 from gpubin.inventory import inputs
 from gpubin.inventory.inputs import DiskFile
 from gpubin.inventory.memory import trees
 from gpubin.inventory.memory.packing import pack, unpack
-from gpubin.inventory.objects import Facts, Part
-from gpubin.io.source import Source, by_name
-from gpubin.io.span import Span, escaped
-from gpubin.model import Location
+from gpubin.inventory.objects import Facts, Part, is_plain, plain_part
+from gpubin.io.source import Source
 
 # A file's stamp, its parts unless it holds nothing of note, and its facts if it has any.
 _Known = tuple[Hashable, bytes | None, Facts | None]
@@ -33,7 +27,7 @@ class Memory:
             self._known = dict(unpack(stored)) if stored else {}
         self._recalled: dict[str, Part] = {}
         self._fresh: list[tuple[DiskFile, list[Part]]] = []
-        self._folder, self._walking = os.getcwd(), threading.RLock()
+        self._folder, self._walking = inputs.working_folder(), threading.RLock()
 
     def knows(self, file: DiskFile) -> bool:
         return (known := self._known.get(file.path)) is not None and known[0] == file.stamp
@@ -41,11 +35,9 @@ class Memory:
     def recall(self, file: DiskFile, walk: Callable[[], Iterable[Part]]) -> list[Part]:
         """The parts of a file that it knows. `walk` reads the file after all, if a member's bytes are needed."""
         _, data, facts = self._known[file.path]
-        source = by_name(os.path.join(self._folder, file.path), (file.size, file.times[0]))
-        if data is None:
-            tree = [_plain(file, location := Location(escaped(file.path)), Span.whole(source, location))]
-        else:
-            tree = trees.unpacked(data, source, partial(self._sources, cache(partial(_walked, file, walk))))
+        tree = [plain_part(file, self._folder)]
+        if data is not None and (span := tree[0].span):
+            tree = trees.unpacked(data, span.source, partial(self._sources, cache(partial(_walked, file, walk))))
         root = self._recalled[file.path] = tree[0]
         root.facts = dict(facts or {})
         return tree
@@ -67,22 +59,10 @@ class Memory:
         known = {path: (*self._known[path][:2], root.facts or None) for path, root in self._recalled.items()}
         # The stamp is from before the file was opened, and its name may have led to another since.
         for file, tree in (fresh for fresh in self._fresh if inputs.is_unchanged(fresh[0])):
-            root, data = tree[0], None
-            if not (root.span and _fields(root) == _fields(_plain(file, root.location, root.span))):
-                try:
-                    data = trees.packed(tree)
-                except KeyError:
-                    continue
-            known[file.path] = file.stamp, data, root.facts or None
+            with contextlib.suppress(KeyError):
+                data = None if is_plain(tree[0], file) else trees.packed(tree)
+                known[file.path] = file.stamp, data, tree[0].facts or None
         return None if known == self._known else pack(known)
-
-
-def _plain(file: DiskFile, location: Location, span: Span) -> Part:
-    return Part(location, file.size, identity=file.identity, stamp=file.stamp, span=span)
-
-
-def _fields(part: Part) -> tuple[Any, ...]:
-    return structs.astuple(structs.replace(part, facts=None))
 
 
 def _is_lasting(tree: list[Part]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import tee
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO
 
 from msgspec import Struct, structs
 
@@ -16,13 +16,13 @@ from gpubin.archives.interface import Archive, Listing, Member, Reading, Settled
 from gpubin.errors import DamageError, ReadError, cause
 from gpubin.inventory import inputs, linkage
 from gpubin.inventory.inputs import Admits, DiskFile, Found, Given, Options, Piped, Process
-from gpubin.inventory.objects import Part
+from gpubin.inventory.objects import Part, is_plain, plain_part
 from gpubin.inventory.walk import impostors
 from gpubin.inventory.walk.containers import locate, may_hold_container, starts_code
 from gpubin.io.limits import Budget
 from gpubin.io.output import LEFTOVER
 from gpubin.io.source import KeptSources, hold
-from gpubin.io.span import Span, escaped
+from gpubin.io.span import Span
 from gpubin.io.streams import StreamReader
 from gpubin.model import Location, Problem
 from gpubin.packages.environment import RECORDS
@@ -58,17 +58,16 @@ class Opening(Struct, frozen=True):
     listing: Lister | None = None
     """The members of an archive that is a stream or a folder."""
     budget: Budget | None = None
-    is_on_disk: bool = False
-    """Whether it is a file that any process can open."""
-    file: DiskFile | None = None
-    """If it is at or under a path that the user gave."""
 
 
-class KnownFile(Struct, frozen=True, gc=False):
-    """One that an earlier run has read."""
+class RootFile(Struct, frozen=True, gc=False):
+    """A file on disk, which any process can open, or a folder that is read as one archive."""
 
     file: DiskFile
-    given: str
+    named: bool
+    inner_path: str
+    is_known: bool
+    """Whether an earlier run has read it as it is now."""
 
 
 class Walk:
@@ -76,30 +75,40 @@ class Walk:
         self, options: Options, workers: Workers, kept_sources: KeptSources, progress: Callable[[Part], object]
     ) -> None:
         self._options, self._workers, self._kept_sources, self._progress = options, workers, kept_sources, progress
-        self._open = partial(open_part, options=options)
+        self._open, self._folder = partial(open_part, options=options), inputs.working_folder()
 
     def parts(
         self, given: Sequence[Given], admits: Admits | None, memory: "Memory | None"
     ) -> Generator[Part, None, None]:
         """Every file and member, each archive before its members, in an order that depends on the input alone."""
-        openings, ahead = tee(roots(given, self._options, admits, memory))
-        on_disk = (opening for opening in ahead if isinstance(opening, Opening) and opening.is_on_disk)
-        with closing(self._workers.map(self._open, on_disk, _weight, ahead=_BATCHES_AHEAD)) as opened:
-            for opening in openings:
-                if isinstance(opening, KnownFile):
-                    assert memory
-                    yield from memory.recall(opening.file, partial(self._after_all, opening))
-                    continue
-                tree = []
-                for part in self._expanded(next(opened) if opening.is_on_disk else self._open(opening), opening, None):
-                    tree.append(part)
-                    yield part
-                if memory and opening.file:
-                    memory.note(opening.file, tree)
+        found, ahead = tee(roots(given, self._options, admits, memory))
+        unknown = (root for root in ahead if isinstance(root, RootFile) and not (root.is_known or root.file.marker))
+        work = partial(_open_file, self._options)
+        with closing(self._workers.map(work, unknown, _weight, ahead=_BATCHES_AHEAD)) as opened:
+            for root in found:
+                if isinstance(root, Opening):
+                    yield from self._tree(root)
+                elif memory and root.is_known:
+                    yield from memory.recall(root.file, partial(self._read_after_all, root))
+                else:
+                    tree = []
+                    for part in self._tree(_opening(root)) if root.file.marker else self._of_file(root, next(opened)):
+                        tree.append(part)
+                        yield part
+                    if memory:
+                        memory.note(root.file, tree)
 
-    def _after_all(self, known: KnownFile) -> Iterable[Part]:
-        opening = _on_disk(known.file, known.given)
+    def _tree(self, opening: Opening) -> Iterable[Part]:
         return self._expanded(self._open(opening), opening, None)
+
+    def _read_after_all(self, root: RootFile) -> Iterable[Part]:
+        return self._tree(_opening(root))
+
+    def _of_file(self, root: RootFile, part: Part | None) -> Iterable[Part]:
+        if part is not None:
+            return self._expanded(part, _opening(root), None)
+        self._progress(part := plain_part(root.file, self._folder))
+        return [part]
 
     def _expanded(self, part: Part, opening: Opening, budget: Budget | None) -> Iterable[Part]:
         """An opened part, and all that is in it."""
@@ -230,9 +239,9 @@ class Walk:
                 entry.problem = budget.refusal(entry.stream.span.location()).problem
 
 
-def _weight(opening: Opening) -> int:
+def _weight(root: RootFile) -> int:
     """Searching a file takes a third of the time of decoding as much, and no memory."""
-    return _COST_OF_A_FILE + min(opening.part.size // 3, _HEAVIEST_FILE)
+    return _COST_OF_A_FILE + min(root.file.size // 3, _HEAVIEST_FILE)
 
 
 def _forgiven(tree: list[Part], opening: Opening) -> list[Part]:
@@ -325,9 +334,18 @@ def folder_markers() -> dict[str, Archive]:
 
 def roots(
     given: Sequence[Given], options: Options, admits: Admits | None, memory: "Memory | None"
-) -> Iterator[Opening | KnownFile]:
+) -> Iterator[Opening | RootFile]:
     seen: set[tuple[int, int]] = set()
     markers = folder_markers()
+
+    def root(file: DiskFile | Problem, path: str = "", inner_path: str | None = None) -> Opening | RootFile:
+        if isinstance(file, Problem):
+            return Opening(Part(file.location, 0, problems=[file]), None)
+        if file.is_leftover:
+            return Opening(Part(file.location(), 0, is_leftover=True), None)
+        inner_path = (file.path[len(path) :] if path else "") if inner_path is None else inner_path
+        return RootFile(file, file.path == path, inner_path, memory is not None and memory.knows(file))
+
     for one in given:
         if isinstance(one, bytes):
             location = Location(inputs.title(one))
@@ -335,14 +353,14 @@ def roots(
         elif isinstance(one, Piped):
             yield _piped(one.file, options)
         elif isinstance(one, Process):
-            yield from map(_on_disk, inputs.mapped_files(one.pid, seen))
+            yield from map(root, inputs.mapped_files(one.pid, seen))
         elif isinstance(one, Found):
             for file in inputs.files(one.path, seen, markers=markers):
-                yield structs.replace(_on_disk(file, name=one.name), inner_path=one.inner_path)
+                yield root(
+                    file if isinstance(file, Problem) else structs.replace(file, name=one.name), "", one.inner_path
+                )
         else:
-            for file in inputs.files(one, seen, admits=admits, markers=markers):
-                is_known = memory and isinstance(file, DiskFile) and memory.knows(file)
-                yield KnownFile(cast(DiskFile, file), one) if is_known else _on_disk(file, one)
+            yield from (root(file, one) for file in inputs.files(one, seen, admits=admits, markers=markers))
 
 
 def _piped(file: BinaryIO, options: Options) -> Opening:
@@ -363,19 +381,20 @@ def _piped(file: BinaryIO, options: Options) -> Opening:
     return Opening(part, partial(reading_of(part, budget, options, named=True).held, reader, part.location), named=True)
 
 
-def _on_disk(file: DiskFile | Problem, given: str = "", name: str | None = None) -> Opening:
-    if isinstance(file, Problem):
-        return Opening(Part(file.location, 0, problems=[file]), None)
-    location = Location(escaped(name or file.name or file.path))
-    part, named = Part(location, file.size, identity=file.identity, stamp=file.stamp), file.path == given
-    if file.is_leftover:
-        return Opening(Part(location, 0, is_leftover=True), None)
-    inner_path = file.path[len(given) :] if given else ""
+def _opening(root: RootFile) -> Opening:
+    file = root.file
+    part = Part(file.location(), file.size, identity=file.identity, stamp=file.stamp)
     part.archive = folder_markers()[file.marker] if file.marker else None
     if part.archive and part.archive.from_folder:
         listing = partial(part.archive.from_folder, list(file.contents), file.path)
-        return Opening(part, None, named, inner_path, listing, file=file)
-    return Opening(part, partial(Span.of_file, file.path, location), named, inner_path, is_on_disk=True, file=file)
+        return Opening(part, None, root.named, root.inner_path, listing)
+    return Opening(part, partial(Span.of_file, file.path, part.location), root.named, root.inner_path)
+
+
+def _open_file(options: Options, root: RootFile) -> Part | None:
+    """None for a plain file. Nearly all are, and sending their parts back took longer than searching them."""
+    part = open_part(_opening(root), options)
+    return None if is_plain(part, root.file) else part
 
 
 def _compiles(part: Part) -> bool:
