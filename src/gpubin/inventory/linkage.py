@@ -3,7 +3,7 @@
 import codecs
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import product
 
@@ -16,6 +16,7 @@ from gpubin.inventory.memory.facts import remembered
 from gpubin.inventory.objects import Part
 from gpubin.io.limits import Limits
 from gpubin.io.span import Span
+from gpubin.model import Problem
 
 _SETTINGS = re.compile(r"(?:^|/)(?:etc/ld\.so\.cache|pyvenv\.cfg|conda-meta/history|[^/]+\.dist-info/METADATA)$")
 _IMPORTS = re.compile(rb"\n[ \t]*+(?:from|import) [^\n(]*(?:\([^()]*\))?")
@@ -67,11 +68,11 @@ def dependencies(part: Part) -> Dependencies:
     return _kept(part.packed_linkage)[0] if part.packed_linkage else Dependencies()
 
 
-def symbols(part: Part, limits: Limits) -> Symbols | None:
+def symbols(part: Part, limits: Limits, report: Callable[[Problem], object] = lambda _: None) -> Symbols | None:
     """None if they cannot be read, and the file may then define any."""
     try:
         if part.host and part.span:
             return part.host.symbols(part.span, limits.meter(part.span))
-    except ReadError:
-        pass
+    except ReadError as error:
+        report(error.problem)
     return _kept(part.packed_linkage)[1] if part.packed_linkage else None

@@ -103,26 +103,24 @@ class Reader:
             tuple(self._container(group, versions, obstacles) for group in own)
             for own in (library.loadable, library.unlinked)
         )
-        linked = linkage.dependencies(library.parts[0])
         return LibraryRecord(
-            **self._whereabouts(library, (*containers, *unlinked)),
+            **self._surroundings(library, (*containers, *unlinked)),
             parts=tuple(part.location for part in library.parts),
             file_count=len({part.library for part in library.parts}),
             containers=containers,
             unlinked=unlinked,
             is_set=library.is_set,
             is_cache=library.is_cache,
-            own_name=linked.own_name,
-            needed=linked.needed,
             stamps=tuple(stamps.values()),
         )
 
-    def _whereabouts(self, library: LibraryGroup, containers: Iterable[ContainerRecord]) -> dict[str, Any]:
-        """The fields of its record that come from the files around it."""
+    def _surroundings(self, library: LibraryGroup, containers: Iterable[ContainerRecord]) -> dict[str, Any]:
+        """The fields of its record that do not come from its GPU code."""
         is_changed = any(container.history for container in containers)
         first_file = library.parts[0].location if library.is_set else None
         fields = self.origins.fields(library.location, first_file, is_changed=is_changed)
-        return fields | {"is_on_disk": os.path.exists(library.location.file)}
+        linked, is_on_disk = linkage.dependencies(library.parts[0]), os.path.exists(library.location.file)
+        return fields | {"own_name": linked.own_name, "needed": linked.needed, "is_on_disk": is_on_disk}
 
     def describe(self, containers: Sequence[Container]) -> list[ContainerRecord]:
         """Each as it is stored, with its link input, for a command that rewrites them."""

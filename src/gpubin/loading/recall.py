@@ -119,7 +119,7 @@ class RecallingReader(Reader):
 
     def _library(self, library: LibraryGroup) -> LibraryRecord:
         if known := self._recalled.get(library):
-            record = structs.replace(known.record, **self._whereabouts(library, _all_of(known.record)))
+            record = structs.replace(known.record, **self._surroundings(library, _all_of(known.record)))
         else:
             record = super()._library(library)
         self._homes[record] = library

@@ -20,7 +20,7 @@ from gpubin.loading.host import HostFile, Want
 from gpubin.loading.linking import known
 from gpubin.loading.linking.files import Files, identity_of
 from gpubin.loading.records import LibraryRecord
-from gpubin.model import Location
+from gpubin.model import Location, Problem
 
 _ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
 # What it stands for is built into each distribution's loader.
@@ -87,19 +87,19 @@ class Libraries:
         about = [(file.identity, self._files.stamp(file.path)) for file in found]
         home = next(filter(None, (self._files.inputs.get(file.path) for file in found)), None)
         if (fields := facts.recall(home, "symbols", about) if home else None) is None:
-            fields = list(self._symbol_fields(found))
-            # A library may be opaque only for now.
-            is_lasting = all(own.get("is_broken", True) for own in fields) and all(stamp for _, stamp in about)
-            if home and is_lasting:
+            fields = list(self._symbol_fields(found, failures := list[Problem]()))
+            if home and all(stamp for _, stamp in about) and all(one.kind != "unreadable" for one in failures):
                 facts.keep(home, "symbols", fields, about)
         return [structs.replace(file, **own) for file, own in zip(found, fields, strict=True)]
 
-    def _symbol_fields(self, found: list[HostFile]) -> Iterator[dict[str, Any]]:
+    def _symbol_fields(self, found: list[HostFile], failures: list[Problem]) -> Iterator[dict[str, Any]]:
         tables, broken = dict[int, Symbols | None](), set[int]()
         for file in found:
             if file.identity not in tables:
                 with self._files.opened(file.path) as part:
-                    tables[file.identity] = linkage.symbols(part, self._limits) if part else None
+                    tables[file.identity] = linkage.symbols(part, self._limits, failures.append) if part else None
+                    if part is None and self._files.status(file.path):
+                        failures.append(Problem(Location(file.path), "unreadable", "cannot open"))
                     broken.update([file.identity] if part and not part.host else ())
         readable = {identity: table for identity, table in tables.items() if table}
         wanted = {name for table in readable.values() for names in table.imports.values() for name in names}

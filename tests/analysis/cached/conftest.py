@@ -1,0 +1,66 @@
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from gpubin.inventory.walk import walk
+from gpubin.io import stamps
+from gpubin.io.source import Source
+from tests.analysis.check.conftest import env
+from tests.support.cli import run
+
+__all__ = ["env"]
+
+
+def settle():
+    """A file that has only just changed is not remembered."""
+    time.sleep(3 * stamps.TICK_NS / 1e9)
+
+
+def both_ways(*words):
+    """The answer from the cache, which must be that of a run without one."""
+    settle()
+    cached = run(*words, "-j1")
+    assert cached == run(*words, "-j1", "--no-cache")
+    return cached
+
+
+def edit_unseen(path, data):
+    """In place, with the same size and the same time of the last write."""
+    before = os.stat(path)
+    assert len(data) == before.st_size
+    with open(path, "r+b") as file:
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.fixture
+def folder():
+    return Path(os.environ["GPUBIN_CACHE_DIR"])
+
+
+@pytest.fixture
+def touched(monkeypatch):
+    """Runs a command, and gives the names of the files that it walked, and of those that it read any bytes of."""
+    opened, read, open_part, source_read = set(), set(), walk.open_part, Source.read
+
+    def opening(opening, options):
+        opened.add(opening.part.location.name)
+        return open_part(opening, options)
+
+    def reading(source, offset, size):
+        read.add(os.path.basename(source._path or "a member"))
+        return source_read(source, offset, size)
+
+    monkeypatch.setattr(walk, "open_part", opening)
+    monkeypatch.setattr(Source, "read", reading)
+
+    def touched(*words):
+        settle()
+        opened.clear()
+        read.clear()
+        assert run(*words, "-j1").out
+        return set(opened), set(read)
+
+    return touched
