@@ -112,3 +112,14 @@ def test_long_names_show_what_differs(tmp_path, monkeypatch, command, columns):
     assert max(map(len, lines)) <= columns
     for first, second in itertools.product(("float", "double"), ("int", "long")):
         assert sum(first in line and second in line for line in lines) == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--where", "registers>0"]])
+def test_a_long_table_keeps_each_row_and_its_columns(tmp_path, flags):
+    registers = [8] * 450 + [200] * 450
+    functions = [cuda.Function(f"_Z4k{number:03}i", count) for number, count in enumerate(registers)]
+    path = save(tmp_path, cuda.cubin(80, functions))
+    lines = run("kernels", path, *flags).out.splitlines()[2:]
+    expected = [("sm_80", str(count), f"k{number:03}(int)") for number, count in enumerate(registers)]
+    assert [(*line.split()[:2], line.split()[-1]) for line in lines] == expected
+    assert len(set(map(len, lines))) == 1

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -32,26 +33,29 @@ _lock = threading.Lock()
 _RESTING_BYTES = 256 << 20
 
 
-def demangle(name: str, longest: int) -> str:
-    """The first `longest` characters of the C++ spelling. Empty if there is none, or it takes too much to find."""
+def demangle_all(names: Sequence[str], longest: int) -> list[str]:
+    """The first `longest` characters of each C++ spelling. Empty if there is none, or it takes too much to find."""
     global _allowance
-    if not name.isprintable():
-        return ""
+    asked, spellings = list(filter(str.isprintable, names)), {}
     with _lock:
-        _allowance = min(_allowance + _EARNED_BY_A_CHARACTER * len(name), _FULL_ALLOWANCE)
-        answer = _ask(name, longest, _SMALL)
-        if answer is None and _allowance >= _LARGE.room:
-            answer = _ask(name, longest, _LARGE)
-            _allowance -= answer[0] if answer else _LARGE.room
-    return answer[1] if answer else ""
+        # A call to the helper costs several times what an ordinary name does. If one name ends it, each goes alone.
+        together = _ask(asked, longest, _SMALL) if len(asked) > 1 else None
+        for at, name in enumerate(asked):
+            _allowance = min(_allowance + _EARNED_BY_A_CHARACTER * len(name), _FULL_ALLOWANCE)
+            answer = together[at : at + 1] if together else _ask([name], longest, _SMALL)
+            if answer is None and _allowance >= _LARGE.room:
+                answer = _ask([name], longest, _LARGE)
+                _allowance -= answer[0][0] if answer else _LARGE.room
+            spellings[name] = answer[0][1] if answer else ""
+    return [spellings.get(name, "") for name in names]
 
 
-def _ask(name: str, longest: int, effort: _Effort) -> tuple[int, str] | None:
-    """The length of the whole spelling, and its start. None if the effort was not enough."""
+def _ask(names: list[str], longest: int, effort: _Effort) -> list[tuple[int, str]] | None:
+    """The length of each whole spelling, and its start. None if the effort was not enough for one of them."""
     from gpubin.errors import WorkerError
 
     try:
-        return _helper(os.getpid()).call(partial(_demangle_within, name, longest, *effort))
+        return _helper(os.getpid()).call(partial(_demangle_within, names, longest, *effort))
     except (OSError, WorkerError):
         return None
 
@@ -78,19 +82,29 @@ def _become_replaceable() -> None:
             os._exit(0)
 
 
-def _demangle_within(name: str, longest: int, room: int, seconds: float) -> tuple[int, str]:
-    with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as pages:
-        _limit("RLIMIT_DATA", int(pages.read().split()[5]) * os.sysconf("SC_PAGESIZE") + room)
-    _set_timer(seconds)
-    try:
-        readable = pycxxfilt.demangle(name) or ""
-    except ValueError:
-        readable = ""
-    except MemoryError:
-        os._exit(1)
-    _set_timer(0)
-    _limit("RLIMIT_DATA", _RESTING_BYTES)
-    return len(readable), readable[:longest]
+def _demangle_within(names: list[str], longest: int, room: int, seconds: float) -> list[tuple[int, str]]:
+    answers = []
+    for name in names:
+        with contextlib.suppress(OSError):
+            status = _memory_status()
+            _limit("RLIMIT_DATA", int(os.pread(status, 256, 0).split()[5]) * os.sysconf("SC_PAGESIZE") + room)
+        _set_timer(seconds)
+        try:
+            readable = pycxxfilt.demangle(name) or ""
+        except ValueError:
+            readable = ""
+        except MemoryError:
+            os._exit(1)
+        _set_timer(0)
+        _limit("RLIMIT_DATA", _RESTING_BYTES)
+        answers.append((len(readable), readable[:longest]))
+    return answers
+
+
+@cache
+def _memory_status() -> int:
+    """Each fork of the helper opens its own, once."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 def _limit(name: str, size: int) -> None:

@@ -1,9 +1,9 @@
 """Kernel names as people read and search for them."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache
 
 from gpubin.inventory.select import glob_matcher
@@ -13,32 +13,46 @@ from gpubin.vendors.clues import clues_in, may_match
 _LONGEST = 16 << 10
 _SURELY_SMALL = 256 << 10
 _GCC_RUNTIME = ("__do_global_ctors__entry", "__do_global_dtors__entry")
-_REFERENCE = re.compile(r"[ST][0-9A-Z]*+_?|[Ds]p")
+# When every choice starts with one letter, `re` skips to the next of those, which is twice as quick.
+_REFERENCE = re.compile(r"S[0-9A-Z]*+_?|T[0-9A-Z]*+_?|Dp|sp")
 
 
 @lru_cache(maxsize=1 << 14)
 def demangle(name: str) -> str:
     """The C++ spelling of a name, or the name itself if it has none."""
-    if not name.startswith(("_Z", "?")) or len(name) > _LONGEST:
-        return name
-    try:
-        import pycxxfilt
+    return _demangle_all([name])[name]
 
-        if _is_tame(name):
-            readable = pycxxfilt.demangle(name) or name
-        else:
+
+def _demangle_all(names: Iterable[str]) -> dict[str, str]:
+    spellings, wild = {name: name for name in names}, []
+    with suppress(ImportError):
+        for name in [name for name in spellings if name.startswith(("_Z", "?")) and len(name) <= _LONGEST]:
+            import pycxxfilt
+
+            if _is_tame(name):
+                with suppress(ValueError):
+                    spellings[name] = _shortened(pycxxfilt.demangle(name)) or name
+            else:
+                wild.append(name)
+        if wild:
             from gpubin.inventory import demangler
 
-            readable = demangler.demangle(name, _LONGEST + 1) or name
-    except (ImportError, ValueError):
-        return name
-    return readable if len(readable) <= _LONGEST else readable[:_LONGEST] + "..."
+            for name, readable in zip(wild, demangler.demangle_all(wild, _LONGEST + 1), strict=True):
+                spellings[name] = _shortened(readable) or name
+    return spellings
+
+
+def _shortened(readable: str | None) -> str | None:
+    return readable[:_LONGEST] + "..." if readable and len(readable) > _LONGEST else readable
 
 
 def _is_tame(name: str) -> bool:
     """Whether the name stays small: a back-reference repeats at most all that came before its first use."""
-    uses = Counter(each for each in _REFERENCE.findall(name) if each.endswith(("_", "p")))
-    return name[0] != "?" and len(name) * math.prod(count + 1 for count in uses.values()) < _SURELY_SMALL
+    size = len(name)
+    for reference, uses in Counter(_REFERENCE.findall(name)).items():
+        if reference[-1] in "_p" and (size := size * (uses + 1)) >= _SURELY_SMALL:
+            return False
+    return name[0] != "?"
 
 
 _MODULE_PREFIX = re.compile(r"__nv_static_(\d{1,4})_")
@@ -81,6 +95,11 @@ def template_name(name: str) -> str:
 def readable_name(name: str) -> str:
     """Demangled, and without the return type that every kernel shares."""
     return demangle(name).removeprefix("void ")
+
+
+def readable_names(names: Iterable[str]) -> dict[str, str]:
+    """The `readable_name` of each. Those that need the helper process go to it together, and none is cached."""
+    return {name: readable.removeprefix("void ") for name, readable in _demangle_all(names).items()}
 
 
 def is_boilerplate(name: str) -> bool:

@@ -2,10 +2,11 @@
 
 import argparse
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, islice, repeat
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from gpubin.cli import common
 from gpubin.cli.output import formats, table, terminal
@@ -14,11 +15,13 @@ from gpubin.cli.output.table import Column
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS, reading_for, row_fields
 from gpubin.inventory import payloads
 from gpubin.inventory.binary import Binary, inventory_of
-from gpubin.inventory.names import readable_name
+from gpubin.inventory.names import readable_names
 from gpubin.inventory.objects import ORIGIN_FIELDS, has_readable_kernels, origin_row, with_launch
 from gpubin.inventory.payloads import Payload, occupancy_of
 from gpubin.inventory.where import Condition
-from gpubin.model import Detail, Kernel
+from gpubin.model import Detail, Kernel, Param
+
+R = TypeVar("R")
 
 EXAMPLES = [
     "gpubin kernels torch.whl --target sm_90 --sort registers --top 10",
@@ -72,20 +75,22 @@ def _selected(binary: Binary, args: argparse.Namespace, detail: Detail) -> Itera
     return _ranked(batches, args.sort, args.top or None) if args.sort or args.top else batches
 
 
-def _write(binary: Binary, args: argparse.Namespace, detail: Detail, asked: Sequence[str]) -> bool:
-    """Returns whether there were any rows."""
-    if args.format == "table":
-        batches = _selected(binary, args, detail)
-        first = list(islice(batches, 1))
-        _write_table(chain(first, batches), detail, asked)
-        return bool(first)
+def _rendered(binary: Binary, args: argparse.Namespace, detail: Detail, render: Callable[[Batch], R]) -> Iterator[R]:
     if args.name or args.where or args.sort or args.top:
-        chunks = (_encode(args.format, detail, batch) for batch in _selected(binary, args, detail))
-    else:
-        # With every kernel wanted, the worker that reads one also encodes its row.
-        readable = filter(has_readable_kernels, binary.objects(target=args.target, kind=args.kind))
-        steps = ((found, partial(_read_and_encode, args.format, detail, origin_row(found))) for found in readable)
-        chunks = (rows for _, rows in inventory_of(binary).run(steps, parses=True) if rows)
+        return map(render, _selected(binary, args, detail))
+    # With every kernel wanted, the worker that reads one also renders its row.
+    readable = filter(has_readable_kernels, binary.objects(target=args.target, kind=args.kind))
+    steps = ((found, partial(_read_and_render, render, detail, origin_row(found))) for found in readable)
+    return (rows for _, rows in inventory_of(binary).run(steps, parses=True) if rows)
+
+
+def _read_and_render(render: Callable[[Batch], R], detail: Detail, origin: Mapping[str, Any], payload: Payload) -> R:
+    return render(Batch(payloads.contents(detail, payload).kernels, origin))
+
+
+def _write_encoded(binary: Binary, args: argparse.Namespace, detail: Detail) -> bool:
+    """Returns whether there were any rows."""
+    chunks = _rendered(binary, args, detail, partial(_encode, args.format, detail))
     start = list(islice(chunks, 1))
     formats.write_encoded(args.format, chain(start, chunks), _fields(detail), lambda: binary.problems)
     return bool(start)
@@ -97,7 +102,8 @@ def run(args: argparse.Namespace) -> int:
     detail = Detail(params=args.params, functions=args.functions, mix=args.mix, occupancy=args.occupancy)
     detail = reading_for(asked, with_launch(detail, args.block, args.dynamic_shared))
     with common.open_inputs(args) as binary:
-        if not _write(binary, args, detail, asked):
+        is_table = args.format == "table"
+        if not (_write_table(binary, args, detail, asked) if is_table else _write_encoded(binary, args, detail)):
             filtered = args.name or args.target or args.kind or args.where
             common.explain_empty(binary, "matching kernels" if filtered else "kernels")
         return common.finish(binary.problems)
@@ -119,11 +125,8 @@ def _encode(form: str, detail: Detail, batch: Batch) -> Encoded:
     return formats.encode(form, _fields(detail), batch)
 
 
-def _read_and_encode(form: str, detail: Detail, origin: Mapping[str, Any], payload: Payload) -> Encoded:
-    return _encode(form, detail, Batch(payloads.contents(detail, payload).kernels, origin))
-
-
 _FEW_ROWS = 20
+_KEPT_NAMES = 1 << 14
 # One field means different things for the two vendors, so the table gives each meaning a column.
 _SPLIT = {
     "registers": [table.number("regs", "registers"), table.number("incl. agprs", "agprs", optional=True)],
@@ -158,43 +161,84 @@ def _columns(detail: Detail, asked: Sequence[str]) -> list[Column]:
     return [*columns, Column("name", "name", distinct=True)]
 
 
-def _row(kernel: Kernel, origin: table.Row, detail: Detail) -> dict[str, Any]:
-    name = readable_name(kernel.name)
-    row = {**origin, **formats.as_row(kernel), "name": name if kernel.is_kernel else f"(function) {name}"}
-    row |= {"agprs": kernel.accumulator_registers or None, "sgpr_spills": kernel.scalar_spills or None}
-    if kernel.spill_store_bytes is not None:
-        stores, loads = kernel.spill_store_bytes, kernel.spill_load_bytes or 0
-        row["spill_bytes"] = f"{stores:,}/{loads:,}" if stores or loads else "0"
-    elif kernel.spills is not None and kernel.scalar_registers is not None:
-        row["vector_spills"] = kernel.spills - (kernel.scalar_spills or 0)
-    if kernel.mix:
-        row |= {count: NUMBERS[count](kernel) for count in MIX_COUNTS} | {"unknown": kernel.mix.unknown or None}
-    # Rows hold neither the block size nor the hint.
-    if detail.occupancy and (fit := occupancy_of(kernel, origin["target"], detail.block, detail.dynamic_shared)):
-        row |= {"block": f"{'*' * fit.block_assumed}{fit.block:,}", "hint": fit.hint}
-        row["assumed"] = fit.block if fit.block_assumed else None
-    return row
+def _spill_bytes(kernel: Kernel) -> str | None:
+    if kernel.spill_store_bytes is None:
+        return None
+    stores, loads = kernel.spill_store_bytes, kernel.spill_load_bytes or 0
+    return f"{stores:,}/{loads:,}" if stores or loads else "0"
 
 
-def _write_table(batches: Iterable[Batch], detail: Detail, asked: Sequence[str]) -> None:
-    """`asked` names the numbers that were sorted or filtered by, which get a column if they have none."""
-    rows = (_row(kernel, batch.shared, detail) for batch in batches for kernel in batch.records)
-    first = list(islice(rows, _FEW_ROWS + 1))
-    legend: dict[str, None] = {}
+def _vector_spills(kernel: Kernel) -> int | None:
+    if kernel.spill_store_bytes is not None or kernel.spills is None or kernel.scalar_registers is None:
+        return None
+    return kernel.spills - (kernel.scalar_spills or 0)
 
-    def details(row: table.Row) -> Iterator[str]:
-        if row.get("assumed"):
-            legend[f"* No launch bounds, so {row['assumed']:,} threads are assumed. --block sets the size."] = None
-        if row.get("spill_bytes", "0") != "0":
-            legend["Spill bytes are stores/loads."] = None
-        if row.get("hint") and len(first) <= _FEW_ROWS:
-            yield f"    {row['hint']}"
-        for param in row["params"] or ():
-            described = " ".join(filter(None, (param.type, param.name, "(hidden)" if param.hidden else None)))
-            yield f"    offset {param.offset:>4}  size {param.size:>4}  {described}".rstrip()
 
-    table.write_table(chain(first, rows), _columns(detail, asked), heading=table.library_name, details=details)
-    if first and detail.occupancy and not detail.dynamic_shared:
+_VALUES: dict[str, Callable[[Kernel], Any]] = {
+    **{name: attrgetter(name) for name in KERNEL_FIELDS},
+    **NUMBERS,
+    "agprs": lambda kernel: kernel.accumulator_registers or None,
+    "sgpr_spills": lambda kernel: kernel.scalar_spills or None,
+    "spill_bytes": _spill_bytes,
+    "vector_spills": _vector_spills,
+    "unknown": lambda kernel: NUMBERS["unknown"](kernel) or None,
+}
+
+
+def _table_rows(fields: Sequence[str], detail: Detail, batch: Batch) -> list[tuple[Any, ...]]:
+    """Tuples, which are several times quicker than kernels or dictionaries to send and to turn into columns."""
+    kernels, origin = batch
+    values: dict[str, Iterable[Any]] = {name: repeat(origin[name]) for name in ("target", "object")}
+    values["library"] = repeat(table.library_name(origin))
+    if detail.occupancy:
+        # Kernels hold neither the block size nor the hint.
+        fits = [occupancy_of(kernel, origin["target"], detail.block, detail.dynamic_shared) for kernel in kernels]
+        values["block"] = [fit and f"{'*' * fit.block_assumed}{fit.block:,}" for fit in fits]
+        values["hint"] = [fit and fit.hint for fit in fits]
+    return list(
+        zip(*[values[name] if name in values else map(_VALUES[name], kernels) for name in fields], strict=False)
+    )
+
+
+def _details(hint: str | None, params: Iterable[Param] | None) -> Iterator[str]:
+    if hint:
+        yield f"    {hint}"
+    for param in params or ():
+        described = " ".join(filter(None, (param.type, param.name, "(hidden)" if param.hidden else None)))
+        yield f"    offset {param.offset:>4}  size {param.size:>4}  {described}".rstrip()
+
+
+def _legend(values: Mapping[str, Sequence[Any]]) -> Iterator[str]:
+    for block, spill_bytes in dict.fromkeys(
+        zip(values.get("block", repeat(None)), values["spill_bytes"], strict=False)
+    ):
+        if block and block.startswith("*"):
+            yield f"* No launch bounds, so {block[1:]} threads are assumed. --block sets the size."
+        if spill_bytes not in (None, "0"):
+            yield "Spill bytes are stores/loads."
+
+
+def _write_table(binary: Binary, args: argparse.Namespace, detail: Detail, asked: Sequence[str]) -> bool:
+    """Returns whether there were any rows. `asked` names the numbers sorted or filtered by, which get a column."""
+    output = table.Table(_columns(detail, asked), recurring=True)
+    fields = [*(column.field for column in output.columns), "is_kernel", "library", "params"]
+    fields += ["hint"] * detail.occupancy
+    rows = chain.from_iterable(_rendered(binary, args, detail, partial(_table_rows, fields, detail)))
+    count, readable, legend = 0, dict[str, str](), dict[str, None]()
+    for sample in table.samples(rows):
+        count += len(sample)
+        values: dict[str, Sequence[Any]] = dict(zip(fields, zip(*sample, strict=True), strict=True))
+        if len(readable) > _KEPT_NAMES:
+            readable.clear()
+        readable |= readable_names(name for name in values["name"] if name not in readable)
+        named = zip(map(readable.__getitem__, values["name"]), values["is_kernel"], strict=True)
+        values["name"] = [name if is_kernel else f"(function) {name}" for name, is_kernel in named]
+        hints = values["hint"] if detail.occupancy and count <= _FEW_ROWS else [None] * len(sample)
+        has_details = any(hints) or any(values["params"])
+        output.write(values, values["library"], map(_details, hints, values["params"]) if has_details else None)
+        legend |= dict.fromkeys(_legend(values))
+    if count and detail.occupancy and not detail.dynamic_shared:
         legend["Occupancy assumes no dynamic shared memory. --dynamic-shared sets it."] = None
     for line in legend:
         terminal.say_wrapped(line, style="dim")
+    return count > 0

@@ -7,14 +7,16 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from functools import lru_cache
+from itertools import islice, pairwise, repeat
+from typing import Any, NamedTuple, TypeVar
 
 from gpubin.cli.output import terminal
 from gpubin.cli.output.formats import as_row
 from gpubin.io.units import format_size
 from gpubin.model import Location
 
+T = TypeVar("T")
 Row = Mapping[str, Any]
 _SAMPLE = 400
 _NARROWEST = 16
@@ -23,6 +25,7 @@ _NARROWEST_NAME = 28
 _SCOPES = re.compile(r"(?:(?:\w+|\(anonymous namespace\))::)*")
 _WORD = re.compile(r"\w*")
 _SHORTEST_HEAD = 10
+_KEPT_CELLS = 1 << 12
 
 
 class Column(NamedTuple):
@@ -37,10 +40,8 @@ class Column(NamedTuple):
     distinct: bool = False
     """For a last column of long names: where they are cut, what differs between them is kept."""
 
-    def cells(self, rows: Iterable[Row]) -> list[str]:
-        field, show = self.field, self.show
-        texts = ["-" if (value := row.get(field)) is None else show(value) for row in rows]
-        return texts if "".join(texts).isprintable() else list(map(terminal.printable, texts))
+    def cell(self, value: Any) -> str:
+        return "-" if value is None else terminal.printable(self.show(value))
 
 
 def number(title: str, field: str, *, optional: bool = False) -> Column:
@@ -72,46 +73,78 @@ def write_table(
     details: Callable[[Row], Iterable[str]] | None = None,
 ) -> None:
     """A column may be just a field's name. A new `heading` starts a block, and `details` go under their row."""
-    rows, room = map(as_row, records), terminal.width()
-    offered = [Column(column, column) if isinstance(column, str) else column for column in columns]
-    shown, widths, earlier = list[Column](), list[int](), list[str]()
-    current, started = None, False
-    while sample := list(islice(rows, _SAMPLE)):
-        # An optional column joins when its first value comes, and the titles are then printed again.
-        has_values = {one for one in offered if one.optional and any(row.get(one.field) is not None for row in sample)}
-        needed = [column for column in offered if not column.optional or column in shown or column in has_values]
-        cells = [column.cells(sample) for column in needed]
-        if needed != shown:
-            shown, widths, current = needed, _first_widths(needed, cells, room), None
-        widths = [
-            width if column.elastic and room is not None else max(width, _widest(texts))
-            for column, texts, width in zip(shown, cells, widths, strict=True)
-        ]
-        below = False
+    table = Table([Column(column, column) if isinstance(column, str) else column for column in columns])
+    for rows in samples(map(as_row, records)):
+        values = {column.field: [row.get(column.field) for row in rows] for column in table.columns}
+        table.write(values, map(heading, rows) if heading else repeat(""), map(details, rows) if details else None)
+
+
+def samples(rows: Iterable[T]) -> Iterator[list[T]]:
+    """The batches that a table is written in."""
+    remaining = iter(rows)
+    return iter(lambda: list(islice(remaining, _SAMPLE)), [])
+
+
+class Table:
+    def __init__(self, columns: Sequence[Column], *, recurring: bool = False) -> None:
+        """`recurring` values are hashable and come again and again, so their text is kept and not made each time."""
+        self.columns, self._room = columns, terminal.width()
+        self._cell = {one: lru_cache(_KEPT_CELLS)(one.cell) if recurring else one.cell for one in columns}
+        self._shown, self._widths, self._earlier_names = list[Column](), list[int](), list[str]()
+        self._heading: str | None = None
+        self._started = False
+
+    def write(
+        self, values: Mapping[str, Sequence[Any]], headings: Iterable[str], details: Iterable[Iterable[str]] | None
+    ) -> None:
+        """One batch, as the values of each field. `headings` and `details` have an item for each row."""
+        room, cells = self._room, self._cells(values)
+        shown, widths, below = self._shown, self._widths, False
         if room is not None and shown[-1].distinct:
             left = room - sum(widths[:-1]) - 2 * len(widths[:-1])
             below = left < min(_NARROWEST_NAME, widths[-1])
-            names = _abbreviated([*earlier, *cells[-1]], room - 4 if below else left)
-            earlier, cells[-1] = cells[-1], [names[name] for name in cells[-1]]
+            names = _abbreviated([*self._earlier_names, *cells[-1]], room - 4 if below else left)
+            self._earlier_names, cells[-1] = cells[-1], [names[name] for name in cells[-1]]
         titled = [[column.title, *texts] for column, texts in zip(shown, cells, strict=True)]
         titles, *body = _lines(shown[:-1] if below else shown, titled, widths, room)
+        if below:
+            body = self._with_details(body, ([f"    {name}"] for name in cells[-1]))
+        if details is not None:
+            body = self._with_details(body, details)
         lines: list[str] = []
-        for row, line, last in zip(sample, body, cells[-1], strict=True):
-            title = heading(row) if heading else ""
-            if title != current:
-                if title:
-                    cut = terminal.cut(terminal.printable(title), room, keep_end=True)
-                    lines += [*([""] if started else []), terminal.styled(cut, "bold")]
+        for line, heading in zip(body, headings, strict=False):
+            if heading != self._heading:
+                if heading:
+                    cut = terminal.cut(terminal.printable(heading), room, keep_end=True)
+                    lines += [*([""] if self._started else []), terminal.styled(cut, "bold")]
                 lines.append(terminal.styled(titles, "dim"))
-                current, started = title, True
+                self._heading, self._started = heading, True
             lines.append(line)
-            extras = [*([f"    {last}"] if below else []), *(details(row) if details else ())]
-            lines += [terminal.cut(terminal.printable(extra), room) for extra in extras]
         terminal.write("\n".join([*lines, ""]))
+
+    def _cells(self, values: Mapping[str, Sequence[Any]]) -> list[list[str]]:
+        """Settles which columns are shown, and their widths."""
+        # An optional column joins when its first value comes, and the titles are then printed again.
+        empty = {field for field, own in values.items() if own[0] is None and own.count(None) == len(own)}
+        needed = [one for one in self.columns if not one.optional or one in self._shown or one.field not in empty]
+        cells = [list(map(self._cell[column], values[column.field])) for column in needed]
+        if needed != self._shown:
+            self._shown, self._widths, self._heading = needed, _first_widths(needed, cells, self._room), None
+        self._widths = [
+            width if column.elastic and self._room is not None else max(width, _widest(texts))
+            for column, texts, width in zip(needed, cells, self._widths, strict=True)
+        ]
+        return cells
+
+    def _with_details(self, lines: Iterable[str], details: Iterable[Iterable[str]]) -> list[str]:
+        return [
+            "\n".join([line, *(terminal.cut(terminal.printable(extra), self._room) for extra in extras)])
+            for line, extras in zip(lines, details, strict=True)
+        ]
 
 
 def _widest(texts: Sequence[str]) -> int:
-    return max(map(len if all(map(str.isascii, texts)) else terminal.cells, texts))
+    return max(map(terminal.cells, set(texts)))
 
 
 def _first_widths(columns: Sequence[Column], cells: Sequence[Sequence[str]], room: int | None) -> list[int]:
@@ -125,7 +158,8 @@ def _first_widths(columns: Sequence[Column], cells: Sequence[Sequence[str]], roo
 
 def _padded(texts: Sequence[str], width: int, *, right: bool) -> list[str]:
     justify = str.rjust if right else str.ljust
-    return [justify(text, width if text.isascii() else width + len(text) - terminal.cells(text)) for text in texts]
+    padded = {text: justify(text, width + len(text) - terminal.cells(text)) for text in set(texts)}
+    return list(map(padded.__getitem__, texts))
 
 
 def _lines(columns: Sequence[Column], cells: Sequence[list[str]], widths: list[int], room: int | None) -> list[str]:
@@ -134,7 +168,7 @@ def _lines(columns: Sequence[Column], cells: Sequence[list[str]], widths: list[i
         if column.elastic and room is not None:
             texts = [terminal.cut(text, width, keep_end=column.field in ("file", "library", "path")) for text in texts]
         padded.append(_padded(texts, width, right=column.right) if column.right or index < len(columns) else texts)
-    lines = ["  ".join(texts).rstrip() for texts in zip(*padded, strict=True)]
+    lines = list(map(str.rstrip, map("  ".join, zip(*padded, strict=True))))
     # Numbers are never cut off: with the name on a line of its own, the terminal wraps what is still too wide.
     return lines if room is None or len(columns) < len(cells) else [terminal.cut(line, room) for line in lines]
 
