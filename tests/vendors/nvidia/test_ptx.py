@@ -141,6 +141,15 @@ def test_a_pointer_to_shared_memory_declares_none(tmp_path):
     assert pick(found, "name", "shared_bytes", "param_bytes") == [("k", 0, 12)]
 
 
+def test_declarations_beside_pointer_parameters_are_kept(kernels):
+    first = ".entry a(.param .u64 .ptr .shared a_param_0) .maxntid 64 { mov.u32 %r1, one; }"
+    second = ".entry b .maxntid 32 { mov.u32 %r1, two; call (x), f, (y); }"
+    last = ".entry c(.param .u8 c_param_0, .param .u64 .ptr .global c_param_1) { mov.u32 %r1, three; }"
+    found = kernels(f".shared .b8 one[4]; {first} .shared .b8 two[8]; {second} {last} .shared .b8 three[16];")
+    expected = [("a", 4, 8, 64), ("b", 8, 0, 32), ("c", 16, 16, None)]
+    assert pick(found, "name", "shared_bytes", "param_bytes", "max_threads") == expected
+
+
 def test_source_file_names_declare_nothing(tmp_path):
     files = '.file 1 "/src/my.func.cu"\n.file 2 "/a/.entry x/.entry y.cu"\n.file 3 "/a .shared/b.cu"\n'
     assert pick(rows("kernels", save(tmp_path, cuda.ptx(body=files + ".entry k() { ret; }"))), "name") == ["k"]

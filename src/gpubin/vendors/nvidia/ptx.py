@@ -5,6 +5,7 @@ Specification: https://docs.nvidia.com/cuda/parallel-thread-execution/
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,10 +24,10 @@ _TARGET_LINE = re.compile(rb"\.target\s+([\w\s,]{1,200})")
 _LINE_COMMENT = re.compile(rb"//[^\r\n]+")
 _COMMENT_OR_STRING = re.compile(rb'(?s)//[^\r\n]*|/\*.*?\*/|(/\*).*|"[^"\n]*"')
 _FUNCTION = re.compile(rb"\.(entry|func)(?![\w$])")
-_SIGNATURE = re.compile(
+_UP_TO_PARAMS = re.compile(
     rb"\s*+(?:\.attribute\s*+\((?>(?:[^()]++|\([^()]*+\))*)\)\s*+)?(?:\([^()]*+\)\s*+)?(" + _NAME + rb")\s*+"
-    rb"(?:\(([^()]*+)\))?((?>(?:\.pragma[^;{]{0,200}+;|[^{};.]++|\.)*))([{;])"
 )
+_AFTER_PARAMS = re.compile(rb"((?>(?:\.pragma[^;{]{0,200}+;|[^{};.]++|\.)*))([{;])")
 _DECLARATION = re.compile(rb"((?>(?:\s*+\.\w++(?:::\w++)?(?:\s++" + _NUMBER + rb")?)+))\s*+([^;]*+)")
 _DECLARATOR = re.compile(rb"(" + _NAME + rb")\s*+(?:<\s*+(" + _NUMBER + rb")\s*+>)?((?:\s*+\[[^\[\]]*+\]){0,8})")
 # Of constant expressions, only a product can be taken from its numbers alone.
@@ -63,6 +64,7 @@ class _Function(NamedTuple):
     is_kernel: bool
     params: bytes
     tuning: bytes
+    params_start: int
     start: int
     end: int
 
@@ -131,6 +133,19 @@ def without_comments(source: bytes) -> bytes:
     return _LINE_COMMENT.sub(b"", source)
 
 
+def _signature(source: bytes, position: int) -> tuple[re.Match[bytes], bytes, re.Match[bytes]] | None:
+    """What comes before a function's parameters, those, and what follows them."""
+    if not (head := _UP_TO_PARAMS.match(source, position)):
+        return None
+    # Each parameter repeats its function's name, and `find` crosses those megabytes many times faster than a pattern.
+    if source.startswith(b"(", opening := head.end()):
+        next_opening = source.find(b"(", opening + 1)
+        closing = source.find(b")", opening, next_opening if next_opening >= 0 else None)
+        if closing >= 0 and (tail := _AFTER_PARAMS.match(source, closing + 1)):
+            return head, source[opening + 1 : closing], tail
+    return (head, b"", tail) if (tail := _AFTER_PARAMS.match(source, opening)) else None
+
+
 def _functions(source: bytes, span: Span) -> Iterator[_Function]:
     position, find = 0, source.find
     while keyword := _FUNCTION.search(source, position):
@@ -139,20 +154,21 @@ def _functions(source: bytes, span: Span) -> Iterator[_Function]:
             # It is in a string, such as the name of a source file.
             position = max(find(b'"', keyword.end()) + 1, keyword.end())
             continue
-        signature = _SIGNATURE.match(source, keyword.end())
+        signature = _signature(source, keyword.end())
         if signature is None:
             raise span.damage(f"PTX has an unfinished .{keyword[1].decode()} declaration")
-        position = start = signature.end()
-        if signature[4] == b";":
+        head, params, tail = signature
+        position = start = tail.end()
+        if tail[2] == b";":
             continue
         # The body ends at the first closing brace that comes before the opening one that it would pair with.
         opening, closing = find(b"{", start), find(b"}", start)
         while 0 <= opening < closing:
             opening, closing = find(b"{", opening + 1), find(b"}", closing + 1)
         if closing < 0:
-            raise span.damage(f"PTX ends inside the function {text(signature[1][:200])}")
+            raise span.damage(f"PTX ends inside the function {text(head[1][:200])}")
         position = closing + 1
-        yield _Function(signature[1], keyword[1] == b"entry", signature[2] or b"", signature[3], start, position)
+        yield _Function(head[1], keyword[1] == b"entry", params, tail[1], head.end() + 1, start, position)
 
 
 def entry_names(data: bytes) -> set[str]:
@@ -191,6 +207,23 @@ def _shared_in(source: bytes, start: int, end: int, span: Span) -> list[_Variabl
     return [variable for found in _SHARED.findall(source, start, end) for variable in _variables(found, span)]
 
 
+def _outside(source: bytes, functions: Iterable[_Function]) -> bytes:
+    """The module's own declarations.
+
+    A pointer parameter names a state space, as in `.ptr .shared`, and declares nothing in it.
+    """
+    pieces, position = [], 0
+    for function in functions:
+        if b".ptr" in function.params and b'"' not in function.params:
+            # These can be most of the text, and the pattern below would be slow to remove them.
+            pieces += [source[position : function.params_start], b".ptr"]
+            position = function.params_start + len(function.params)
+        pieces += [source[position : function.start], b";"]
+        position = function.end
+    outside = b"".join([*pieces, source[position:]])
+    return _PARAMS_OR_STRING.sub(b" ", outside) if b".ptr" in outside or b'"' in outside else outside
+
+
 def _triple(numbers: list[int] | None) -> tuple[int, int, int] | None:
     if not numbers:
         return None
@@ -207,17 +240,13 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
     if _OPEN_DECLARATION.search(source, max(source.rfind(b";"), source.rfind(b"}")) + 1):
         raise span.damage("PTX ends inside a declaration")
     functions = list(_functions(source, span))
-    starts, ends = [0, *(f.end for f in functions)], [*(f.start for f in functions), len(source)]
-    outside = b";".join(source[start:end] for start, end in zip(starts, ends, strict=True))
-    if b".ptr" in outside or b'"' in outside:
-        # A pointer parameter names a state space, as in `.ptr .shared`, and declares nothing in it.
-        outside = _PARAMS_OR_STRING.sub(b" ", outside)
+    outside = _outside(source, functions)
     version, target = _VERSION.search(outside), _TARGET_LINE.search(outside)
     if not (version or functions):
         raise span.damage("not PTX: there is no .version line and no function")
-    bodies = {f: Body(f.name, f.start, f.end, _shared_in(source, f.start, f.end, span)) for f in functions}
+    bodies = {f.start: Body(f.name, f.start, f.end, _shared_in(source, f.start, f.end, span)) for f in functions}
     module = _shared_in(re.sub(rb"\.extern\s[^;]*+", b"", outside), 0, len(outside), span)
-    shared = SharedMemory(source, module, (bodies[each] for each in functions if not each.is_kernel), meter)
+    shared = SharedMemory(source, module, (bodies[each.start] for each in functions if not each.is_kernel), meter)
 
     wanted, kernels = [function for function in functions if function.is_kernel or detail.functions], []
     known: dict[bytes, list[_Variable]] = {}
@@ -230,16 +259,16 @@ def read(span: Span, detail: Detail, meter: Meter) -> Contents:
             params = _params(function, span, known)
             param_bytes[shape] = params[-1].offset + params[-1].size if params else 0
         registers: dict[str, int] = {}
-        for declaration in _REGISTERS.findall(source, function.start, function.end):
+        for declaration, times in Counter(_REGISTERS.findall(source, function.start, function.end)).items():
             if declaration not in known:
                 known[declaration] = _variables(declaration, span)
             for variable in known[declaration]:
-                registers[variable.type] = registers.get(variable.type, 0) + variable.repeats
+                registers[variable.type] = registers.get(variable.type, 0) + times * variable.repeats
         tuning = {
             word: [min(_number(number), 1 << 20) for number in _NUMBERS.findall(numbers)[:3]]
             for word, numbers in _TUNING.findall(function.tuning)
         }
-        shared_bytes = shared.size(bodies[function]) if detail.resources else None
+        shared_bytes = shared.size(bodies[function.start]) if detail.resources else None
         digest = _body_hash(source, function) if detail.code_hash else None
         kernels.append(
             Kernel(
