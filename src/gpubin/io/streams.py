@@ -1,6 +1,7 @@
 """Compressed files whose decoded size is not declared, read and written front to back in bounded memory."""
 
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -59,38 +60,47 @@ class StreamReader:
         """`used` says how many stored bytes the chunks so far have taken, if they were compressed."""
         self.location, self.position = location, 0
         self._chunks = iter(chunks)
-        self._buffer, self._offset = b"", 0
+        self._held, self._offset = deque[bytes](), 0
         self._fault: ReadError | None = None
         self._used = used
         self._pulled, self._stored_rate = 0, 1.0
 
-    def _fill(self, size: int) -> None:
-        if len(self._buffer) - self._offset >= size:
-            return
-        pieces = [self._buffer[self._offset :]] if self._offset < len(self._buffer) else []
-        held, before = sum(map(len, pieces)), self._used() if self._used else 0
+    def _fill(self, size: int) -> int:
+        """Returns how many of `size` bytes there are."""
+        if (end := self.position + size) <= self._pulled:
+            return size
+        start, before = self._pulled, self._used() if self._used else 0
         try:
-            while held < size and self._fault is None and (chunk := next(self._chunks, None)) is not None:
-                pieces.append(chunk)
-                held += len(chunk)
+            while self._pulled < end and self._fault is None and (chunk := next(self._chunks, None)) is not None:
+                self._held.append(chunk)
+                self._pulled += len(chunk)
         except ReadError as error:
             self._fault = error
-        fresh = self.position + held - self._pulled
-        if self._used and fresh:
-            self._stored_rate = (self._used() - before) / fresh
-        self._buffer, self._offset, self._pulled = b"".join(pieces), 0, self.position + held
+        if self._used and self._pulled > start:
+            self._stored_rate = (self._used() - before) / (self._pulled - start)
+        return min(size, self._pulled - self.position)
 
     def peek(self, size: int) -> bytes:
-        self._fill(size)
-        return self._buffer[self._offset : self._offset + size]
+        """Gigabytes pass through several readers, so each copies them at most once, and a whole chunk not at all."""
+        start, end, pieces = self._offset, self._offset + self._fill(size), list[memoryview]()
+        for chunk in self._held:
+            if end <= len(chunk) and not pieces:
+                return chunk[start:end]
+            pieces.append(memoryview(chunk)[start:end])
+            start, end = 0, end - len(chunk)
+            if end <= 0:
+                break
+        return b"".join(pieces)
 
     def read(self, size: int) -> bytes:
         """Fewer only at the end."""
         data = self.peek(size)
         if len(data) < size and self._fault is not None:
             raise self._fault
-        self._offset += len(data)
         self.position += len(data)
+        self._offset += len(data)
+        while self._held and self._offset >= len(self._held[0]):
+            self._offset -= len(self._held.popleft())
         return data
 
     def skip(self, size: int) -> None:
@@ -105,6 +115,8 @@ class StreamReader:
 
 ByteReader = SpanReader | StreamReader
 """Bytes that are read once, front to back. Its `span` is all of them, if they can also be read in any order."""
+Decoding = Iterator[tuple[bytes, float]]
+"""Decoded chunks, each with the stored position that it reaches."""
 
 
 def chunks_of(reader: ByteReader) -> Iterator[bytes]:
@@ -188,20 +200,27 @@ def _decoded_chunks(stored: ByteReader, codec: str, most: int) -> Iterator[bytes
             yield chunk[start : start + most]
 
 
-def decoded(stored: ByteReader, spend: Callable[[Location, int], None]) -> ByteReader:
-    """The same bytes if they are not compressed. `spend` is told of every decoded byte, and may raise."""
+def decoded(
+    stored: ByteReader, spend: Callable[[Location, int], None], through: Callable[[Decoding], Decoding] = iter
+) -> ByteReader:
+    """The same bytes if they are not compressed. `spend` is told of every decoded byte, and may raise.
+
+    `through` can move the decoding to another thread. `spend` stays on the reader's.
+    """
     codec = codec_of(stored.peek(8))
     if codec is None:
         return stored
+    start, used = stored.location, stored.stored_position
 
     def charged() -> Iterator[bytes]:
-        for chunk in _decoded_chunks(stored, codec, CHUNK):
-            spend(stored.location, len(chunk))
+        nonlocal used
+        for chunk, reached in through((each, stored.stored_position) for each in _decoded_chunks(stored, codec, CHUNK)):
+            used = reached
+            spend(start, len(chunk))
             yield chunk
 
-    start = stored.location
     origin = Location(start.file, start.member, offset=start.offset or 0, decoded_offset=0)
-    return StreamReader(charged(), origin, lambda: stored.stored_position)
+    return StreamReader(charged(), origin, lambda: used)
 
 
 def decoded_head(stored: ByteReader, size: int) -> bytes:

@@ -10,12 +10,9 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from gpubin.deferred import futures
-from gpubin.errors import UsageError
-from gpubin.io import streams
+from gpubin.errors import ReadError, UsageError
 from gpubin.io.output import read_or_empty
 from gpubin.io.source import CHUNK
-from gpubin.io.streams import ByteReader, StreamReader
-from gpubin.model import Location
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,7 +22,6 @@ _BATCH_BYTES = 4 << 20
 _BATCH_ITEMS = 256
 # The weight in hand at once, however many cores there are. Two batches are always allowed.
 _MOST_BYTES = 2 << 30
-_CHUNKS_AHEAD = 16
 _OWN_GROUPS, _GROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
 
 
@@ -145,28 +141,33 @@ def heavy_first_map(
 
 
 @contextmanager
-def decoded_ahead(stored: ByteReader, spend: Callable[[Location, int], None]) -> Iterator[ByteReader]:
-    """As `streams.decoded`, on a thread of its own. Nothing else may use `stored` meanwhile.
+def made_ahead(items: Iterator[T], weigh: Callable[[T], int], chunks: int) -> Iterator[Iterator[T]]:
+    """The same items, from a thread that keeps up to so many `CHUNK`s of them ready. A fault comes in its turn."""
 
-    `spend` is called on the caller's thread.
-    """
-    inner, pool, used = streams.decoded(stored, lambda *_: None), futures.ThreadPoolExecutor(1), 0.0
+    def step() -> tuple[list[T], ReadError | None]:
+        batch, weight = list[T](), 0
+        try:
+            for item in items:
+                batch.append(item)
+                if (weight := weight + weigh(item)) >= CHUNK:
+                    break
+        except ReadError as error:
+            return batch, error
+        return batch, None
 
-    def step() -> tuple[bytes, float]:
-        return streams.read_some(inner, CHUNK), inner.stored_position
-
-    def chunks() -> Iterator[bytes]:
-        nonlocal used
-        running = deque(pool.submit(step) for _ in range(_CHUNKS_AHEAD))
+    def made() -> Iterator[T]:
+        running = deque(pool.submit(step) for _ in range(chunks))
         while True:
-            chunk, used = running.popleft().result()
-            if not chunk:
+            batch, fault = running.popleft().result()
+            yield from batch
+            if fault:
+                raise fault
+            if not batch:
                 return
             running.append(pool.submit(step))
-            spend(stored.location, len(chunk))
-            yield chunk
 
+    pool = futures.ThreadPoolExecutor(1)
     try:
-        yield StreamReader(chunks(), inner.location, lambda: used)
+        yield made()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -21,9 +21,9 @@ from gpubin.io import streams
 from gpubin.io.pieces import digest_of, hashed
 from gpubin.io.source import CHUNK
 from gpubin.io.span import Span, escaped
-from gpubin.io.streams import ByteReader, StreamReader
+from gpubin.io.streams import ByteReader, Decoding, StreamReader
 from gpubin.model import Location, Problem
-from gpubin.parallel.threads import decoded_ahead
+from gpubin.parallel.threads import made_ahead
 
 # In a stream the manifest comes last, so layers and documents have to be guessed from their names.
 _BLOB = r"blobs/sha\d+/[0-9a-f]{64,128}|sha256:[0-9a-f]{64}"
@@ -36,6 +36,8 @@ _PACKAGING = re.compile(
     rf"|[0-9a-f]{{64}}(?:\.json|\.tar[.\w]*|/(?:json|VERSION|layer\.tar))"
 )
 _LARGEST_DOCUMENT, _ALL_DOCUMENTS = 4 << 20, 64 << 20
+# Between large files and runs of small ones, first the decoder and then the walk is the slower.
+_STORED_AHEAD, _DECODED_AHEAD = 8, 32
 
 
 class _Layer(NamedTuple):
@@ -124,17 +126,23 @@ class PossibleImage:
         digest, is_compressed = hashlib.new(algorithm), streams.codec_of(stored.peek(8)) is not None
 
         changes: list[TreeEntry] = []
-        problem, found, source = None, None, stored
+        problem, found, source, threads = None, None, stored, ExitStack()
+        # A layer in a stream shares the budget and the readers underneath with this thread, so it stays on it.
+        has_threads = is_compressed and stored.span is not None and self._reading.jobs > 1
+
+        def decoded_ahead(decoding: Decoding) -> Decoding:
+            return threads.enter_context(made_ahead(decoding, lambda each: len(each[0]), _DECODED_AHEAD))
+
         if is_compressed or stored.span is None:
             # Inside a compressed tarball, what was stored is counted by the reader that is underneath.
             used = None if is_compressed else lambda: stored.stored_position
-            arriving = iter(lambda: streams.read_some(stored, CHUNK), b"")
-            source = StreamReader(hashed(arriving, digest), stored.location, used)
-        # A layer in a stream shares the budget and the readers underneath with this thread, so it stays on it.
-        ahead = is_compressed and stored.span is not None and self._reading.jobs > 1
-        spend = self._reading.budget.spend
+            arriving = hashed(iter(lambda: streams.read_some(stored, CHUNK), b""), digest)
+            if has_threads:
+                arriving = threads.enter_context(made_ahead(arriving, len, _STORED_AHEAD))
+            source = StreamReader(arriving, stored.location, used)
         try:
-            with decoded_ahead(source, spend) if ahead else nullcontext(streams.decoded(source, spend)) as reader:
+            with threads:
+                reader = streams.decoded(source, self._reading.budget.spend, decoded_ahead if has_threads else iter)
                 # umoci leaves out the end of a layer's tar. The digest shows whether anything else is missing.
                 for entry in tar_read.entries(reader, self._reading.budget, may_lack_end=True):
                     yield from self._unpacking.member(entry, changes, reader)
