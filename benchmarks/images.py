@@ -3,7 +3,7 @@
 import hashlib
 import subprocess
 
-from benchmarks.timing import GPUBIN, Cost, Row, in_turn, time_within
+from benchmarks.timing import GPUBIN, Row, in_turn, time_within
 from tests.support import corpus, tools
 from tests.support.builders import images
 from tests.support.checking import tree
@@ -31,13 +31,12 @@ def image_of(folder, layout):
 def torch_image(runs, scratch):
     folder, layout = corpus.torch_environment(), scratch / "image"
     layer, check = image_of(folder, layout), [GPUBIN, "check", "--gpu", "h100"]
-    ours, decompressing, checking = in_turn(runs, [*check, layout], ["pigz", "-dc", layer], [*check, folder])
-    work, peer = "`check`, an image of the torch environment", "`pigz -dc`, then `check` on the folder"
-    theirs = Cost(decompressing.seconds + checking.seconds, max(decompressing.megabytes, checking.megabytes))
-    yield time_within(work, peer, ours, theirs, 1.5)
+    ours, decompressing, theirs = in_turn(runs, [*check, layout], ["pigz", "-dc", layer], [*check, folder])
+    work = "`check`, an image of the torch environment"
+    yield time_within(work, "`pigz -dc` on its layer", ours, decompressing, 1.2)
     yield Row(
         work,
-        peer,
+        "`check` on the folder",
         f"{ours.megabytes:,.0f} MB",
         f"{theirs.megabytes:,.0f} MB",
         f"{ours.megabytes / theirs.megabytes:.2f}x the memory",

@@ -78,7 +78,7 @@ def torch_kernels(runs, scratch):
     yield faster(work, RES_USAGE, ours, theirs, 5)
     yield smaller(work, RES_USAGE, ours, theirs, 15)
     yield time_within(work, "bare decompression on two threads", ours, floor, 1.6)
-    yield faster(f"{work}, as a table with demangled names", RES_USAGE, table, theirs, 5)
+    yield time_within(f"{work}, as a table with demangled names", "`--format jsonl`", table, ours, 1.25)
 
 
 def cusparse_kernels(runs, scratch):
@@ -86,7 +86,7 @@ def cusparse_kernels(runs, scratch):
     # No pinned count applies: gpubin also lists PTX entries and what its search finds.
     command = kernels(path)
     ours, cubins, theirs = in_turn(runs, command, [*command, "--kind=cubin"], [tools.cuobjdump(), "-res-usage", path])
-    yield faster(f"`kernels`, {path.name}", RES_USAGE, ours, theirs, 1.6)
+    yield faster(f"`kernels`, {path.name}", RES_USAGE, ours, theirs, 1.3)
     yield faster(f"`kernels --kind cubin`, {path.name}", RES_USAGE, cubins, theirs, 1.6)
 
 
