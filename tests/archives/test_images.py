@@ -291,3 +291,9 @@ def test_reading_ahead_changes_no_answer(flags, tmp_path):
         status, found, problems = report("list", path, "--jobs", jobs, *flags)
         expected = (3, ["a.so"], {"limit"}) if flags else (0, ["a.so", "b.so"], set())
         assert (status, pick(found, "member"), set(pick(problems, "kind"))) == expected
+
+
+def test_reading_ahead_changes_no_size(tmp_path):
+    noise = random.Random(0).randbytes(3 << 20)
+    path = save(tmp_path, tar(images.oci([{"a.so": A, "noise": noise, "zeros": bytes(3 << 20), "b.so": B}])))
+    assert rows("size", path, "--jobs", 2) == rows("size", path, "--jobs", 1)

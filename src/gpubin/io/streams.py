@@ -3,6 +3,7 @@
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from gpubin.deferred import bz2, lzma, zlib_ng, zstandard
@@ -212,9 +213,18 @@ def decoded(
         return stored
     start, used = stored.location, stored.stored_position
 
+    def decoding() -> Decoding:
+        try:
+            for chunk in chain(_decoded_chunks(stored, codec, CHUNK), [b""]):
+                yield chunk, stored.stored_position
+        except ReadError:
+            # As at the end, stored bytes were used that gave nothing.
+            yield b"", stored.stored_position
+            raise
+
     def charged() -> Iterator[bytes]:
         nonlocal used
-        for chunk, reached in through((each, stored.stored_position) for each in _decoded_chunks(stored, codec, CHUNK)):
+        for chunk, reached in through(decoding()):
             used = reached
             spend(start, len(chunk))
             yield chunk
