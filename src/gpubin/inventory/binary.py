@@ -11,7 +11,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias, TypeVar, cast
 
-from gpubin.deferred import futures
 from gpubin.errors import UsageError, as_error
 from gpubin.inventory import payloads
 from gpubin.inventory.inputs import Admits, Found, Given, Options, Piped, Process, check_input, mappings, title
@@ -39,7 +38,6 @@ if TYPE_CHECKING:
 
 Input: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 Inputs: TypeAlias = Input | Iterable[Input]
-T = TypeVar("T")
 R = TypeVar("R")
 
 
@@ -57,7 +55,7 @@ class Inventory:
         """It can be set while `is_unread`."""
         self.is_unread = True
         self._kept_sources = KeptSources()
-        self._workers = Workers(self.jobs)
+        self.workers = Workers(self.jobs)
         self._walk = self._walked()
         self._walk_lock = threading.RLock()
         self._parts: list[Part] = []
@@ -69,13 +67,13 @@ class Inventory:
 
     def _walked(self) -> Generator[Part, None, None]:
         self.is_unread = False
-        walk = Walk(self.options, self._workers, self._kept_sources, self._show_part)
+        walk = Walk(self.options, self.workers, self._kept_sources, self._show_part)
         yield from walk.parts(self.inputs, self._admits, self.memory)
         self._is_walked = True
 
     def close(self) -> None:
         self._closed = True
-        self._workers.close()
+        self.workers.close()
         for results in list(self._decoding):
             # One that another thread is running cannot be closed, and ends at its next object.
             with contextlib.suppress(ValueError):
@@ -87,7 +85,7 @@ class Inventory:
 
     def dismiss_workers(self) -> None:
         """Frees their memory, unless they are at work. Later work starts new ones."""
-        self._workers.retire()
+        self.workers.retire()
 
     def _show_part(self, part: Part) -> None:
         self.on_progress(f"reading {part.location.path}")
@@ -238,8 +236,8 @@ class Inventory:
             if not self._parts:
                 # The other cores would be idle while the first large file is opened.
                 files = [given for given in self.inputs if isinstance(given, str) and os.path.isfile(given)]
-                self._workers.prepare(sum(map(os.path.getsize, files)))
-            results = self._workers.map(payloads.decode_and_forget, tasks(), payloads.weight)
+                self.workers.prepare(sum(map(os.path.getsize, files)))
+            results = self.workers.map(payloads.decode_and_forget, tasks(), payloads.weight)
         else:
             results = ordered_map(payloads.decode, tasks(), self.jobs, payloads.weight)
         self._decoding.add(results)
@@ -255,19 +253,6 @@ class Inventory:
             self._check_open()
         finally:
             results.close()
-
-    def meanwhile(self, work: Callable[[T], R], items: list[T], weigh: Callable[[T], int]) -> Callable[[], list[R]]:
-        """Start work that changes nothing on the other cores, and give what waits for its results.
-
-        It goes to processes, since a thread would wait for Python's lock after each read.
-        """
-        results = self._workers.map(work, items, weigh, ahead=len(items))
-        if self.jobs == 1 or not items:
-            return partial(list, results)
-        thread = futures.ThreadPoolExecutor(1)
-        waiting = thread.submit(list, results)
-        thread.shutdown(wait=False)
-        return waiting.result
 
     def map(self, wanted: Iterable[CodeObject], work: Callable[[Payload], R]) -> Iterator[tuple[CodeObject, R | None]]:
         return self.run((found, work) for found in wanted)

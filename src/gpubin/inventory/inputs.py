@@ -108,8 +108,12 @@ def working_folder() -> str:
 
 
 def is_unchanged(file: DiskFile) -> bool:
-    now = next(files(file.path, set(), markers=[file.marker] if file.marker else ()), None)
-    return isinstance(now, DiskFile) and (now.path, now.stamp) == (file.path, file.stamp)
+    if file.marker:
+        return list(_as_one(file.path, file.identity, file.marker)) == [file]
+    try:
+        return stamp_of(os.stat(file.path)) == file.stamp
+    except OSError:
+        return False
 
 
 def title(given: Given) -> str:

@@ -22,6 +22,7 @@ _KEPT_FILES = 32
 _KEPT_MEMORY = 64 << 20
 # A single read returns at most 2 GiB.
 _LARGEST_READ = 1 << 30
+_CAN_READ_AT = hasattr(os, "pread")
 _OWN_DESCRIPTORS = "/proc/self/fd"
 _CAN_SHARE_DESCRIPTORS = sys.platform == "linux" and os.path.isdir(_OWN_DESCRIPTORS)
 _seek_lock = threading.Lock()
@@ -30,7 +31,7 @@ _PACKED_BYTES = 192 << 20
 
 
 def _read_at(file: io.FileIO, offset: int, size: int) -> bytes:
-    if hasattr(os, "pread") and size <= _LARGEST_READ:
+    if _CAN_READ_AT and size <= _LARGEST_READ:
         return os.pread(file.fileno(), size, offset)
     with _seek_lock:
         file.seek(offset)

@@ -78,7 +78,8 @@ class Span(Struct, eq=False, gc=False):
     def sub(self, offset: int, size: int | None = None, what: str = "range") -> "Span":
         if size is None:
             size = max(self.size - offset, 0)
-        self.check(offset, size, what)
+        if not 0 <= offset <= offset + size <= self.size:
+            self.check(offset, size, what)
         return Span(self.source, self.start + offset, size, self._origin, self._origin_start)
 
     def relocated(self, origin: Location) -> "Span":
@@ -91,7 +92,9 @@ class Span(Struct, eq=False, gc=False):
     def read(self, offset: int = 0, size: int | None = None, what: str = "data") -> bytes:
         if size is None:
             size = max(self.size - offset, 0)
-        self.check(offset, size, what)
+        # An environment takes a million ranges, and the call costs more than the test.
+        if not 0 <= offset <= offset + size <= self.size:
+            self.check(offset, size, what)
         try:
             return self.source.read(self.start + offset, size)
         except OSError as error:

@@ -110,6 +110,10 @@ class RecallingReader(Reader):
             # A file that has changed during this run may give other groups.
             self.objects |= zip(_all_of(before[library].record), own, strict=False)
 
+    def survey(self, libraries: Iterable[LibraryRecord]) -> None:
+        """Before their `objects` are asked for, since one at a time would leave cores idle."""
+        self._survey_homes_of({container for library in libraries for container in library.containers[:1]})
+
     def look_closer(self, containers: Iterable[ContainerRecord], in_full_if: Callable[[str], bool]) -> bool:
         self._survey_homes_of(wanted := set(containers))
         for record, library in self._homes.items() if wanted else ():

@@ -179,6 +179,10 @@ def _learn(every_kernel: bool, payload: Payload) -> Learned:
     return _essentials(payloads.contents(Detail(resources=False), payload), every_kernel)
 
 
+def outgrows_sample(images: Iterable[CodeObject]) -> bool:
+    return sum(_COST_OF_AN_OBJECT + size_of(image) for image in images if has_readable_kernels(image)) > _SAMPLE_BYTES
+
+
 def _sample_of(containers: Sequence[Objects]) -> set[CodeObject]:
     probes = set(filter(None, map(probe, containers)))
     readable = [image for images in containers for image in images if has_readable_kernels(image)]

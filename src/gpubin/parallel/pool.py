@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
+from gpubin.deferred import futures
 from gpubin.errors import WorkerError
 from gpubin.parallel.threads import batches, job_count, map_batches
 
@@ -122,6 +123,7 @@ class Workers(Pool):
         self.jobs = jobs
         self._weight = self._maps = 0
         self._retiring: threading.Timer | None = None
+        self._beside: list[Pool] = []
 
     def map(
         self, work: Callable[[T], R], items: Iterable[T], weigh: Callable[[T], int], ahead: int = 0
@@ -136,6 +138,34 @@ class Workers(Pool):
             yield from map_batches(partial(self._run, work), weighed, self._size, ahead)
         finally:
             self._count_maps(-1)
+
+    def meanwhile(self, work: Callable[[T], R], items: list[T], weigh: Callable[[T], int]) -> Callable[[], list[R]]:
+        """Start on the items in processes of their own, which use the cores that other work leaves idle.
+
+        Gives what finishes them on all cores. A thread would not do, since it waits for Python's lock after each read.
+        """
+        started: list[futures.Future[R]] = []
+        if self.jobs > 1 and os.getpid() == self._owner and sum(map(weigh, items)) > 2 * _BYTES_FOR_A_PROCESS:
+            self._beside.append(pool := Pool(self._size // 2, lean=True))
+            threads = futures.ThreadPoolExecutor(self._size // 2)
+            started = [threads.submit(pool.call, partial(work, item)) for item in items]
+            threads.shutdown(wait=False)
+
+        def finish() -> list[R]:
+            taken = {place: future for place, future in enumerate(started) if not future.cancel()}
+            rest = [place for place in range(len(items)) if place not in taken]
+            results = dict(zip(rest, self.map(work, [items[place] for place in rest], weigh), strict=True))
+            results |= {place: work(items[place]) if own.exception() else own.result() for place, own in taken.items()}
+            if started:
+                pool.close()
+            return [results[place] for place in range(len(items))]
+
+        return finish
+
+    def close(self) -> None:
+        while self._beside:
+            self._beside.pop().close()
+        super().close()
 
     def prepare(self, weight: int) -> None:
         """Start the processes for work that is about to be mapped, so that they are ready when it comes."""

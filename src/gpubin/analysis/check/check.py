@@ -24,7 +24,7 @@ from gpubin.loading.linking.reader import with_environments
 from gpubin.loading.reader import vendors_in
 from gpubin.loading.recall import RecallingReader
 from gpubin.loading.records import LibraryRecord
-from gpubin.loading.soundness import start_verifying
+from gpubin.loading.soundness import Verifier
 from gpubin.model import REQUIREMENTS, Gpu, Loads
 
 PROBE_SECONDS, _LONGEST_PROBE = 30, 86_400
@@ -76,13 +76,15 @@ def check(
             gpus = with_software(machine.asked_about(reader), driver, releases)
         elif gpu is None and not expected:
             gpus = with_software(common_gpus(vendors_in(inventory) or registry.VENDORS), driver, releases)
+        if verifier := Verifier(reader) if are_named and not verify else None:
+            verifier.look_ahead(gpus)
         if expected:
             reader.look_closer(expectations.lacking(reader.read(), expected, waivers), waivers.covers_name)
         records, judgements = read_and_judge(reader, gpus, waivers, strict=strict)
-        finds_damage = start_verifying(reader, _used(judgements) if are_named and not verify else ())
         completed = partial(with_environments, inventory) if gpus or package else lambda records: records
+        # Hashing goes on meanwhile.
         records = completed(records)
-        if finds_damage():
+        if verifier and verifier.finds_damage(_used(judgements)):
             records, judgements = read_and_judge(reader, gpus, waivers, strict=strict)
             records = completed(records)
         question = Question(gpus, waivers, split_list(package), worst, strict, are_named=are_named)

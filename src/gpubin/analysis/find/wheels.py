@@ -26,7 +26,7 @@ from gpubin.loading.linking.libraries import names_opened
 from gpubin.loading.reader import vendors_in
 from gpubin.loading.recall import RecallingReader
 from gpubin.loading.records import Records
-from gpubin.loading.soundness import start_verifying
+from gpubin.loading.soundness import Verifier
 from gpubin.model import Location, Progress
 from gpubin.packages.index.addresses import without_secrets
 from gpubin.parallel.pool import Pool, StartError
@@ -92,7 +92,7 @@ def _read(file: Found, waived: list[str], options: Options, jobs: int) -> WheelR
         # A stated release is held against the format of code that names no toolkit.
         reader.look_closer([one for one in containers if not any(own.toolkit for own in one.images)], lambda _: False)
         records, _ = read_and_judge(reader, gpus, Waivers(waived))
-        if start_verifying(reader, ((library, gpu) for library in records.libraries for gpu in gpus))():
+        if Verifier(reader).finds_damage((library, gpu) for library in records.libraries for gpu in gpus):
             records = reader.read()
         libraries = tuple(structs.replace(library, is_on_disk=False) for library in records.libraries)
         parts = list(inventory.parts())

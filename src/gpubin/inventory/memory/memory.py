@@ -25,8 +25,7 @@ class Memory:
         # Whatever is wrong with the bytes, they cost only time.
         with contextlib.suppress(Exception):
             self._known = dict(unpack(stored)) if stored else {}
-        self._recalled: dict[str, Part] = {}
-        self._fresh: list[tuple[DiskFile, list[Part]]] = []
+        self._met: list[tuple[DiskFile, bytes | None, Part]] = []
         self._folder, self._walking = inputs.working_folder(), threading.RLock()
 
     def knows(self, file: DiskFile) -> bool:
@@ -38,8 +37,8 @@ class Memory:
         tree = [plain_part(file, self._folder)]
         if data is not None and (span := tree[0].span):
             tree = trees.unpacked(data, span.source, partial(self._sources, cache(partial(_walked, file, walk))))
-        root = self._recalled[file.path] = tree[0]
-        root.facts = dict(facts or {})
+        tree[0].facts = dict(facts or {})
+        self._met.append((file, data, tree[0]))
         return tree
 
     def _sources(self, walked: Callable[[], list[Source] | None]) -> list[Source]:
@@ -51,17 +50,18 @@ class Memory:
     def note(self, file: DiskFile, tree: list[Part]) -> None:
         """The parts of a file that has just been read."""
         if file.stamp and _is_lasting(tree):
-            tree[0].facts = {}
-            self._fresh.append((file, tree))
+            with contextlib.suppress(KeyError):
+                self._met.append((file, None if is_plain(tree[0], file) else trees.packed(tree), tree[0]))
+                tree[0].facts = {}
 
     def changed(self) -> bytes | None:
         """What the next run should be given, unless that is what this one was."""
-        known = {path: (*self._known[path][:2], root.facts or None) for path, root in self._recalled.items()}
-        # The stamp is from before the file was opened, and its name may have led to another since.
-        for file, tree in (fresh for fresh in self._fresh if inputs.is_unchanged(fresh[0])):
-            with contextlib.suppress(KeyError):
-                data = None if is_plain(tree[0], file) else trees.packed(tree)
-                known[file.path] = file.stamp, data, tree[0].facts or None
+        known = {}
+        for file, data, root in self._met:
+            now = file.stamp, data, root.facts or None
+            # The stamp is from before anything was read, and the file's name may have led to another since.
+            if now == self._known.get(file.path) or inputs.is_unchanged(file):
+                known[file.path] = now
         return None if known == self._known else pack(known)
 
 
