@@ -10,6 +10,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from gpubin.errors import UsageError
@@ -100,7 +101,13 @@ def labelled_wheel(file_name: str, label: str | None) -> str | None:
 
 
 def _rows(tree: Readable, record: str) -> list[list[str]]:
-    return [row for row in csv.reader(io.StringIO(read_text(tree, record), newline="")) if row]
+    return _parsed(read_text(tree, record))
+
+
+# A check asks each record for its owners, for its libraries and for its hashes.
+@lru_cache(maxsize=256)
+def _parsed(text: str) -> list[list[str]]:
+    return [row for row in csv.reader(io.StringIO(text, newline="")) if row]
 
 
 def _write(tree: Tree, record: str, rows: Iterable[list[str]]) -> None:

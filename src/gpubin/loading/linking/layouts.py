@@ -54,12 +54,13 @@ def systems(inventory: Inventory) -> Iterator[System]:
     on_disk, machine, shared = by_parent.get(None, []), Disk({}), dict[str, Part]()
     for folder in (given for given in inventory.inputs if isinstance(given, str) and os.path.isdir(given)):
         top, start = machine.real(folder).rstrip("/"), os.path.join(escaped(folder), "")
-        inside = (part for part in on_disk if part.location.file.startswith(start))
-        own = {"/" + tree_path(unescaped(part.location.file[len(start) :])): part for part in inside}
-        if top and _is_root(machine, top):
+        is_root = top and _is_root(machine, top)
+        base, inside = "/" if is_root else f"{top}/", ((part.location.file, part) for part in on_disk)
+        own = {base + tree_path(unescaped(file[len(start) :])): part for file, part in inside if file.startswith(start)}
+        if is_root:
             yield System(Disk(own, top), "root", {})
         else:
-            shared |= {top + path: part for path, part in own.items()}
+            shared |= own
     if shared:
         yield System(Disk(shared), "machine", os.environ)
     for pid in (given.pid for given in inventory.inputs if isinstance(given, Process)):
