@@ -20,6 +20,7 @@ class Cost(NamedTuple):
     seconds: float
     megabytes: float
     """The peak resident sizes of all the processes that ran at one time, added up. Mapped pages are included."""
+    cpu_seconds: float = 0
 
 
 class Row(NamedTuple):
@@ -36,10 +37,11 @@ class Row(NamedTuple):
 
 
 def measure(command) -> Cost:
-    """Run a command in an empty folder and discard its output."""
+    """Run a command in an empty folder, with an empty cache, and discard its output."""
     with tempfile.TemporaryDirectory(prefix="gpubin-bench-") as folder, tempfile.NamedTemporaryFile("r") as peak:
         # Through GNU time, because a child of this process would start with this process's peak as its own.
-        timed = [tools.need("time"), "--format=%M", f"--output={peak.name}", *map(str, command)]
+        timed = [tools.need("time"), "--format=%M %U %S", f"--output={peak.name}", *map(str, command)]
+        timed = ["env", f"GPUBIN_CACHE_DIR={folder}/cache", *timed]
         start = time.perf_counter()
         with subprocess.Popen(timed, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
             ended, samples = threading.Event(), []
@@ -51,7 +53,8 @@ def measure(command) -> Cost:
             watcher.join()
         if run.returncode:
             raise RuntimeError(f"{command} exited with {run.returncode}:\n{messages[-2000:]}")
-        return Cost(seconds, max([int(peak.read()), *samples]) * 1024 / 1e6)
+        kibibytes, user, system = map(float, peak.read().split())
+        return Cost(seconds, max([kibibytes, *samples]) * 1024 / 1e6, user + system)
 
 
 def _watch_memory(pid, ended, samples):
@@ -73,10 +76,7 @@ def _kibibytes_under(pid, children):
 def in_turn(runs, *commands) -> list[Cost]:
     """The shortest time and largest peak of each command. They take turns, so a busy spell slows them all."""
     rounds = [[measure(command) for command in commands] for _ in range(runs)]
-    return [
-        Cost(min(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
-        for costs in zip(*rounds, strict=True)
-    ]
+    return [min(costs)._replace(megabytes=max(cost.megabytes for cost in costs)) for costs in zip(*rounds, strict=True)]
 
 
 def _seconds(cost):
