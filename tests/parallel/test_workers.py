@@ -108,3 +108,20 @@ def test_a_killed_worker_is_an_error(pool):
         os.kill(pid, signal.SIGKILL)
     with pytest.raises(WorkerError, match="killed by signal 9"):
         pids(pool)
+
+
+def test_work_that_was_started_meanwhile_comes_back_in_order_and_leaves_no_process(pool, tmp_path):
+    calls = [partial(os.mkdir, tmp_path / "started"), os.getpid, *(partial(abs, -number) for number in range(50))]
+    finish = pool.meanwhile(operator.call, calls, lambda _: 200 << 20)
+    wait_until((tmp_path / "started").exists)
+    _, child, *numbers = finish()
+    assert numbers == list(range(50)) and child != os.getpid()
+    pool.close()
+    assert not is_running(child)
+
+
+def test_work_that_no_process_can_do_meanwhile_is_done_at_the_end(pool):
+    """A lambda cannot be pickled."""
+    finish = pool.meanwhile(lambda number: number + 1, [1, 2], lambda _: 200 << 20)
+    time.sleep(0.05)
+    assert finish() == [2, 3]

@@ -227,3 +227,17 @@ def test_which_times_can_be_trusted(age, is_round, system, is_stamped, tmp_path,
     monkeypatch.setattr(time, "time_ns", lambda: changed + int(age * 10**9) + stamps.TICK_NS)
     status = SimpleNamespace(st_dev=os.makedev(8, 1), st_ino=7, st_size=1, st_mtime_ns=changed, st_ctime_ns=changed)
     assert (stamps.stamp_of(status) is not None) == is_stamped
+
+
+def test_twins_from_one_tick_have_different_stamps():
+    twins = [(1, 7), (1, 8), (2, 7)]
+    found = (SimpleNamespace(st_dev=one, st_ino=own, st_size=1, st_mtime_ns=1, st_ctime_ns=1) for one, own in twins)
+    assert len(set(map(stamps.stamp_of, found))) == 3
+
+
+def test_questions_that_take_turns_keep_each_others_work(tmp_path, touched, monkeypatch, small_sample):
+    monkeypatch.chdir(tmp_path)
+    path = save(tmp_path, hosts.zipped(package("k", {"k/lib.so": LARGER})), "k.whl")
+    questions = [("check", name, f"--gpu={gpu}") for name in (path, "k.whl") for gpu in ("a100", "h100")]
+    assert all(all(touched(*question)) for question in [*questions, ("summary", path)])
+    assert not any(any(touched(*question)) for question in [*questions, ("summary", path)])

@@ -8,18 +8,27 @@ from functools import cache
 import pytest
 
 import gpubin
+from gpubin.analysis.cached import opened_with_cache
+from gpubin.errors import ReadError
+from gpubin.hosts.elf.read import Elf
 from gpubin.inventory.walk import walk
-from gpubin.loading import samples
+from gpubin.loading import samples, survey
+from gpubin.loading.linking import known
+from gpubin.loading.linking.files import Disk
+from gpubin.loading.linking.reader import with_environments
+from gpubin.loading.reader import Reader
+from gpubin.model import Location
 from gpubin.toolchain.cache import store
 from tests.analysis.cached.conftest import both_ways, edit_unseen, settle
 from tests.analysis.check.test_extras import GENERAL, HOPPER, compiled, installed
 from tests.analysis.check.test_soundness import SOUND, ZEROED
 from tests.support import compile
 from tests.support.builders import amd, cuda, hosts, images
-from tests.support.checking import code, cubin, library, ptx, tree
+from tests.support.checking import code, cubin, hip_library, library, ptx, tree
 from tests.support.cli import run, save
 from tests.support.environments import MODULE, NVIDIA, loading, package, shared
-from tests.support.gating import Project, wheel, wheel_name
+from tests.support.gating import Project, damaged_library, wheel, wheel_name
+from tests.vendors.amd.test_debian import LIBRARY, system
 
 AMPERE, HOPPER_ONLY = library([code(80)]), library([code(90)])
 QUESTIONS = [
@@ -266,3 +275,81 @@ def test_an_open_input_still_decodes_after_a_check_from_the_cache(tmp_path):
         gpubin.check(binary, "a100")
         edit_unseen(path, path.read_bytes())
         assert not list(binary.kernels()) and "changed while it was being read" in binary.problems[0].message
+
+
+def test_two_members_of_one_name(tmp_path):
+    with pytest.warns(UserWarning, match="Duplicate"):
+        path = save(tmp_path, hosts.zipped([("lib.so", AMPERE), ("lib.so", HOPPER_ONLY)]), "a.zip")
+    for question in (["summary"], ["check", "--gpu=a100,h100"]) * 2:
+        assert "sm_80" in (out := both_ways(*question, path, "--format=json").out) and "sm_90" in out
+
+
+def test_damage_that_only_decoding_shows_is_met_on_every_run(tmp_path):
+    debug = cuda.fatbin(cuda.entry(cuda.cubin(80, [cuda.Function("k")]), sm=86))
+    for data in (damaged_library(), hosts.elf({".nv_fatbin": debug})):
+        path = save(tmp_path, data, "lib.so")
+        assert [both_ways(command, path).code for command in ("summary", "check") * 2] == [3] * 4
+
+
+def test_a_debian_runtime_that_is_upgraded(tmp_path):
+    files = {LIBRARY: hip_library(["gfx1030"])}
+    root = tree(tmp_path / "root", system(files, runtime="5.2.3-1"))
+    assert both_ways("check", root / LIBRARY, "--gpu=gfx1031").code == 1
+    save(root, system(files)["var/lib/dpkg/status"], "var/lib/dpkg/status")
+    assert both_ways("check", root / LIBRARY, "--gpu=gfx1031").code == 0
+
+
+def test_moved_code_that_a_variable_sends_the_loader_past(tmp_path, monkeypatch):
+    site = tree(
+        tmp_path / "in", {name: own[0] for name, own in contents().items() if name.startswith(("b/k/", "b/lib/"))}
+    )
+    assert both_ways("check", site, "--gpu=gfx942").code == 0
+    monkeypatch.setenv("ROCM_KPACK_PATH", str(site / "b/k/x_gfx1100.kpack"))
+    assert both_ways("check", site, "--gpu=gfx942").code == 1
+
+
+def test_loose_objects_that_turn_out_to_be_a_compilers_cache(tmp_path):
+    key = tree(tmp_path / "in" / ("a" * 32), {"k.cubin": cubin(80), "j.cubin": cubin(80)})
+    assert both_ways("check", key, "--gpu=h100").code == 1
+    tree(key, {f"{name}.{ending}": b"{}" for name in "jk" for ending in ("json", "ttir")})
+    assert both_ways("check", key, "--gpu=h100").code == 0
+
+
+def test_a_library_that_leaves_a_package_which_is_known_to_choose(tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "_SAMPLE_BYTES", 0)
+    monkeypatch.setattr(samples, "MAYBE_EMPTY", 0)
+    monkeypatch.setattr(survey, "MAYBE_EMPTY", 0)
+    monkeypatch.setattr(known, "chooses_code", lambda location, name, owner: owner == "a")
+    tuned = [[code(70, f"volta_sgemm_{size}x32_nn")] for size in (32, 64, 128)]
+    site = tree(tmp_path / "site", package("a", {"a/lib.so": library([code(70), code(80)], *tuned)}))
+    assert "known: 3" in both_ways("check", site, "--gpu=a100", "--format=json").out
+    (site / "a-1.0.dist-info").rename(site / "b-1.0.dist-info")
+    assert "tuned: 3" in both_ways("check", site, "--gpu=a100", "--format=json").out
+
+
+def test_python_that_names_a_library_which_is_installed_later(env):
+    loader = "import ctypes\nctypes.CDLL('libb.so')\n"
+    env.install("a", {"a/__init__.py": loader, "a/libone.so": shared(gpu=NVIDIA)})
+    both_ways("check", env.prefix, "--gpu=a100")
+    env.install("c", {"c/libtwo.so": shared(takes={"libb.so": ["f"]}, gpu=NVIDIA)})
+    settle()
+    with gpubin.open(env.prefix) as binary, opened_with_cache(binary, True, None) as inventory:
+        [environment] = with_environments(inventory, Reader(inventory).read()).environments
+    assert [one.python.mentions for one in environment.packages if one.name == "a"] == [("libb.so",)]
+
+
+@pytest.mark.parametrize("reader", [(Disk, "read"), (Elf, "symbols"), (Elf, "dependencies")], ids=lambda own: own[1])
+def test_a_failure_to_read_for_the_loader_is_not_remembered(reader, env, monkeypatch):
+    files = {f"a/ext{MODULE}": shared(takes={"libb.so": ["f", "g"]}, gpu=NVIDIA, module="ext")}
+    files |= {"a/libs/libb.so": shared("libb.so", gives=["f"])}
+    env.install("a", files | {"a/__init__.py": loading("libs/libb.so") + "from . import ext\n"})
+
+    def failing(*_):
+        if reader[0] is Elf:
+            raise ReadError(Location("a file"), "cannot read: Input/output error")
+
+    settle()
+    with monkeypatch.context() as patch:
+        patch.setattr(*reader, failing)
+        failed = run("check", env.prefix, "--gpu=a100", "-j1")
+    assert "undefined symbol: g" in both_ways("check", env.prefix, "--gpu=a100").out != failed.out

@@ -37,3 +37,20 @@ def test_a_recorded_hash_saves_decoding(is_wheel, recorded, tmp_path, monkeypatc
     with gpubin.open(source, jobs=1) as binary:
         assert gpubin.check(binary, "h100").passed
     assert (len(LARGE) in sizes) == (recorded is not SOUND)
+
+
+def test_a_wheel_whose_record_is_younger_than_the_damage(tmp_path):
+    """Decoding is the quicker way here, since the image is not compressed."""
+    zeros = cuda.entry(cubin(90)[:64].ljust(len(LARGE), b"\0"), 90)
+    files = installed({"k/lib.so": library(*[[code(80), code(90)]] * 2, [code(80), zeros])})
+    assert [row.cause for row in gpubin.check(save(tmp_path, hosts.zipped(files), "k.whl"), "h100").rows] == ["damaged"]
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_hashing_in_another_process(is_damaged, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpubin.parallel.pool._BYTES_FOR_A_PROCESS", 1)
+    size = max(len(SOUND), len(ZEROED))
+    files = installed({"k/lib.so": SOUND.ljust(size, b"\0")})
+    files |= {"k/lib.so": ZEROED.ljust(size, b"\0")} if is_damaged else {}
+    with gpubin.open(tree(tmp_path, files), jobs=2) as binary:
+        assert gpubin.check(binary, "h100").passed != is_damaged
