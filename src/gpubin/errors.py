@@ -115,4 +115,5 @@ def one_line(error: object) -> str:
 
 def cause(error: OSError) -> str:
     """The reason alone, for a message that already names the file."""
-    return (error.strerror or str(error)).lower()
+    reason = error.strerror or str(error)
+    return reason[:1].lower() + reason[1:]

@@ -22,8 +22,7 @@ def opened_with_cache(source: Inputs | Binary, cache: bool, cache_dir: StrPath |
     with opened(source) as inventory:
         paths = [given for given in inventory.inputs if isinstance(given, str)]
         store = Store(cache_dir) if cache and paths and paths == inventory.inputs and inventory.is_unread else None
-        # An input must not change, and a folder would if the cache were in it.
-        if store is None or any(is_within(os.path.realpath(store.folder), os.path.realpath(path)) for path in paths):
+        if store is None or not _is_apart(store.folder, paths):
             yield inventory
             return
         # Locations are spelled as the inputs are, so each spelling has its own entry.
@@ -34,3 +33,12 @@ def opened_with_cache(source: Inputs | Binary, cache: bool, cache_dir: StrPath |
         if data := memory.changed():
             store.remember(name, _KIND, key, data)
             store.trim()
+
+
+def _is_apart(folder: str, paths: list[str]) -> bool:
+    """An input must not change, and a folder would if the cache were in it."""
+    try:
+        return not any(is_within(os.path.realpath(folder), os.path.realpath(path)) for path in paths)
+    except OSError:
+        # The working folder has been deleted.
+        return False

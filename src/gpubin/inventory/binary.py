@@ -227,7 +227,8 @@ class Inventory:
 
         def tasks() -> Iterator[DecodeTask[R]]:
             """Objects that share a stream stay together, so that it is decoded once."""
-            for _, group in itertools.groupby(steps, lambda step: entry_of(step[0]).stream):
+            for stream, group in itertools.groupby(steps, lambda step: entry_of(step[0]).stream):
+                stream.span.source.make_ready()
                 sharing = list(group)
                 waiting.append([found for found, _ in sharing])
                 yield DecodeTask([(entry_of(found), work) for found, work in sharing], self.limits)

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypedDict
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gpubin.errors import InputError, ReadError, cause
 from gpubin.io.limits import Limits
@@ -107,9 +107,16 @@ def working_folder() -> str:
         return ""
 
 
+def anchored(file: DiskFile, folder: str) -> DiskFile:
+    """The same file under the same name, whatever the working folder is by the time that it is read."""
+    path, *contents = (os.path.join(folder, path) for path in (file.path, *file.contents))
+    return structs.replace(file, path=path, contents=tuple(contents), name=file.name or file.path)
+
+
 def is_unchanged(file: DiskFile) -> bool:
     if file.marker:
-        return list(_as_one(file.path, file.identity, file.marker)) == [file]
+        first = next(_as_one(file.path, file.identity, file.marker))
+        return isinstance(first, DiskFile) and first.stamp == file.stamp
     try:
         return stamp_of(os.stat(file.path)) == file.stamp
     except OSError:
@@ -283,7 +290,8 @@ def _as_one(folder: str, identity: tuple[int, int], marker: str) -> Iterator[Dis
     inside = [each for each in found if isinstance(each, DiskFile) and not each.is_leftover]
     times = max((file.times for file in inside), key=lambda times: times[1], default=(0, 0))
     size, contents = sum(file.size for file in inside), tuple(file.path for file in inside)
-    stamp = tuple((file.path, file.stamp) for file in inside) if all(file.stamp for file in inside) else None
+    stamps = {file.path.removeprefix(folder): file.stamp for file in inside}
+    stamp = tuple(stamps.items()) if all(stamps.values()) else None
     yield DiskFile(folder, size, times, identity, marker=marker, contents=contents, stamp=stamp)
 
 

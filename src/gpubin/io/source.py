@@ -17,6 +17,7 @@ from gpubin.deferred import tempfile, zstandard
 
 Buffer = bytes | bytearray | memoryview
 CHUNK = 1 << 20
+CHANGED = "the file changed while it was being read"
 
 _KEPT_FILES = 32
 _KEPT_MEMORY = 64 << 20
@@ -138,8 +139,11 @@ class Source:
         else:
             raise OSError(errno.EBADF, "the input has been closed")
         if len(data) != size:
-            raise OSError(errno.EIO, "the file changed while it was being read")
+            raise OSError(errno.EIO, CHANGED)
         return data
+
+    def make_ready(self) -> None:
+        """Do now, where Ctrl-C can stop it, any long work that a thread's first read would need."""
 
     def release_descriptor(self) -> None:
         """Give up the descriptor of a file that can be opened again by name."""

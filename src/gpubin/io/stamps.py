@@ -14,7 +14,8 @@ from gpubin.io.output import read_or_empty
 TICK_NS = 10_000_000
 """File times come from a clock that can be one tick, at most this long, behind."""
 _MOUNTS = "/proc/self/mountinfo"
-_KEEPS_CHANGE_TIMES = re.compile(rb"(?m)^\d+ \d+ (\d+):(\d+) .* - (?:ext[234]|xfs|btrfs|zfs|lustre|gpfs) ")
+# The files that a machine's image came with have whole seconds on these too.
+_TRUE_EVEN_IF_ROUND = (b"ext2", b"ext3", b"ext4", b"xfs", b"btrfs", b"zfs", b"lustre", b"gpfs")
 
 
 def is_settled(changed: int, now: int) -> bool:
@@ -26,16 +27,17 @@ def stamp_of(status: os.stat_result) -> Hashable:
     """It is another after any change to the file. None if that cannot be promised.
 
     In place of the time of the last change, Windows gives that of creation. SquashFS, FAT and many FUSE file systems
-    give that of the last write, and show it by their round times.
+    give that of the last write, and show it by their round times. tmpfs misses a write through a mapping.
     """
-    changed = status.st_ctime_ns
-    is_true = status.st_ino and os.name != "nt" and (changed % TICK_NS or status.st_dev in _keeping_change_times())
-    if is_true and is_settled(changed, time.time_ns() - 2 * TICK_NS):
+    changed, system = status.st_ctime_ns, _file_systems().get(status.st_dev)
+    is_true = os.name != "nt" and system != b"tmpfs" and (changed % TICK_NS or system in _TRUE_EVEN_IF_ROUND)
+    if is_true and status.st_ino and is_settled(changed, time.time_ns() - 2 * TICK_NS):
         return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed
     return None
 
 
 @cache
-def _keeping_change_times() -> set[int]:
-    """The devices on which even a round time is true, as for the files that a machine's image came with."""
-    return {os.makedev(int(major), int(minor)) for major, minor in _KEEPS_CHANGE_TIMES.findall(read_or_empty(_MOUNTS))}
+def _file_systems() -> dict[int, bytes]:
+    """The type of each, by device. Specification: https://man7.org/linux/man-pages/man5/proc_pid_mountinfo.5.html"""
+    found = re.findall(rb"(?m)^\d+ \d+ (\d+):(\d+) .*? - (\S+) ", read_or_empty(_MOUNTS))
+    return {os.makedev(int(major), int(minor)): system for major, minor, system in found}

@@ -49,6 +49,8 @@ class Hashes:
         # The largest first, so that the cores finish together.
         unknown = {part: new[part] for part in sorted(new, key=lambda part: -part.size) if not self._digests[part]}
         tasks = [(part.span, algorithm) for part, algorithm in unknown.items()]
+        for span in filter(None, (part.span for part in unknown)):
+            span.source.make_ready()
         self._started.append((unknown, self._workers.meanwhile(_digest, tasks, _weight)))
 
     def as_recorded(self, parts: Iterable[Part]) -> dict[Part, Listed]:

@@ -18,6 +18,14 @@ def settle():
     time.sleep(3 * stamps.TICK_NS / 1e9)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _where_files_have_stamps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stamped")
+    settle()
+    if stamps.stamp_of(folder.stat()) is None:
+        pytest.skip("the cache keeps nothing about files in this temporary folder; set TMPDIR to a disk")
+
+
 def both_ways(*words):
     """The answer from the cache, which must be that of a run without one."""
     settle()

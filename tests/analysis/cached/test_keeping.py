@@ -6,6 +6,8 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ import pytest
 
 import gpubin
 from gpubin.inventory.memory.packing import unpack
+from gpubin.inventory.walk import walk
 from gpubin.io import stamps
 from gpubin.io.source import Source
 from gpubin.loading import samples
@@ -160,7 +163,8 @@ def test_a_cache_inside_the_input_is_not_written(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["lib.so"]
 
 
-def test_a_failure_to_read_is_not_remembered(env, monkeypatch, small_sample):
+@pytest.mark.parametrize("question", [["check", "--gpu=h100"], ["summary"]], ids=" ".join)
+def test_a_failure_to_read_is_not_remembered(question, env, monkeypatch, small_sample):
     env.install("a", {name: own[0] for name, own in contents().items() if name.startswith(("a/", "b/libb"))})
     settle()
     for unlucky in range(0, 400, 13):
@@ -174,8 +178,8 @@ def test_a_failure_to_read_is_not_remembered(env, monkeypatch, small_sample):
 
         with monkeypatch.context() as patch:
             patch.setattr(Source, "read", failing)
-            run("check", env.prefix, "--gpu=h100", "-j1")
-        both_ways("check", env.prefix, "--gpu=h100", "--format=json")
+            run(*question, env.prefix, "-j1")
+        both_ways(*question, env.prefix, "--format=json")
 
 
 def test_an_answer_spells_paths_as_its_own_question_does(tmp_path, monkeypatch):
@@ -191,6 +195,7 @@ def test_a_deleted_working_folder_does_not_matter(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "gone")
     (tmp_path / "gone").rmdir()
     assert [both_ways("check", tmp_path / "in", "--gpu=a100").code for _ in range(2)] == [0, 0]
+    assert gpubin.check(tmp_path / "in", "a100", cache_dir="relative").passed
 
 
 def test_runs_side_by_side_and_one_that_is_killed_as_it_writes(tmp_path, folder, touched):
@@ -211,6 +216,7 @@ def test_runs_side_by_side_and_one_that_is_killed_as_it_writes(tmp_path, folder,
     ("age", "is_round", "system", "is_stamped"),
     [
         (1, False, b"squashfs", True),
+        (1, False, b"tmpfs", False),
         (-1, False, b"ext4", False),
         (0, False, b"ext4", False),
         (60, True, b"ext4", True),
@@ -223,7 +229,7 @@ def test_which_times_can_be_trusted(age, is_round, system, is_stamped, tmp_path,
     changed = 1_700_000_000 * 10**9 + (0 if is_round else 123_456_789)
     mounts = save(tmp_path, b"21 1 8:1 / / rw shared:1 - %s /dev/sda1 rw\n22 1 8:2 / /x rw - ext4 a rw\n" % system)
     monkeypatch.setattr(stamps, "_MOUNTS", str(mounts))
-    monkeypatch.setattr(stamps, "_keeping_change_times", stamps._keeping_change_times.__wrapped__)
+    monkeypatch.setattr(stamps, "_file_systems", stamps._file_systems.__wrapped__)
     monkeypatch.setattr(time, "time_ns", lambda: changed + int(age * 10**9) + stamps.TICK_NS)
     status = SimpleNamespace(st_dev=os.makedev(8, 1), st_ino=7, st_size=1, st_mtime_ns=changed, st_ctime_ns=changed)
     assert (stamps.stamp_of(status) is not None) == is_stamped
@@ -241,3 +247,23 @@ def test_questions_that_take_turns_keep_each_others_work(tmp_path, touched, monk
     questions = [("check", name, f"--gpu={gpu}") for name in (path, "k.whl") for gpu in ("a100", "h100")]
     assert all(all(touched(*question)) for question in [*questions, ("summary", path)])
     assert not any(any(touched(*question)) for question in [*questions, ("summary", path)])
+
+
+def test_folders_too_deep_to_keep(tmp_path):
+    assert both_ways("check", save(tmp_path, images.tar({"d/" * 1000 + "lib.so": AMPERE})), "--gpu=a100").code == 0
+
+
+def test_an_archive_is_read_again_where_ctrl_c_reaches(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpubin.parallel.pool._BATCH_BYTES", 1)
+    path, threads, again = save(tmp_path, hosts.zipped({"lib.so": LARGER}), "a.zip"), [], walk.Walk._read_after_all
+    both_ways("check", path)
+    monkeypatch.setattr(walk.Walk, "_read_after_all", lambda *own: threads.append(threading.get_ident()) or again(*own))
+    assert run("summary", path, "-j2").code == 0
+    assert threads == [threading.get_ident()]
+
+
+def test_an_archive_that_cannot_be_unpacked_again_says_why(tmp_path, monkeypatch):
+    path = save(tmp_path, hosts.zipped({"lib.so": library([code(80)], rodata=bytes(40 << 20))}), "a.zip")
+    both_ways("check", path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert "(set TMPDIR)" in run("summary", path).err

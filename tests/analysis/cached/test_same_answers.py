@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import time
 from functools import cache
 
 import pytest
@@ -192,9 +193,13 @@ def test_another_gpubin_and_other_options_read_again(tmp_path, touched, monkeypa
     code_folder = tree(tmp_path / "gpubin", {"toolchain/cache/store.py": b"", "vendors/gpus.toml": b"1"})
     monkeypatch.setattr(store, "__file__", str(code_folder / "toolchain/cache/store.py"))
     monkeypatch.setattr(store, "_own_code", store._own_code.__wrapped__)
+    monkeypatch.setattr(store, "IMPORTED_AT", time.time_ns())
     assert [touched(*question)[0] for _ in range(2)] == [{"lib.so"}, set()]
     edit_unseen(code_folder / "vendors/gpus.toml", b"2")
-    assert touched(*question)[0] == {"lib.so"}
+    # The code that runs is still the old one, and must keep nothing under the new one's name.
+    assert [touched(*question)[0] for _ in range(2)] == [{"lib.so"}] * 2
+    monkeypatch.setattr(store, "IMPORTED_AT", time.time_ns())
+    assert [touched(*question)[0] for _ in range(2)] == [{"lib.so"}, set()]
 
 
 def test_damage_after_a_hash_was_remembered(tmp_path):
@@ -264,11 +269,14 @@ def test_the_gate(tmp_path, touched, monkeypatch):
     assert "none on a100" in both_ways("gate").out
 
 
-def test_an_open_input_still_decodes_after_a_check_from_the_cache(tmp_path):
+def test_an_open_input_still_decodes_after_a_check_from_the_cache(tmp_path, monkeypatch):
     path = save(tmp_path, hosts.wheel({"demo/a.so": library([code(80, "k1")]), "demo/b.so": HOPPER_ONLY}), "a.whl")
+    monkeypatch.chdir(tmp_path)
     both_ways("check", path, "--gpu=a100")
-    with gpubin.open(path) as binary:
+    both_ways("check", "a.whl", "--gpu=a100")
+    with gpubin.open("a.whl") as binary:
         gpubin.check(binary, "a100")
+        monkeypatch.chdir("/")
         found = [(one.id, one.member, kernel.name) for one, kernels in binary.kernels() for kernel in kernels]
     assert found == [(1, "demo/a.so", "k1"), (2, "demo/b.so", "add_one")]
     with gpubin.open(path) as binary:
@@ -344,9 +352,10 @@ def test_a_failure_to_read_for_the_loader_is_not_remembered(reader, env, monkeyp
     files |= {"a/libs/libb.so": shared("libb.so", gives=["f"])}
     env.install("a", files | {"a/__init__.py": loading("libs/libb.so") + "from . import ext\n"})
 
-    def failing(*_):
+    def failing(*arguments, read=Disk.read):
         if reader[0] is Elf:
             raise ReadError(Location("a file"), "cannot read: Input/output error")
+        return None if arguments[1].endswith(".py") else read(*arguments)
 
     settle()
     with monkeypatch.context() as patch:

@@ -11,7 +11,7 @@ from gpubin.inventory.inputs import DiskFile
 from gpubin.inventory.memory import trees
 from gpubin.inventory.memory.packing import pack, unpack
 from gpubin.inventory.objects import Facts, Part, is_plain, plain_part
-from gpubin.io.source import Source
+from gpubin.io.source import CHANGED, Source
 
 # A file's stamp, its parts unless it holds nothing of note, and its facts if it has any.
 _Known = tuple[Hashable, bytes | None, Facts | None]
@@ -31,26 +31,27 @@ class Memory:
     def knows(self, file: DiskFile) -> bool:
         return (known := self._known.get(file.path)) is not None and known[0] == file.stamp
 
-    def recall(self, file: DiskFile, walk: Callable[[], Iterable[Part]]) -> list[Part]:
+    def recall(self, file: DiskFile, walk: Callable[[DiskFile], Iterable[Part]]) -> list[Part]:
         """The parts of a file that it knows. `walk` reads the file after all, if a member's bytes are needed."""
         _, data, facts = self._known[file.path]
         tree = [plain_part(file, self._folder)]
         if data is not None and (span := tree[0].span):
-            tree = trees.unpacked(data, span.source, partial(self._sources, cache(partial(_walked, file, walk))))
+            walked = cache(partial(_walked, inputs.anchored(file, self._folder), walk))
+            tree = trees.unpacked(data, span.source, partial(self._sources, walked))
         tree[0].facts = dict(facts or {})
         self._met.append((file, data, tree[0]))
         return tree
 
-    def _sources(self, walked: Callable[[], list[Source] | None]) -> list[Source]:
+    def _sources(self, walked: Callable[[], list[Source] | str]) -> list[Source]:
         with self._walking:
-            if (found := walked()) is None:
-                raise OSError(errno.EIO, "the file changed while it was being read, or could not be unpacked")
+            if isinstance(found := walked(), str):
+                raise OSError(errno.EIO, found)
         return found
 
     def note(self, file: DiskFile, tree: list[Part]) -> None:
         """The parts of a file that has just been read."""
-        if file.stamp and _is_lasting(tree):
-            with contextlib.suppress(KeyError):
+        if file.stamp and not _passing_fault(tree):
+            with contextlib.suppress(KeyError, RecursionError):
                 self._met.append((file, None if is_plain(tree[0], file) else trees.packed(tree), tree[0]))
                 tree[0].facts = {}
 
@@ -65,10 +66,12 @@ class Memory:
         return None if known == self._known else pack(known)
 
 
-def _is_lasting(tree: list[Part]) -> bool:
-    return not any(problem.kind in _PASSING for part in trees.with_hidden(tree) for problem in part.problems)
+def _passing_fault(tree: list[Part]) -> str | None:
+    problems = (problem for part in trees.with_hidden(tree) for problem in part.problems)
+    return next((problem.message for problem in problems if problem.kind in _PASSING), None)
 
 
-def _walked(file: DiskFile, walk: Callable[[], Iterable[Part]]) -> list[Source] | None:
-    tree = list(walk())
-    return trees.sources(tree) if _is_lasting(tree) and inputs.is_unchanged(file) else None
+def _walked(file: DiskFile, walk: Callable[[DiskFile], Iterable[Part]]) -> list[Source] | str:
+    """Or why they are not those of the parts that were recalled."""
+    tree = list(walk(file))
+    return (_passing_fault(tree) or trees.sources(tree)) if inputs.is_unchanged(file) else CHANGED

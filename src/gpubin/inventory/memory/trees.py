@@ -1,5 +1,6 @@
 """The parts of one file, as bytes and back. They come back with no byte of the file read, and no container built."""
 
+import contextlib
 from collections import UserList
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property, partial
@@ -14,7 +15,7 @@ from gpubin.io.span import Span
 
 
 def packed(tree: list[Part]) -> bytes:
-    """Raises `KeyError` if some code lies in bytes that are no part's."""
+    """Raises `KeyError` if some code lies in bytes that are no part's, and `RecursionError` for very deep folders."""
     numbers = {source: number for number, source in enumerate(sources(tree))}
     reducers: Reducers = {
         **{type(source): lambda source: (_source, (numbers[source], source.size)) for source in numbers},
@@ -101,6 +102,11 @@ class _MemberSource(Source):
 
     def __reduce__(self) -> tuple[object, ...]:
         return self._real().__reduce__()
+
+    def make_ready(self) -> None:
+        # A read gives the fault its place.
+        with contextlib.suppress(OSError):
+            self._real()
 
     def read(self, offset: int, size: int) -> bytes:
         return self._real().read(offset, size)

@@ -101,8 +101,8 @@ class Walk:
     def _tree(self, opening: Opening) -> Iterable[Part]:
         return self._expanded(self._open(opening), opening, None)
 
-    def _read_after_all(self, root: RootFile) -> Iterable[Part]:
-        return self._tree(_opening(root))
+    def _read_after_all(self, root: RootFile, file: DiskFile) -> Iterable[Part]:
+        return self._tree(_opening(structs.replace(root, file=file)))
 
     def _of_file(self, root: RootFile, part: Part | None) -> Iterable[Part]:
         if part is not None:

@@ -26,7 +26,7 @@ from msgspec import Struct
 from gpubin.errors import InputError, OutputError, UsageError
 from gpubin.io.output import LEFTOVER, StrPath, discard, read_bytes, read_or_empty, write_file, writing
 from gpubin.io.units import parse_size
-from gpubin.version import __version__
+from gpubin.version import IMPORTED_AT, __version__
 
 # For each kind of fact, a value by name. An empty value means that there was no such thing.
 Observations = dict[str, dict[str, str]]
@@ -163,8 +163,13 @@ def _own_code() -> str:
     """What gpubin learns from a file follows from its code and tables, which change between numbered versions too."""
     found = os.walk(Path(__file__).parents[2])
     files = sorted(os.path.join(folder, name) for folder, _, names in found for name in names)
-    code = b"".join(read_or_empty(path) for path in files if not path.endswith(".pyc"))
-    return f"gpubin {__version__} {digest(code)}"
+    files = [path for path in files if "__pycache__" not in os.path.dirname(path)]
+    code = b"".join(map(read_or_empty, files))
+    with contextlib.suppress(OSError):
+        if all(os.lstat(path).st_ctime_ns < IMPORTED_AT for path in files):
+            return f"gpubin {__version__} {digest(code)}"
+    # After an upgrade under a running program, those files are not the code that runs. Nothing else matches this.
+    return f"gpubin {__version__} {os.urandom(16).hex()}"
 
 
 def _about(name: str, kind: str, key: str) -> CompileSettings:
