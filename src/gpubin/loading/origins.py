@@ -11,7 +11,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpubin import registry
@@ -28,7 +27,7 @@ from gpubin.packages.environment import managers_for, reinstall_command
 from gpubin.packages.marker import Receipt, Version1
 from gpubin.packages.package import Manager, Package
 from gpubin.packages.pip import PIP
-from gpubin.packages.tree import names_in, read_file
+from gpubin.packages.tree import names_in, read_file, tree_path
 
 _ESCAPE = re.compile(r"\\x([89a-f][0-9a-f])")
 
@@ -133,9 +132,16 @@ def roots(location: Location) -> Iterator[tuple[Location, str]]:
         for depth in reversed(range(len(steps))):
             yield archive.inside("/".join(steps[:depth])), "/".join(steps[depth:])
     elif file := next(filter(os.path.lexists, (location.file, unescaped(location.file))), None):
-        for path in dict.fromkeys(map(Path, (os.path.abspath(file), os.path.realpath(file)))):
-            for folder in path.parents:
-                yield Location(str(folder)), escaped(path.relative_to(folder).as_posix())
+        yield from _above_on_disk(path := os.path.abspath(file))
+        yield from _above_on_disk(real) if (real := os.path.realpath(file)) != path else ()
+
+
+def _above_on_disk(path: str) -> Iterator[tuple[Location, str]]:
+    """With pathlib this took a second for a set of 10,000 files."""
+    folder, inner = os.path.split(path)
+    while inner:
+        yield Location(folder), escaped(tree_path(path[len(folder) :]).lstrip("/"))
+        folder, inner = os.path.split(folder)
 
 
 def unescaped(path: str) -> str:

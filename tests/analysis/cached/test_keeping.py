@@ -12,6 +12,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import zstandard
 
 import gpubin
 from gpubin.inventory.memory.packing import unpack
@@ -114,7 +115,7 @@ def test_an_entry_forgets_the_files_that_are_gone(tmp_path):
     (folder / "goes.so").unlink()
     both_ways("check", folder)
     [entry] = gpubin.cache().rows
-    assert b"stays.so" in (data := store.read_entry(entry.path).code) and b"goes.so" not in data
+    assert b"stays.so" in (data := zstandard.decompress(store.read_entry(entry.path).code)) and b"goes.so" not in data
 
 
 @pytest.mark.parametrize("harm", ["cut", "flipped", "empty", "a folder", "other contents"])
@@ -128,12 +129,12 @@ def test_a_damaged_entry_costs_only_time(harm, tmp_path):
         elif harm == "flipped":
             data = file.read()
             file.seek(0)
-            file.write(data.replace(b"sm_80", b"sm_75"))
+            file.write(data[:-40] + bytes([data[-40] ^ 1]) + data[-39:])
     if harm == "a folder":
         os.unlink(entry.path)
         os.mkdir(entry.path)
     elif harm == "other contents":
-        store.Store(None).put(store.read_entry(entry.path).record, b"not what gpubin wrote")
+        store.Store(None).put(store.read_entry(entry.path).record, zstandard.compress(b"not what gpubin wrote"))
     assert both_ways(*question) == both_ways(*question) == first
 
 

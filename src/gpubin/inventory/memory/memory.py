@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache, partial
 
+from gpubin.deferred import zstandard
 from gpubin.inventory import inputs
 from gpubin.inventory.inputs import DiskFile
 from gpubin.inventory.memory import trees
@@ -24,7 +25,7 @@ class Memory:
         self._known: dict[str, _Known] = {}
         # Whatever is wrong with the bytes, they cost only time.
         with contextlib.suppress(Exception):
-            self._known = dict(unpack(stored)) if stored else {}
+            self._known = dict(unpack(zstandard.decompress(stored))) if stored else {}
         self._met: list[tuple[DiskFile, bytes | None, Part]] = []
         self._folder, self._walking = inputs.working_folder(), threading.RLock()
 
@@ -63,7 +64,7 @@ class Memory:
             # The stamp is from before anything was read, and the file's name may have led to another since.
             if now == self._known.get(file.path) or inputs.is_unchanged(file):
                 known[file.path] = now
-        return None if known == self._known else pack(known)
+        return None if known == self._known else zstandard.compress(pack(known), 1)
 
 
 def _passing_fault(tree: list[Part]) -> str | None:
