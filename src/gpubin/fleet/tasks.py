@@ -23,7 +23,7 @@ from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import DiskFile, Found, Options
 from gpubin.inventory.objects import object_row, origin_row, problem_row, unpacked_size
 from gpubin.inventory.select import targets_of
-from gpubin.inventory.walk.walk import folder_markers
+from gpubin.inventory.walk.roots import folder_markers
 from gpubin.io.output import same_file, writing
 from gpubin.io.span import escaped
 from gpubin.loading.reader import Reader, vendors_in

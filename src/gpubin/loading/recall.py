@@ -69,12 +69,15 @@ class RecallingReader(Reader):
 
     def _key(self, library: LibraryGroup) -> Hashable:
         """None if the cache cannot keep one of its files."""
-        parts, moved = (library.parts, ()) if not library.has_moved_code else self._moved
+        parts, moved = self._holders(library), self._moved[1] if library.has_moved_code else None
         if any(part.root.facts is None for part in parts):
             return None
         files = tuple((part.location, part.root.stamp, *self.origins.packaging_of(part).items()) for part in parts)
         own = library.location, library.is_set, library.is_cache, survey.chooses_code(self.origins, library)
-        return files, moved, own, tuple(part.location for part in library.parts if moved)
+        return files, len(library.parts), moved, own
+
+    def _holders(self, library: LibraryGroup) -> list[Part]:
+        return [*library.parts, *self._moved[0]] if library.has_moved_code else library.parts
 
     @cached_property
     def _moved(self) -> tuple[list[Part], Hashable]:
@@ -138,9 +141,7 @@ class RecallingReader(Reader):
 
     def holders_of(self, libraries: Iterable[LibraryRecord]) -> list[Part]:
         """The parts that their code may lie in."""
-        homes = [self._homes[library] for library in libraries]
-        own = (self._moved[0] if home.has_moved_code else home.parts for home in homes)
-        return list(dict.fromkeys(part for parts in own for part in parts))
+        return list(dict.fromkeys(part for library in libraries for part in self._holders(self._homes[library])))
 
     def is_decoded(self, library: LibraryRecord) -> bool:
         """Whether no image is left in which damage could show."""

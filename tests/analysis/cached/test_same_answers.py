@@ -362,3 +362,11 @@ def test_a_failure_to_read_for_the_loader_is_not_remembered(reader, env, monkeyp
         patch.setattr(*reader, failing)
         failed = run("check", env.prefix, "--gpu=a100", "-j1")
     assert "undefined symbol: g" in both_ways("check", env.prefix, "--gpu=a100").out != failed.out
+
+
+def test_a_set_that_has_an_archive_of_moved_code_among_its_files(tmp_path):
+    files = {"a_gfx942.kpack": contents()["b/k/x_gfx942.kpack"][0], "z.hsaco": amd.code_object("gfx1100")}
+    folder = tree(tmp_path / "set", files)
+    assert both_ways("check", folder, "--gpu=gfx1100").code == 0
+    edit_unseen(folder / "z.hsaco", amd.code_object("gfx1030"))
+    assert both_ways("check", folder, "--gpu=gfx1100").code == 1

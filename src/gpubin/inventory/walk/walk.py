@@ -6,24 +6,24 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import tee
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from gpubin import registry
 from gpubin.archives import formats
-from gpubin.archives.interface import Archive, Listing, Member, Reading, Settled
+from gpubin.archives.interface import Archive, Member, Reading, Settled
 from gpubin.errors import DamageError, ReadError, cause
 from gpubin.inventory import inputs, linkage
-from gpubin.inventory.inputs import Admits, DiskFile, Found, Given, Options, Piped, Process
+from gpubin.inventory.inputs import Admits, DiskFile, Given, Options
 from gpubin.inventory.objects import Part, is_plain, plain_part
 from gpubin.inventory.walk import impostors
-from gpubin.inventory.walk.containers import locate, may_hold_container, starts_code
+from gpubin.inventory.walk.containers import locate, starts_code
+from gpubin.inventory.walk.roots import Lister, Opening, RootFile, opening_of, reading_of, roots
 from gpubin.io.limits import Budget
 from gpubin.io.output import LEFTOVER
-from gpubin.io.source import KeptSources, hold
+from gpubin.io.source import KeptSources
 from gpubin.io.span import Span
-from gpubin.io.streams import StreamReader
 from gpubin.model import Location, Problem
 from gpubin.packages.environment import RECORDS
 from gpubin.parallel.pool import Workers
@@ -32,7 +32,6 @@ from gpubin.parallel.threads import heavy_first_map
 if TYPE_CHECKING:
     from gpubin.inventory.memory.memory import Memory
 
-Lister = Callable[[Reading], Listing]
 _HEAVY = 1 << 20
 _COST_OF_A_FILE, _HEAVIEST_FILE = 96 << 10, 48 << 20
 # Enough to keep the workers busy while this process goes through an archive. Each can hold three files open.
@@ -45,29 +44,6 @@ _WORTH_A_DESCRIPTOR = 16 << 20
 _RECORDS = re.compile(rf"{RECORDS.pattern}|\.kpm$")
 _LARGEST_RECORD = 32 << 20
 _COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst")
-
-
-class Opening(Struct, frozen=True):
-    part: Part
-    open: Callable[[], Span] | None
-    """None when the part has already been refused, or has no bytes to read by position."""
-    named: bool = False
-    """Whether the user named it, as opposed to something that holds it."""
-    inner_path: str = ""
-    """Its path within what holds it."""
-    listing: Lister | None = None
-    """The members of an archive that is a stream or a folder."""
-    budget: Budget | None = None
-
-
-class RootFile(Struct, frozen=True, gc=False):
-    """A file on disk, which any process can open, or a folder that is read as one archive."""
-
-    file: DiskFile
-    named: bool
-    inner_path: str
-    is_known: bool
-    """Whether an earlier run has read it as it is now."""
 
 
 class Walk:
@@ -92,7 +68,7 @@ class Walk:
                     yield from memory.recall(root.file, partial(self._read_after_all, root))
                 else:
                     tree = []
-                    for part in self._tree(_opening(root)) if root.file.marker else self._of_file(root, next(opened)):
+                    for part in self._tree(opening_of(root)) if root.file.marker else self._of_file(root, next(opened)):
                         tree.append(part)
                         yield part
                     if memory:
@@ -102,11 +78,11 @@ class Walk:
         return self._expanded(self._open(opening), opening, None)
 
     def _read_after_all(self, root: RootFile, file: DiskFile) -> Iterable[Part]:
-        return self._tree(_opening(structs.replace(root, file=file)))
+        return self._tree(opening_of(structs.replace(root, file=file)))
 
     def _of_file(self, root: RootFile, part: Part | None) -> Iterable[Part]:
         if part is not None:
-            return self._expanded(part, _opening(root), None)
+            return self._expanded(part, opening_of(root), None)
         self._progress(part := plain_part(root.file, self._folder))
         return [part]
 
@@ -258,11 +234,6 @@ def _forgiven(tree: list[Part], opening: Opening) -> list[Part]:
     return tree
 
 
-def reading_of(part: Part, budget: Budget, options: Options, *, named: bool, jobs: int = 1) -> Reading:
-    holder = partial(hold, is_promising=may_hold_container)
-    return Reading(part.location, budget, options.platform, named, holder, jobs)
-
-
 def owns_source(part: Part) -> bool:
     """Whether its bytes are its own, as opposed to a range of something that outlives it."""
     span, outer = part.span, part.parent and part.parent.span
@@ -328,72 +299,9 @@ def _archive(span: Span, head: bytes, *, named: bool, options: Options) -> Archi
     return archive if is_archive or starts_code(start, options) else None
 
 
-def folder_markers() -> dict[str, Archive]:
-    return {archive.folder_marker: archive for archive in registry.ARCHIVES if archive.folder_marker}
-
-
-def roots(
-    given: Sequence[Given], options: Options, admits: Admits | None, memory: "Memory | None"
-) -> Iterator[Opening | RootFile]:
-    seen: set[tuple[int, int]] = set()
-    markers = folder_markers()
-
-    def root(file: DiskFile | Problem, path: str = "", inner_path: str | None = None) -> Opening | RootFile:
-        if isinstance(file, Problem):
-            return Opening(Part(file.location, 0, problems=[file]), None)
-        if file.is_leftover:
-            return Opening(Part(file.location(), 0, is_leftover=True), None)
-        inner_path = (file.path[len(path) :] if path else "") if inner_path is None else inner_path
-        return RootFile(file, file.path == path, inner_path, memory is not None and memory.knows(file))
-
-    for one in given:
-        if isinstance(one, bytes):
-            location = Location(inputs.title(one))
-            yield Opening(Part(location, len(one)), partial(Span.of, one, location), named=True)
-        elif isinstance(one, Piped):
-            yield _piped(one.file, options)
-        elif isinstance(one, Process):
-            yield from map(root, inputs.mapped_files(one.pid, seen))
-        elif isinstance(one, Found):
-            for file in inputs.files(one.path, seen, markers=markers):
-                yield root(
-                    file if isinstance(file, Problem) else structs.replace(file, name=one.name), "", one.inner_path
-                )
-        else:
-            yield from (root(file, one) for file in inputs.files(one, seen, admits=admits, markers=markers))
-
-
-def _piped(file: BinaryIO, options: Options) -> Opening:
-    part = Part(Location(inputs.STANDARD_INPUT), 0)
-    budget = Budget(options.limits, 0)
-
-    def arriving() -> Iterator[bytes]:
-        for chunk in inputs.chunks(file):
-            part.size += len(chunk)
-            budget.allow_for(part.size)
-            yield chunk
-
-    reader = StreamReader(arriving(), part.location)
-    for archive in registry.ARCHIVES:
-        if archive.starts_stream and archive.from_stream and archive.starts_stream(reader):
-            part.archive = archive
-            return Opening(part, None, named=True, listing=partial(archive.from_stream, reader), budget=budget)
-    return Opening(part, partial(reading_of(part, budget, options, named=True).held, reader, part.location), named=True)
-
-
-def _opening(root: RootFile) -> Opening:
-    file = root.file
-    part = Part(file.location(), file.size, identity=file.identity, stamp=file.stamp)
-    part.archive = folder_markers()[file.marker] if file.marker else None
-    if part.archive and part.archive.from_folder:
-        listing = partial(part.archive.from_folder, list(file.contents), file.path)
-        return Opening(part, None, root.named, root.inner_path, listing)
-    return Opening(part, partial(Span.of_file, file.path, part.location), root.named, root.inner_path)
-
-
 def _open_file(options: Options, root: RootFile) -> Part | None:
     """None for a plain file. Nearly all are, and sending their parts back took longer than searching them."""
-    part = open_part(_opening(root), options)
+    part = open_part(opening_of(root), options)
     return None if is_plain(part, root.file) else part
 
 
