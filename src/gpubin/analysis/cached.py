@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
-from gpubin.inventory.memory.memory import Memory
+from gpubin.inventory.memory.memory import FileMemory
 from gpubin.io.output import StrPath, is_within
 from gpubin.io.span import escaped
 from gpubin.io.units import listed
@@ -28,7 +28,7 @@ def opened_with_cache(source: Inputs | Binary, cache: bool, cache_dir: StrPath |
         # Locations are spelled as the inputs are, so each spelling has its own entry.
         places = list(map(os.path.abspath, paths))
         name, key = listed(map(escaped, places), 1), ascii((paths, places, inventory.options, msgspec.__version__))
-        inventory.memory = memory = Memory(store.recall(name, _KIND, key))
+        inventory.memory = memory = FileMemory(store.recall(name, _KIND, key))
         yield inventory
         if data := memory.changed():
             store.remember(name, _KIND, key, data)

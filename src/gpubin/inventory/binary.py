@@ -31,7 +31,7 @@ from gpubin.parallel.threads import job_count, ordered_map
 from gpubin.vendors.entry import Entry
 
 if TYPE_CHECKING:
-    from gpubin.inventory.memory.memory import Memory
+    from gpubin.inventory.memory.memory import FileMemory
     from gpubin.inventory.moved import MovedCode
     from gpubin.inventory.where import Condition
     from gpubin.vendors.interface import Support
@@ -51,7 +51,7 @@ class Inventory:
         self.inputs, self.limits, self.platform, self.jobs = inputs, options.limits, options.platform, job_count(jobs)
         self.options, self._admits = options, admits
         self.on_progress: Progress = lambda _: None
-        self.memory: Memory | None = None
+        self.memory: FileMemory | None = None
         """It can be set while `is_unread`."""
         self.is_unread = True
         self._kept_sources = KeptSources()

@@ -29,8 +29,10 @@ def stamp_of(status: os.stat_result) -> Hashable:
     In place of the time of the last change, Windows gives that of creation. SquashFS, FAT and many FUSE file systems
     give that of the last write, and show it by their round times. tmpfs misses a write through a mapping.
     """
+    if os.name == "nt":
+        return None
     changed, system = status.st_ctime_ns, _file_systems().get(status.st_dev)
-    is_true = os.name != "nt" and system != b"tmpfs" and (changed % TICK_NS or system in _TRUE_EVEN_IF_ROUND)
+    is_true = system != b"tmpfs" and (changed % TICK_NS or system in _TRUE_EVEN_IF_ROUND)
     if is_true and status.st_ino and is_settled(changed, time.time_ns() - 2 * TICK_NS):
         return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed
     return None

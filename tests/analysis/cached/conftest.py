@@ -1,5 +1,4 @@
 import os
-import time
 from pathlib import Path
 
 import pytest
@@ -7,15 +6,8 @@ import pytest
 from gpubin.inventory.walk import walk
 from gpubin.io import stamps
 from gpubin.io.source import Source
-from tests.analysis.check.conftest import env
+from tests.support.caching import settle
 from tests.support.cli import run
-
-__all__ = ["env"]
-
-
-def settle():
-    """A file that has only just changed is not remembered."""
-    time.sleep(3 * stamps.TICK_NS / 1e9)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -24,23 +16,6 @@ def _where_files_have_stamps(tmp_path_factory):
     settle()
     if stamps.stamp_of(folder.stat()) is None:
         pytest.skip("the cache keeps nothing about files in this temporary folder; set TMPDIR to a disk")
-
-
-def both_ways(*words):
-    """The answer from the cache, which must be that of a run without one."""
-    settle()
-    cached = run(*words, "-j1")
-    assert cached == run(*words, "-j1", "--no-cache")
-    return cached
-
-
-def edit_unseen(path, data):
-    """In place, with the same size and the same time of the last write."""
-    before = os.stat(path)
-    assert len(data) == before.st_size
-    with open(path, "r+b") as file:
-        file.write(data)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 @pytest.fixture

@@ -21,9 +21,8 @@ from gpubin.io import stamps
 from gpubin.io.source import Source
 from gpubin.loading import samples
 from gpubin.toolchain.cache import store
-from tests.analysis.cached.conftest import both_ways, settle
-from tests.analysis.cached.test_same_answers import AMPERE, HOPPER_ONLY, contents
 from tests.support.builders import cuda, hosts, images
+from tests.support.caching import AMPERE, HOPPER_ONLY, both_ways, contents, settle
 from tests.support.checking import code, library, tree
 from tests.support.cli import pick, rows, run, save
 from tests.support.environments import package

@@ -4,7 +4,6 @@ import os
 import random
 import shutil
 import time
-from functools import cache
 
 import pytest
 
@@ -20,18 +19,15 @@ from gpubin.loading.linking.reader import with_environments
 from gpubin.loading.reader import Reader
 from gpubin.model import Location
 from gpubin.toolchain.cache import store
-from tests.analysis.cached.conftest import both_ways, edit_unseen, settle
-from tests.analysis.check.test_extras import GENERAL, HOPPER, compiled, installed
-from tests.analysis.check.test_soundness import SOUND, ZEROED
 from tests.support import compile
 from tests.support.builders import amd, cuda, hosts, images
-from tests.support.checking import code, cubin, hip_library, library, ptx, tree
+from tests.support.caching import AMPERE, HOPPER_ONLY, both_ways, contents, edit_unseen, settle
+from tests.support.checking import code, cubin, hip_library, library, tree
 from tests.support.cli import run, save
 from tests.support.environments import MODULE, NVIDIA, loading, package, shared
 from tests.support.gating import Project, damaged_library, wheel, wheel_name
-from tests.vendors.amd.test_debian import LIBRARY, system
+from tests.support.libraries import GENERAL, HOPPER, SOUND, ZEROED, compiled, with_extra
 
-AMPERE, HOPPER_ONLY = library([code(80)]), library([code(90)])
 QUESTIONS = [
     "check --gpu a100 --format json",
     "check --gpu t4,h100 --driver 535 --all",
@@ -43,28 +39,6 @@ QUESTIONS = [
     "check",
     "summary --format json",
 ]
-
-
-@cache
-def contents():
-    """By name, what each file may hold. Many versions of one have the same size."""
-    bad = cuda.entry(cubin(90)[:64].ljust(len(cubin(90)), b"\0"), 90)
-    fatbins = [[code(80, "k1"), code(90, "k2")], [code(75, "k1"), code(90, "k2")], [code(80, "k1"), bad], [ptx(80)]]
-    gpu = [(".nv_fatbin", cuda.fatbin(code(80), code(90)) + cuda.fatbin(*entries)) for entries in fatbins]
-    moved = [{"lib/libx.so#0": {target: amd.code_object(target)}} for target in ("gfx942", "gfx1100")]
-    return {
-        "a/__init__.py": [loading(name).encode() for name in ("libone.so", "libtwo.so")] + [b"import b\n"],
-        "a/libone.so": [shared("libone.so", takes={"libb.so": ["f"]}, runpath="$ORIGIN/../b", gpu=one) for one in gpu],
-        "a/libtwo.so": [library(entries, rodata=cuda.fatbin(code(90, "k9"))) for entries in fatbins] + [b"<html>"],
-        "a/libthree.a": [hosts.ar({"x.o": library(entries), "y.o": AMPERE}) for entries in fatbins],
-        "a/data.txt": [b"x" * len(AMPERE), AMPERE, hosts.zipped({"in.so": HOPPER_ONLY})],
-        "b/libb.so": [shared("libb.so", gives=[name]) for name in "fg"],
-        "b/kernels/k_sm80.cubin": [cubin(80), cubin(86)],
-        "b/kernels/k_sm90.cubin": [cubin(90), cubin(75)],
-        "b/lib/libx.so": [amd.kpack_split("lib/libx.so", [f"../{name}/x_@GFXARCH@.kpack"]) for name in ("k", "j")],
-        "b/k/x_gfx942.kpack": list(map(amd.kpack, moved)),
-        "b/k/x_gfx1100.kpack": list(map(amd.kpack, moved[::-1])),
-    }
 
 
 def install(site, name, chance):
@@ -222,7 +196,7 @@ def test_a_record_that_no_longer_vouches_for_a_file(is_set, tmp_path):
 
 
 def test_a_library_is_searched_for_instructions_once_its_package_serves_older_gpus(tmp_path):
-    site = installed(tmp_path / "site", HOPPER, HOPPER)
+    site = with_extra(tmp_path / "site", HOPPER, HOPPER)
     compile.library(site / "a/extra.so", compiled(tmp_path, "fast", 'asm volatile("cp.async.commit_group;");'))
     assert both_ways("check", site, "--gpu=t4").code == 1
     (site / "a/general.so").write_bytes(library(GENERAL))
@@ -230,7 +204,7 @@ def test_a_library_is_searched_for_instructions_once_its_package_serves_older_gp
 
 
 def test_a_library_that_another_package_takes_over(tmp_path):
-    site = installed(tmp_path, GENERAL, HOPPER)
+    site = with_extra(tmp_path, GENERAL, HOPPER)
     assert both_ways("check", site, "--gpu=a100", "--format=json").code == 0
     (site / "a-1.dist-info/RECORD").write_text("a/general.so,,\n")
     assert both_ways("check", site, "--gpu=a100", "--format=json").code == 1
@@ -300,11 +274,12 @@ def test_damage_that_only_decoding_shows_is_met_on_every_run(tmp_path):
 
 
 def test_a_debian_runtime_that_is_upgraded(tmp_path):
-    files = {LIBRARY: hip_library(["gfx1030"])}
-    root = tree(tmp_path / "root", system(files, runtime="5.2.3-1"))
-    assert both_ways("check", root / LIBRARY, "--gpu=gfx1031").code == 1
-    save(root, system(files)["var/lib/dpkg/status"], "var/lib/dpkg/status")
-    assert both_ways("check", root / LIBRARY, "--gpu=gfx1031").code == 0
+    status = "Package: k\nVersion: 1\nDepends: libamdhip64-5 (>= 4.5.2)\n\nPackage: libamdhip64-5\nVersion: {}\n"
+    lists = {"var/lib/dpkg/info/k.list": b"/usr/lib/libk.so\n", "var/lib/dpkg/info/libamdhip64-5.list": b"/.\n"}
+    root = tree(tmp_path / "root", lists | {"usr/lib/libk.so": hip_library(["gfx1030"])})
+    for version, expected in (("5.2.3-1", 1), ("5.7.1-6+deb13u1", 0)):
+        save(root, status.format(version).encode(), "var/lib/dpkg/status")
+        assert both_ways("check", root / "usr/lib/libk.so", "--gpu=gfx1031").code == expected
 
 
 def test_moved_code_that_a_variable_sends_the_loader_past(tmp_path, monkeypatch):
@@ -365,8 +340,8 @@ def test_a_failure_to_read_for_the_loader_is_not_remembered(reader, env, monkeyp
 
 
 def test_a_set_that_has_an_archive_of_moved_code_among_its_files(tmp_path):
-    files = {"a_gfx942.kpack": contents()["b/k/x_gfx942.kpack"][0], "z.hsaco": amd.code_object("gfx1100")}
+    files = {"a_gfx942.kpack": contents()["b/k/x_gfx942.kpack"][0], "z_gfx1100.hsaco": amd.code_object("gfx1100")}
     folder = tree(tmp_path / "set", files)
     assert both_ways("check", folder, "--gpu=gfx1100").code == 0
-    edit_unseen(folder / "z.hsaco", amd.code_object("gfx1030"))
+    edit_unseen(folder / "z_gfx1100.hsaco", amd.code_object("gfx1030"))
     assert both_ways("check", folder, "--gpu=gfx1100").code == 1

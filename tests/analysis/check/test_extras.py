@@ -6,16 +6,7 @@ import gpubin
 from tests.support import compile
 from tests.support.checking import code, library, ptx, tree
 from tests.support.cli import run
-
-GENERAL = [code(75), code(80), code(90), ptx(80, "8.0")]
-HOPPER = [code(90, suffix="a")]
-
-
-def installed(folder, general, extra, *, owner="a"):
-    files = {"a/general.so": library(general), "a/extra.so": library(extra)}
-    records = {"a-1.dist-info/RECORD": b"a/general.so,,\n", "b-1.dist-info/RECORD": b""}
-    records[f"{owner}-1.dist-info/RECORD"] += b"a/extra.so,,\n"
-    return tree(folder, files | records)
+from tests.support.libraries import GENERAL, HOPPER, compiled, with_extra
 
 
 @pytest.mark.parametrize(
@@ -40,30 +31,25 @@ def installed(folder, general, extra, *, owner="a"):
     ],
 )
 def test_a_library_with_nothing_for_the_gpu(general, extra, gpu, verdict, tmp_path):
-    assert gpubin.check(installed(tmp_path, general, extra), gpu).gpus[0].verdict == verdict
+    assert gpubin.check(with_extra(tmp_path, general, extra), gpu).gpus[0].verdict == verdict
 
 
 def test_another_package_is_no_excuse(tmp_path):
-    assert gpubin.check(installed(tmp_path, GENERAL, HOPPER, owner="b"), "a100").failures
+    assert gpubin.check(with_extra(tmp_path, GENERAL, HOPPER, owner="b"), "a100").failures
 
 
 def test_it_is_named_and_strict_counts_it(tmp_path):
-    folder = installed(tmp_path, GENERAL, HOPPER)
+    folder = with_extra(tmp_path, GENERAL, HOPPER)
     result = run("check", folder, "--gpu=a100")
     assert result.code == 0 and "extra.so" in result.out and "alternative" not in result.out
     assert run("check", folder, "--gpu=a100", "--strict").code == 1
-
-
-def compiled(folder, name, statement):
-    source = f"__global__ void {name}(int* p) {{ {statement} }}"
-    return compile.cuda_object(folder / f"{name}.o", "sm_80", "sm_86", source=source)
 
 
 @pytest.mark.parametrize(("plain", "status"), [(0, "works"), (1, "works"), (2, "fails")])
 def test_a_library_that_mostly_needs_newer_instructions_is_a_feature_that_is_off(plain, status, tmp_path):
     objects = [compiled(tmp_path, "fast", 'asm volatile("cp.async.commit_group;");')]
     objects += [compiled(tmp_path, f"slow{number}", "*p = 1;") for number in range(plain)]
-    site = installed(tmp_path / "site", GENERAL, HOPPER)
+    site = with_extra(tmp_path / "site", GENERAL, HOPPER)
     compile.library(site / "a/extra.so", *objects)
     [package] = gpubin.check(site, "t4").packages
     assert (package.status, package.unavailable) == (status, ("extra.so",) * (status == "works"))

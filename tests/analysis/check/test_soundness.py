@@ -7,16 +7,8 @@ from gpubin.inventory import payloads
 from tests.support.builders import cuda, hosts
 from tests.support.checking import code, cubin, library, tree
 from tests.support.cli import save
+from tests.support.libraries import LARGE, SOUND, ZEROED
 from tests.support.pruning import installed
-
-LARGE = cuda.cubin(90, [cuda.Function("large", code=bytes(40 << 20))], layout="old")
-
-
-def with_largest(image):
-    return library(*[[code(80), code(90)]] * 2, [code(80), cuda.entry(image, 90, "zstd")])
-
-
-SOUND, ZEROED = with_largest(LARGE), with_largest(cubin(90)[:64].ljust(len(LARGE), b"\0"))
 
 
 @pytest.mark.parametrize("form", ["file", "installed", "wheel"])

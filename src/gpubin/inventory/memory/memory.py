@@ -20,7 +20,7 @@ _Known = tuple[Hashable, bytes | None, Facts | None]
 _PASSING = ("unreadable", "limit")
 
 
-class Memory:
+class FileMemory:
     def __init__(self, stored: bytes | None) -> None:
         self._known: dict[str, _Known] = {}
         # Whatever is wrong with the bytes, they cost only time.

@@ -19,7 +19,7 @@ from gpubin.io.streams import StreamReader
 from gpubin.model import Location, Problem
 
 if TYPE_CHECKING:
-    from gpubin.inventory.memory.memory import Memory
+    from gpubin.inventory.memory.memory import FileMemory
 
 Lister = Callable[[Reading], Listing]
 
@@ -57,7 +57,7 @@ def folder_markers() -> dict[str, Archive]:
 
 
 def roots(
-    given: Sequence[Given], options: Options, admits: Admits | None, memory: "Memory | None"
+    given: Sequence[Given], options: Options, admits: Admits | None, memory: "FileMemory | None"
 ) -> Iterator[Opening | RootFile]:
     seen: set[tuple[int, int]] = set()
     markers = folder_markers()

@@ -30,7 +30,7 @@ from gpubin.parallel.pool import Workers
 from gpubin.parallel.threads import heavy_first_map
 
 if TYPE_CHECKING:
-    from gpubin.inventory.memory.memory import Memory
+    from gpubin.inventory.memory.memory import FileMemory
 
 _HEAVY = 1 << 20
 _COST_OF_A_FILE, _HEAVIEST_FILE = 96 << 10, 48 << 20
@@ -54,7 +54,7 @@ class Walk:
         self._open, self._folder = partial(open_part, options=options), inputs.working_folder()
 
     def parts(
-        self, given: Sequence[Given], admits: Admits | None, memory: "Memory | None"
+        self, given: Sequence[Given], admits: Admits | None, memory: "FileMemory | None"
     ) -> Generator[Part, None, None]:
         """Every file and member, each archive before its members, in an order that depends on the input alone."""
         found, ahead = tee(roots(given, self._options, admits, memory))
