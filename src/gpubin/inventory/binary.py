@@ -14,8 +14,15 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias, TypeVar, cast
 from gpubin.errors import UsageError, as_error
 from gpubin.inventory import payloads
 from gpubin.inventory.inputs import Admits, Found, Given, Options, Piped, Process, check_input, mappings, title
-from gpubin.inventory.memory.trees import PackedContainers
-from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, has_readable_kernels, with_launch
+from gpubin.inventory.objects import (
+    CodeObject,
+    Container,
+    PackedContainers,
+    Part,
+    entry_of,
+    has_readable_kernels,
+    with_launch,
+)
 from gpubin.inventory.payloads import DecodeTask, Payload
 from gpubin.inventory.select import Patterns, selector
 from gpubin.inventory.walk.walk import Walk

@@ -2,8 +2,9 @@
 
 import os
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from collections import UserList
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, structs
@@ -57,6 +58,26 @@ class Container(Struct, eq=False):
     def is_outsourced(self) -> bool:
         """Whether it was moved out of a library, into an archive of such code."""
         return self.format is not None and self.format.outsourcing is not None
+
+
+class PackedContainers(UserList[Container]):
+    """Built when one is first asked for. A library has thousands, and its records usually answer for them."""
+
+    def __init__(self, count: int, object_count: int, packed: bytes, unpack: Callable[[bytes], Any]) -> None:
+        self._count, self.object_count, self.packed, self._unpack = count, object_count, packed, unpack
+        self.on_unpacking: Callable[[list[Container]], None] = lambda _: None
+
+    @cached_property
+    def data(self) -> list[Container]:  # type: ignore[override]
+        found: list[Container] = self._unpack(self.packed)
+        self.on_unpacking(found)
+        return found
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Container]:
+        return iter(self.data)
 
 
 class Part(Struct, eq=False):
@@ -168,6 +189,7 @@ class Part(Struct, eq=False):
 
 def plain_part(file: DiskFile, folder: str) -> Part:
     """For a file in no format that gpubin reads, with nothing found in it. A relative path starts in `folder`."""
+    # The test takes a tenth of the time of `join`, and this runs for every file.
     path = file.path if file.path.startswith("/") else os.path.join(folder, file.path)
     span = Span.whole(by_name(path, (file.size, file.times[0])), location := file.location())
     return Part(location, file.size, identity=file.identity, span=span, stamp=file.stamp)

@@ -82,8 +82,7 @@ class Reader:
     @cached_property
     def libraries(self) -> list[LibraryGroup]:
         """With all decoded that their records need."""
-        for library in (found := groups.outlines(self.inventory)):
-            groups.fill(library)
+        found = groups.outlines(self.inventory)
         floors = survey.survey(self.samples, self.origins, found)
         survey.look_for_instructions(self.samples, survey.above_their_packages(self.origins, floors))
         return found

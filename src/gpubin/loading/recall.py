@@ -92,7 +92,6 @@ class RecallingReader(Reader):
             libraries = [*libraries, *(one for one in self._recalled if one.has_moved_code and one not in libraries)]
         for library in libraries:
             self._recalled.pop(library, None)
-            groups.fill(library)
         if self._in_full:
             self.samples.learn(image for library in libraries for image in self._images_of(library))
         self._floors |= survey.survey(self.samples, self.origins, libraries)

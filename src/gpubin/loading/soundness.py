@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from gpubin.inventory.memory import facts
-from gpubin.inventory.memory.trees import PackedContainers
-from gpubin.inventory.objects import CodeObject, Part
+from gpubin.inventory.objects import CodeObject, PackedContainers, Part
 from gpubin.iterables import collected
 from gpubin.loading.hashes import Hashes
 from gpubin.loading.recall import RecallingReader

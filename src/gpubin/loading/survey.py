@@ -38,6 +38,8 @@ class Floor(NamedTuple):
 
 def survey(samples: Samples, origins: Origins, libraries: list[LibraryGroup]) -> dict[LibraryGroup, Floor | None]:
     """All that depends on no other library. Each step takes all of them at once, to keep the cores busy."""
+    for library in libraries:
+        groups.fill(library)
     samples.sample([group.objects for group in library.loadable] for library in libraries)
     _find_unlinked(samples, libraries)
     loadable = [group for library in libraries for group in library.loadable]

@@ -1,15 +1,14 @@
 """The parts of one file, as bytes and back. They come back with no byte of the file read, and no container built."""
 
 import contextlib
-from collections import UserList
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from msgspec import structs
 
 from gpubin.inventory.memory.packing import Reducers, pack, unpack
-from gpubin.inventory.objects import Container, Part
+from gpubin.inventory.objects import Container, PackedContainers, Part
 from gpubin.io.source import Source
 from gpubin.io.span import Span
 
@@ -25,8 +24,8 @@ def packed(tree: list[Part]) -> bytes:
     }
 
     def part_fields(part: Part) -> Any:
-        count, own = len(part.containers), part.containers
-        held = PackedContainers(count, sum(len(one.entries) for one in own), pack(own, reducers)) if own else own
+        own, object_count = part.containers, sum(len(one.entries) for one in part.containers)
+        held = PackedContainers(len(own), object_count, pack(own, reducers), unpack) if own else own
         return Part, structs.astuple(structs.replace(part, containers=held, facts=None))
 
     return pack(tree, {**reducers, Part: part_fields})
@@ -65,26 +64,6 @@ def _source(number: int, size: int) -> NoReturn:
 
 def _containers(count: int, object_count: int, packed: bytes) -> NoReturn:
     raise NotImplementedError
-
-
-class PackedContainers(UserList[Container]):
-    """Built when one is first asked for. A library has thousands, and its records usually answer for them."""
-
-    def __init__(self, count: int, object_count: int, packed: bytes, unpack: Callable[[bytes], Any] = unpack) -> None:
-        self._count, self.object_count, self.packed, self._unpack = count, object_count, packed, unpack
-        self.on_unpacking: Callable[[list[Container]], None] = lambda _: None
-
-    @cached_property
-    def data(self) -> list[Container]:  # type: ignore[override]
-        found: list[Container] = self._unpack(self.packed)
-        self.on_unpacking(found)
-        return found
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[Container]:
-        return iter(self.data)
 
 
 class _MemberSource(Source):

@@ -1,10 +1,9 @@
 """Reading the libraries that a loader could meet, starting from those of some packages."""
 
-import contextlib
 import posixpath
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
 from msgspec import structs
@@ -149,10 +148,14 @@ def _kind_of(symbol: str) -> Hashable:
 
 def names_opened(part: Part, limits: Limits) -> tuple[str, ...]:
     """The known GPU libraries that a file names among its constants."""
-    names = set[str]()
-    with contextlib.suppress(ReadError):
-        names = facts.remembered(part, "names", lambda: set(_names_in(part, limits)))
-    return part.names_opened or tuple(sorted(filter(known.vendor_needing, names)))
+    try:
+        return part.names_opened or facts.remembered(part, "names", partial(_known_names_in, part, limits))
+    except ReadError:
+        return ()
+
+
+def _known_names_in(part: Part, limits: Limits) -> tuple[str, ...]:
+    return tuple(sorted(set(filter(known.vendor_needing, _names_in(part, limits)))))
 
 
 def _names_in(part: Part, limits: Limits) -> Iterator[str]:
