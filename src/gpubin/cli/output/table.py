@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import islice, pairwise, repeat
+from itertools import chain, islice, pairwise, repeat
 from typing import Any, NamedTuple, TypeVar
 
 from gpubin.cli.output import terminal
@@ -103,7 +103,7 @@ class Table:
         if room is not None and shown[-1].distinct:
             left = room - sum(widths[:-1]) - 2 * len(widths[:-1])
             below = left < min(_NARROWEST_NAME, widths[-1])
-            names = _abbreviated([*self._earlier_names, *cells[-1]], room - 4 if below else left)
+            names = _abbreviated(cells[-1], self._earlier_names, room - 4 if below else left)
             self._earlier_names, cells[-1] = cells[-1], [names[name] for name in cells[-1]]
         titled = [[column.title, *texts] for column, texts in zip(shown, cells, strict=True)]
         titles, *body = _lines(shown[:-1] if below else shown, titled, widths, room)
@@ -173,15 +173,16 @@ def _lines(columns: Sequence[Column], cells: Sequence[list[str]], widths: list[i
     return lines if room is None or len(columns) < len(cells) else [terminal.cut(line, room) for line in lines]
 
 
-def _abbreviated(names: Iterable[str], room: int) -> dict[str, str]:
+def _abbreviated(names: list[str], earlier: list[str], room: int) -> dict[str, str]:
     """Each name in `room` cells. One that a plain cut would confuse with another shows the words that differ.
 
-    Instances of one template often differ only far from their start.
+    Instances of one template often differ only far from their start. The `earlier` ones have been shown already.
     """
-    shown = {name: terminal.cut(name, room) for name in names}
-    uses = Counter(shown.values())
+    shown = {name: terminal.cut(name, room) for name in {*earlier, *names}}
+    uses, wanted = Counter(shown.values()), set(names)
     for name, forks in _forks(sorted(name for name, cut in shown.items() if uses[cut] > 1)):
-        shown[name] = terminal.cut(_around(name, forks, room), room)
+        if name in wanted:
+            shown[name] = terminal.cut(_around(name, tuple(forks), room), room)
     return shown
 
 
@@ -198,15 +199,17 @@ def _forks(ordered: list[str]) -> Iterator[tuple[str, list[int]]]:
         yield name, sorted(forks)
 
 
-def _around(name: str, forks: list[int], room: int) -> str:
+# Each target's image has the same names, among the same neighbours.
+@lru_cache(_KEPT_CELLS)
+def _around(name: str, forks: tuple[int, ...], room: int) -> str:
     """The start of the unqualified name and the word at each fork, as fully as they fit."""
     scopes = _SCOPES.match(name)
     start = scopes.end() if scopes else 0
-    forks = [fork for fork in forks if fork >= start] or forks
+    forks = tuple(fork for fork in forks if fork >= start) or forks
     # The last forks part a name from those most like it, so the first ones go when room runs out.
-    choices = [(forks, reach) for reach in (24, 12, 6)] + [(forks[at:], 6) for at in range(1, len(forks))]
-    for kept, reach in choices:
-        words = [_word_at(name, fork, reach) for fork in kept]
+    fuller = ([_word_at(name, fork, reach) for fork in forks] for reach in (24, 12))
+    short = [_word_at(name, fork, 6) for fork in forks]
+    for words in chain(fuller, (short[at:] for at in range(len(short) or 1))):
         if len(_joined(name, [(start, start + _SHORTEST_HEAD), *words])) <= room:
             break
     spans = [(start, start + _SHORTEST_HEAD), *words]
