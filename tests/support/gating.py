@@ -1,6 +1,8 @@
 """A project with wheels and settings, and the gate's answer on it."""
 
 import json
+import re
+from urllib.parse import unquote
 
 from tests.support.builders import cuda, hosts
 from tests.support.cli import run
@@ -50,3 +52,15 @@ def judged(*args):
     assert result.out, result.err
     rows = json.loads(result.out)["rows"]
     return result.code, {(row["file"], row["test"]): row["verdict"] for row in rows if row["verdict"] != "pass"}
+
+
+def commands(log):
+    """What GitHub's runner would obey, by the rules of its ActionCommand.cs: the name, properties and message."""
+    found = []
+    for line in re.split(r"\r|\n", log):
+        if match := re.fullmatch(r"\s*::(\S+?)(?: (.*?))?::(.*)", line):
+            properties = dict(pair.split("=", 1) for pair in (match[2] or "").split(",") if pair)
+            found.append((match[1], {name: unquote(text) for name, text in properties.items()}, unquote(match[3])))
+        else:
+            assert "##[" not in line
+    return found

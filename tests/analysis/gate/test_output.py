@@ -1,33 +1,11 @@
-"""The gate's formats, and the action's shell steps."""
+"""The gate's formats."""
 
 import json
-import os
 import re
-import subprocess
-import sys
-from urllib.parse import unquote
 
-import pytest
-import yaml
-
-from tests.support import ROOT, tools
 from tests.support.builders import cuda, hosts
 from tests.support.cli import run, save
-from tests.support.gating import BASELINE, damaged_library, wheel, wheel_name
-
-STEPS = {step["id"]: step for step in yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]}
-
-
-def commands(log):
-    """What GitHub's runner would obey, by the rules of its ActionCommand.cs: the name, properties and message."""
-    found = []
-    for line in re.split(r"\r|\n", log):
-        if match := re.fullmatch(r"\s*::(\S+?)(?: (.*?))?::(.*)", line):
-            properties = dict(pair.split("=", 1) for pair in (match[2] or "").split(",") if pair)
-            found.append((match[1], {name: unquote(text) for name, text in properties.items()}, unquote(match[3])))
-        else:
-            assert "##[" not in line
-    return found
+from tests.support.gating import BASELINE, commands, damaged_library, wheel, wheel_name
 
 
 def test_annotations_and_the_step_summary(project, monkeypatch):
@@ -78,41 +56,3 @@ def test_json(project):
     assert document["summary"] == {"verdict": "fail", "warnings": [], "config": "pyproject.toml", "updated": None}
     assert [row["member"] for row in document["rows"][1]["detail"]["failures"]] == ["demo/libdemo.so"]
     assert [(each["member"], each["kind"]) for each in document["problems"]] == [("demo/libother.so", "damaged")]
-
-
-def run_step(name, values, **variables):
-    """As the runner does: expressions are replaced in `env`, and the script goes to a strict bash."""
-    step = STEPS[name]
-    assert "${{" not in step["run"]
-    env = {key: values.get(text.strip("${ }"), "") for key, text in step["env"].items()}
-    command = [tools.need("bash"), "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
-    return subprocess.run(command, env=os.environ | env | variables, capture_output=True, text=True)
-
-
-@pytest.mark.parametrize(
-    ("inputs", "status"),
-    [
-        ({}, 0),
-        ({"inputs.paths": "  dist/*.whl\r\n\r\n-my $(wheel); 'x'.whl\r\n"}, 1),
-        ({"inputs.config": "my $settings.toml", "inputs.paths": "dist"}, 3),
-    ],
-)
-def test_the_action_runs_the_gate(project, inputs, status):
-    project.configure('gpus = "h100"')
-    project.build({wheel_name(): wheel(90), "-my $(wheel); 'x'.whl": wheel(80), "my $settings.toml": BASELINE.encode()})
-    save(project.folder, b"raise SystemExit(9)", "msgspec.py")
-    done = run_step("gate", inputs | {"steps.install.outputs.python": sys.executable}, GITHUB_STEP_SUMMARY="out.md")
-    assert (done.returncode, done.stderr) == (status, "")
-    assert len(commands(done.stdout)) == bool(status)
-    assert "### Gate" in (project.folder / "out.md").read_text()
-
-
-@pytest.mark.large
-def test_the_action_installs_its_own_copy(project, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    places = {"RUNNER_TEMP": str(project.folder / "a b"), "GITHUB_ACTION_PATH": str(ROOT), "GITHUB_OUTPUT": "outputs"}
-    done = run_step("install", {"steps.python.outputs.python-path": sys.executable}, **places)
-    assert done.returncode == 0, done.stderr
-    python = (project.folder / "outputs").read_text().strip().removeprefix("python=")
-    project.configure('gpus = "h100"')
-    assert run_step("gate", {"steps.install.outputs.python": python}).stdout.startswith("Gate passed")
