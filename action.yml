@@ -20,7 +20,7 @@ runs:
   # Inputs reach the scripts as variables. Written into a script, a file's name could run as a command.
   steps:
     - id: python
-      uses: actions/setup-python@v5
+      uses: actions/setup-python@v7
       with:
         python-version: ${{ inputs.python-version }}
         update-environment: false
@@ -31,12 +31,15 @@ runs:
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
+        # The Python looks for its library where it was built, and a container has the tool cache somewhere else.
+        libraries="${PYTHON%/bin/*}/lib"
+        export LD_LIBRARY_PATH="$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         home="$RUNNER_TEMP/gpubin-action"
         "$PYTHON" -m venv --clear "$home"
         python="$home/bin/python"
         [ -e "$python" ] || python="$home/Scripts/python.exe"
         "$python" -m pip install --quiet --disable-pip-version-check "$GITHUB_ACTION_PATH"
-        echo "python=$python" >> "$GITHUB_OUTPUT"
+        printf '%s\n' "python=$python" "libraries=$libraries" >> "$GITHUB_OUTPUT"
 
     - id: gate
       name: Run the gate
@@ -44,9 +47,11 @@ runs:
       working-directory: ${{ inputs.working-directory }}
       env:
         PYTHON: ${{ steps.install.outputs.python }}
+        GATE_LIBRARIES: ${{ steps.install.outputs.libraries }}
         GATE_PATHS: ${{ inputs.paths }}
         GATE_CONFIG: ${{ inputs.config }}
       run: |
+        export LD_LIBRARY_PATH="$GATE_LIBRARIES${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         words=(--format github)
         if [ -n "$GATE_CONFIG" ]; then words+=("--config=$GATE_CONFIG"); fi
         words+=(--)

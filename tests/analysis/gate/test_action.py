@@ -1,13 +1,16 @@
 """The action's shell steps."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.support import ROOT, tools
+from tests.support.builders import hosts
 from tests.support.cli import save
 from tests.support.gating import BASELINE, commands, wheel, wheel_name
 
@@ -41,12 +44,42 @@ def test_the_action_runs_the_gate(project, inputs, status):
     assert "### Gate" in (project.folder / "out.md").read_text()
 
 
-@pytest.mark.large
-def test_the_action_installs_its_own_copy(project, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    places = {"RUNNER_TEMP": str(project.folder / "a b"), "GITHUB_ACTION_PATH": str(ROOT), "GITHUB_OUTPUT": "outputs"}
-    done = run_step("install", {"steps.python.outputs.python-path": sys.executable}, **places)
+@pytest.fixture
+def moved_python(tmp_path):
+    """As setup-python's is in a container: it needs a library from its `lib`, where the loader does not look."""
+    prefix = tmp_path / "tool cache" / "x64"
+    (prefix / "lib").mkdir(parents=True)
+    for path in Path(sys.base_prefix, "lib").glob("*python*"):
+        (prefix / "lib" / path.name).symlink_to(path)
+    tools.output(tools.need("gcc"), "-shared", "-xc", os.devnull, "-o", prefix / "lib" / "libmoved.so")
+    (prefix / "bin").mkdir()
+    python = shutil.copy(os.path.realpath(sys.executable), prefix / "bin" / "python")
+    tools.output(tools.need("patchelf"), "--add-needed", "libmoved.so", python)
+    assert b"libmoved.so" in subprocess.run([python, "-V"], capture_output=True).stderr
+    return str(python)
+
+
+def install_and_run(project, python, source, **variables):
+    """What reaches later steps of the job goes through GITHUB_ENV and GITHUB_PATH."""
+    variables |= {"RUNNER_TEMP": str(project.folder / "a b"), "GITHUB_ACTION_PATH": str(source)}
+    variables |= {"GITHUB_OUTPUT": "outputs", "GITHUB_ENV": "later", "GITHUB_PATH": "later"}
+    done = run_step("install", {"steps.python.outputs.python-path": python}, **variables)
     assert done.returncode == 0, done.stderr
-    python = (project.folder / "outputs").read_text().strip().removeprefix("python=")
+    outputs = (line.split("=", 1) for line in (project.folder / "outputs").read_text().splitlines())
+    done = run_step("gate", {f"steps.install.outputs.{name}": value for name, value in outputs}, **variables)
+    assert not (project.folder / "later").exists() and STEPS["python"]["with"]["update-environment"] is False
+    return done.stdout + done.stderr
+
+
+def test_the_action_starts_a_python_that_needs_its_library_path(project, moved_python):
+    stand_in = {"gpubin/__main__.py": b"import os; print(os.environ['LD_LIBRARY_PATH'])"}
+    stand_in["demo-1.0.dist-info/RECORD"] = b""
+    source = save(project.folder, hosts.wheel(stand_in), "demo-1.0-py3-none-any.whl")
+    seen = install_and_run(project, moved_python, source, LD_LIBRARY_PATH="/the/jobs/own", PYTHONPATH="")
+    assert seen == f"{Path(moved_python).parents[1]}/lib:/the/jobs/own\n"
+
+
+@pytest.mark.large
+def test_the_action_installs_its_own_copy(project, moved_python):
     project.configure('gpus = "h100"')
-    assert run_step("gate", {"steps.install.outputs.python": python}).stdout.startswith("Gate passed")
+    assert install_and_run(project, moved_python, ROOT, PYTHONPATH="").startswith("Gate passed")
