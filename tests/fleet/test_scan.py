@@ -51,12 +51,9 @@ def test_the_tables_hold_the_rows_of_the_other_commands(tmp_path):
         expected = [row for file in with_code for row in report(*command, file)[1]]
         if name == "kernels":
             expected = [{"blocks_per_sm": None, "waves_per_simd": None} | row for row in expected]
-        if name == "verdicts":
-            # The tables keep the columns of their version.
-            expected = [
-                {key: row[key] for key in row.keys() - {"cause", "rules", "set_aside", "command", "find"}}
-                for row in expected
-            ]
+        # The tables keep the columns of their version.
+        later = {"cause", "rules", "set_aside", "command", "find", "relocatable_copy"}
+        expected = [{key: row[key] for key in row.keys() - later} for row in expected]
         assert without_key(table(tmp_path, name)) == without_key(expected)
         assert all(row["input"] == inputs[row["file"]]["input"] for row in table(tmp_path, name))
     assert inputs[str(SAMPLES / "minimal/plain.fatbin")]["kernels"] == 2

@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -79,7 +80,7 @@ class Tally(NamedTuple):
     """How many there are for each vendor, kind and target, found in each way."""
     stored_bytes: int
     kernels: int
-    readable: int
+    unreadable: int
     debug: dict[Debug | None, int]
     names: bytes
     """A hash of each kernel's name."""
@@ -89,8 +90,9 @@ def summary(source: Inputs | Binary, *, cache: bool = True, cache_dir: StrPath |
     with opened_with_cache(source, cache, cache_dir) as inventory:
         reader = RecallingReader(inventory, in_full=True)
         tallies = {part: facts.recall(part, "tally") for part in inventory.parts() if part.containers}
-        fresh = [part for part, tally in tallies.items() if tally is None]
-        wanted = (found for part in fresh for found in part.objects)
+        stale = {part.library for part, tally in tallies.items() if tally is None}
+        fresh = [part for part in tallies if part.library in stale]
+        wanted = chain.from_iterable(inventory.by_library(fresh))
         tallies |= tallied(reader, fresh, inventory.contents(wanted, Detail(resources=False, build=True)))
         for part in (part for part in fresh if part.root.facts is not None and inventory.are_faultless([part])):
             facts.keep(part, "tally", tallies[part])
@@ -104,8 +106,9 @@ def tallied(reader: Reader, parts: list[Part], decoded: Iterable[tuple[CodeObjec
     names: dict[Part, set[bytes]] = {part: set() for part in parts}
     for found, contents in decoded:
         reader.samples.note(found, contents)
-        seen[found] = len(contents.kernels), contents.debug
-        names[homes[found]].update([hashed(kernel.name) for kernel in contents.kernels])
+        kernels = [] if found.relocatable_copy else contents.kernels
+        seen[found] = len(kernels), contents.debug
+        names[homes[found]].update([hashed(kernel.name) for kernel in kernels])
 
     def tally(part: Part) -> Tally:
         objects = part.objects
@@ -114,7 +117,7 @@ def tallied(reader: Reader, parts: list[Part], decoded: Iterable[tuple[CodeObjec
             objects=dict(Counter((found.vendor, found.kind, found.target, found.found_by) for found in objects)),
             stored_bytes=sum(found.stored_bytes for found in objects),
             kernels=sum(count for count, _ in read),
-            readable=len(read),
+            unreadable=sum(not (found in seen or found.relocatable_copy) for found in objects),
             debug=dict(Counter(level for _, level in read)),
             names=b"".join(names[part]),
         )
@@ -150,7 +153,7 @@ def _rarer_gpus(vendor: Vendor, tallies: Mapping[Part, Tally]) -> list[Gpu]:
 def _totals(tallies: Collection[Tally]) -> dict[str, Any]:
     """The fields that a library has in common with the whole."""
     objects, kernels = sum(sum(one.objects.values()) for one in tallies), sum(one.kernels for one in tallies)
-    unreadable = objects - sum(tally.readable for tally in tallies)
+    unreadable = sum(tally.unreadable for tally in tallies)
     return {
         "objects": objects,
         "targets": _targets(tallies),

@@ -64,9 +64,20 @@ def add_format(parser: argparse.ArgumentParser, choices: Sequence[str] = formats
     parser.add_argument("--format", choices=choices, default="table", help="default: table")
 
 
-def add_filters(parser: argparse.ArgumentParser) -> None:
+def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", action="append", metavar="T,T", help="such as sm_90, 'sm_1*' or gfx90a")
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
     parser.add_argument("--kind", action="append", metavar="K,K", help="such as cubin, ptx or amdgpu")
+
+
+def add_loaded(parser: argparse.ArgumentParser, *, or_copies: bool = True) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--gpu", action="append", metavar="G,G", help="only the code that this GPU would load, such as l4 or local")
+    if or_copies:
+        add("--relocatable", action="store_true", help="add the copies from before a device link")
 
 
 def add_reading(parser: argparse.ArgumentParser, platform: str = _OF_AN_IMAGE) -> None:
@@ -229,9 +240,10 @@ def finish(problems: Sequence[Problem], *, failed: bool = False, undecided: bool
     return NO if failed else INCOMPLETE if problems or undecided else DONE
 
 
-def explain_empty(binary: Binary, wanted: str) -> None:
+def explain_empty(binary: Binary, wanted: str, gpus: Sequence[str] | None = None) -> None:
     """Say why a command has no rows."""
     if found := list(binary.objects()):
+        wanted += f" for {','.join(gpus)}" if gpus else ""
         kinds, targets = ", ".join(sorted({code.kind for code in found})), " ".join(targets_of(found))
         terminal.note(f"no {wanted} to show; there is {kinds} code for {targets or 'unknown targets'}")
     elif binary.problems:

@@ -133,7 +133,7 @@ def _scanned(job: ScanJob, task: ScanTask, inventory: Inventory) -> ScanOutcome:
         reader, kernels = Reader(inventory), 0
         for found, contents in inventory.contents(inventory.objects(), SCAN_DETAIL):
             reader.samples.note(found, contents)
-            if count := len(contents.kernels):
+            if not found.relocatable_copy and (count := len(contents.kernels)):
                 origin = {name: [value] * count for name, value in origin_row(found).items()}
                 shards.add_columns("kernels", origin | _kernel_columns(contents.kernels), count)
                 kernels += count

@@ -11,8 +11,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias, TypeVar, cast
 
+from msgspec import structs
+
 from gpubin.errors import UsageError, as_error
-from gpubin.inventory import payloads
+from gpubin.inventory import copies, payloads
 from gpubin.inventory.inputs import Admits, Found, Given, Options, Piped, Process, check_input, mappings, title
 from gpubin.inventory.objects import (
     CodeObject,
@@ -67,6 +69,7 @@ class Inventory:
         self._walk_lock = threading.RLock()
         self._parts: list[Part] = []
         self._object_count = 0
+        self._marked: set[Part] = set()
         self._later_problems: dict[Problem, None] = {}
         self._paths_at_fault: set[str] = set()
         self._decoding: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -175,8 +178,23 @@ class Inventory:
         return count
 
     def objects(self) -> Iterator[CodeObject]:
-        for part in self.parts():
-            yield from part.objects
+        return itertools.chain.from_iterable(self.by_library(self.parts()))
+
+    def by_library(self, parts: Iterable[Part]) -> Iterator[list[CodeObject]]:
+        """The objects of each library, all of whose parts must be among these."""
+        for library, group in itertools.groupby(parts, lambda part: part.library):
+            # Looking for the end of any other group would wait for the next file to be read.
+            own = list(itertools.islice(group, None if library.is_library_archive else 1))
+            if library not in self._marked and any(part.containers for part in own):
+                copies.mark(own)
+                self._marked.add(library)
+            yield [found for part in own for found in part.objects]
+
+    def with_kernels_once(self, matches: Callable[[CodeObject], bool], *, relocatable: bool) -> Iterator[CodeObject]:
+        """Those that match, and unless `relocatable` is set, without the copies from before a device link."""
+        if relocatable:
+            return filter(matches, self.objects())
+        return copies.without_copies(list(filter(matches, own)) for own in self.by_library(self.parts()))
 
     def moved_containers(self, part: Part) -> list[Container]:
         """What the archives among the inputs hold for a library whose code was moved, where its loader looks."""
@@ -323,26 +341,12 @@ class Binary:
         block: int | None = None,
         dynamic_shared: int = 0,
         where: str | None = None,
+        relocatable: bool = False,
     ) -> Iterator[tuple[CodeObject, list[Kernel]]]:
         """Each object that has matching kernels, with those kernels. An object that fails becomes a problem."""
-        # Imported here, so that `list` starts sooner.
-        from gpubin.fields import reading_for
-        from gpubin.inventory.names import name_matcher
-        from gpubin.inventory.where import Condition
-        from gpubin.vendors.clues import clues_in
-
-        # Not split at commas, which are part of C++ names.
-        globs = None if name is None else [name] if isinstance(name, str) else list(name)
-        matches, clues = (None, None) if globs is None else (name_matcher(globs), clues_in(globs))
-        condition = self._condition = None if where is None else Condition(where)
-        detail = Detail(params=params, functions=functions, mix=mix, occupancy=occupancy, clues=clues)
-        detail = reading_for(condition.fields if condition else (), with_launch(detail, block, dynamic_shared))
-        for found, contents in self._inventory.contents(self.objects(target=target, kind=kind), detail):
-            kernels = contents.kernels if matches is None else [each for each in contents.kernels if matches(each.name)]
-            if condition:
-                kernels = list(filter(condition.matches, kernels))
-            if kernels:
-                yield found, kernels
+        objects = self._inventory.with_kernels_once(selector(target, kind), relocatable=relocatable)
+        detail = Detail(params=params, functions=functions, mix=mix, occupancy=occupancy)
+        return matching_kernels(self, objects, with_launch(detail, block, dynamic_shared), name, where)
 
     @property
     def problems(self) -> list[Problem]:
@@ -353,6 +357,28 @@ class Binary:
     def notes(self) -> list[str]:
         """What is no fault and still worth knowing, such as which platform of an image was read."""
         return self._inventory.notes() + (self._condition.notes() if self._condition else [])
+
+
+def matching_kernels(
+    binary: Binary, objects: Iterable[CodeObject], detail: Detail, name: Patterns, where: str | None
+) -> Iterator[tuple[CodeObject, list[Kernel]]]:
+    # Imported here, so that `list` starts sooner.
+    from gpubin.fields import reading_for
+    from gpubin.inventory.names import name_matcher
+    from gpubin.inventory.where import Condition
+    from gpubin.vendors.clues import clues_in
+
+    # Not split at commas, which are part of C++ names.
+    globs = None if name is None else [name] if isinstance(name, str) else list(name)
+    matches, clues = (None, None) if globs is None else (name_matcher(globs), clues_in(globs))
+    condition = binary._condition = None if where is None else Condition(where)
+    detail = reading_for(condition.fields if condition else (), structs.replace(detail, clues=clues))
+    for found, contents in binary._inventory.contents(objects, detail):
+        kernels = contents.kernels if matches is None else [each for each in contents.kernels if matches(each.name)]
+        if condition:
+            kernels = list(filter(condition.matches, kernels))
+        if kernels:
+            yield found, kernels
 
 
 def open(

@@ -219,7 +219,18 @@ class _Input(Protocol):
 class CodeObject:
     """One image for one target. The attributes cost nothing; the methods decode, and raise if that fails."""
 
-    __slots__ = ("_entry", "_kind", "_owner", "found_by", "id", "kind", "stored_bytes", "target", "vendor")
+    __slots__ = (
+        "_entry",
+        "_kind",
+        "_owner",
+        "found_by",
+        "id",
+        "kind",
+        "relocatable_copy",
+        "stored_bytes",
+        "target",
+        "vendor",
+    )
 
     def __init__(self, owner: _Input, entry: Entry, number: int, found_by: FoundBy, stored_bytes: int) -> None:
         index = registry.index()
@@ -231,6 +242,8 @@ class CodeObject:
         self.target = entry.target
         self.found_by = found_by
         self.stored_bytes = stored_bytes
+        self.relocatable_copy = False
+        """Set once the rest of its library has been seen, which is before `Inventory.objects` yields it."""
 
     def __repr__(self) -> str:
         return f"<CodeObject {self.id}: {self.kind} {self.target} at {self.location}>"

@@ -52,7 +52,7 @@ def extract(
         if name is None:
             wanted = list(binary.objects(target=target, kind=kind))
         else:
-            wanted = [found for found, _ in binary.kernels(target=target, kind=kind, name=name)]
+            wanted = [found for found, _ in binary.kernels(target=target, kind=kind, name=name, relocatable=True)]
         if ids is not None:
             numbers = set(ids)
             if missing := numbers - {found.id for found in destination}:

@@ -126,6 +126,8 @@ class ContainerFormat(Struct, frozen=True, eq=False, kw_only=True):
     loaded_sections: tuple[str, ...] = ()
     link_sections: tuple[str, ...] = ()
     """Host sections whose containers await a device link."""
+    link_symbol: re.Pattern[bytes] | None = None
+    """The symbol that an object with such a container asks for, and that the result of its link defines."""
     link_only: bool = False
     signature: Signature | None = None
     """With one, the search finds it anywhere, and reading can resume after a damaged one."""

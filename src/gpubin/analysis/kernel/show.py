@@ -1,17 +1,19 @@
 """Everything about one kernel, on each target that has it."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from msgspec import Struct, structs
 
 from gpubin import registry
+from gpubin.analysis.kernel.selection import selected
 from gpubin.errors import UnsupportedError
 from gpubin.inventory import payloads
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import demangle, name_matcher
 from gpubin.inventory.objects import CodeObject, identity, with_launch
-from gpubin.inventory.select import Patterns, selector, target_order
+from gpubin.inventory.select import Patterns, target_order
 from gpubin.iterables import grouped
 from gpubin.model import BuildInfo, Detail, Instruction, Kernel, Kind, Occupancy, Problem
 from gpubin.toolchain import tools
@@ -28,6 +30,7 @@ class ShownKernel(Struct, frozen=True, kw_only=True):
     object: int
     kind: Kind
     target: str | None
+    relocatable_copy: bool
     copies: int
     """How many objects of this library hold the same code for this target, built in the same way."""
     kernel: Kernel
@@ -51,6 +54,8 @@ def show(
     name: str,
     *,
     target: Patterns = None,
+    gpu: Patterns = None,
+    relocatable: bool = False,
     asm: bool = False,
     block: int | None = None,
     dynamic_shared: int = 0,
@@ -58,23 +63,27 @@ def show(
     """Describe the kernel that the glob `name` matches. `block` and `dynamic_shared` are for its occupancy."""
     launch = with_launch(Detail(), block, dynamic_shared)
     with opened(source) as inventory:
-        holders = _holders(inventory, name, target)
+        holders = _holders(inventory, name, selected(inventory, target=target, gpu=gpu, relocatable=relocatable))
         [held] = holders.values() if len(holders) == 1 else [{}]
-        rows, objects = _folded(_described(inventory, held, launch)), {found.id: found for found in held}
-        steps = [(objects[row.object], partial(disassemble, row.kernel)) for row in rows] if asm else []
-        for index, (_, listing) in enumerate(inventory.run(steps)):
-            if listing is not None:
-                rows[index] = structs.replace(rows[index], asm=tuple(listing.instructions), asm_note=listing.note)
+        rows = _folded(_described(inventory, held, launch))
+        rows = list(disassembled(inventory, rows)) if asm else rows
         rows.sort(key=lambda row: (row.file, row.member or "", target_order(row.target)))
         return Shown(matches=tuple(sorted(holders)), rows=tuple(rows), problems=tuple(inventory.problems()))
 
 
-def _holders(inventory: Inventory, name: str, target: Patterns) -> dict[str, dict[CodeObject, set[str]]]:
+def disassembled(inventory: Inventory, rows: Sequence[ShownKernel]) -> Iterator[ShownKernel]:
+    objects = {found.id: found for found in inventory.objects()}
+    listings = inventory.run((objects[row.object], partial(disassemble, row.kernel)) for row in rows)
+    for row, (_, listing) in zip(rows, listings, strict=True):
+        yield structs.replace(row, asm=tuple(listing.instructions), asm_note=listing.note) if listing else row
+
+
+def _holders(inventory: Inventory, name: str, objects: Iterable[CodeObject]) -> dict[str, dict[CodeObject, set[str]]]:
     """For each matching signature, the objects that hold it and the names that they store it under."""
     matches = name_matcher([name])
     loose: dict[str, dict[CodeObject, set[str]]] = {}
     exact: dict[str, dict[CodeObject, set[str]]] = {}
-    for found, contents in inventory.contents(filter(selector(target), inventory.objects()), Detail(resources=False)):
+    for found, contents in inventory.contents(objects, Detail(resources=False)):
         for kernel in contents.kernels:
             if matches(kernel.name):
                 signature = demangle(kernel.name)
@@ -94,7 +103,8 @@ def _described(inventory: Inventory, held: dict[CodeObject, set[str]], launch: D
         kernels, build = result or ([], BuildInfo())
         for kernel in kernels:
             fit = payloads.occupancy_of(kernel, found.target, launch.block, launch.dynamic_shared)
-            yield ShownKernel(**identity(found), object=found.id, copies=1, kernel=kernel, occupancy=fit, build=build)
+            origin: dict[str, Any] = identity(found) | {"object": found.id, "relocatable_copy": found.relocatable_copy}
+            yield ShownKernel(**origin, copies=1, kernel=kernel, occupancy=fit, build=build)
 
 
 def _folded(rows: Iterator[ShownKernel]) -> list[ShownKernel]:
@@ -102,7 +112,7 @@ def _folded(rows: Iterator[ShownKernel]) -> list[ShownKernel]:
 
     def likeness(row: ShownKernel) -> Hashable:
         built = structs.replace(row.build, sources=(), debug_bytes=None)
-        return row.file, row.member, row.kind, row.target, row.kernel, built
+        return row.file, row.member, row.kind, row.target, row.relocatable_copy, row.kernel, built
 
     return [structs.replace(same[0], copies=len(same)) for same in grouped(rows, likeness).values()]
 

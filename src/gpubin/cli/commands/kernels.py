@@ -8,15 +8,16 @@ from itertools import chain, islice, repeat
 from operator import attrgetter
 from typing import Any, TypeVar
 
+from gpubin.analysis.kernel.selection import selected
 from gpubin.cli import common
 from gpubin.cli.output import formats, table, terminal
 from gpubin.cli.output.formats import Batch, Encoded
 from gpubin.cli.output.table import Column
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS, NUMBERS, reading_for, row_fields
 from gpubin.inventory import payloads
-from gpubin.inventory.binary import Binary, inventory_of
+from gpubin.inventory.binary import Binary, inventory_of, matching_kernels
 from gpubin.inventory.names import readable_names
-from gpubin.inventory.objects import ORIGIN_FIELDS, has_readable_kernels, origin_row, with_launch
+from gpubin.inventory.objects import ORIGIN_FIELDS, CodeObject, has_readable_kernels, origin_row, with_launch
 from gpubin.inventory.payloads import Payload, occupancy_of
 from gpubin.inventory.where import Condition
 from gpubin.model import Detail, Kernel, Param
@@ -24,7 +25,7 @@ from gpubin.model import Detail, Kernel, Param
 R = TypeVar("R")
 
 EXAMPLES = [
-    "gpubin kernels torch.whl --target sm_90 --sort registers --top 10",
+    "gpubin kernels torch.whl --gpu h100 --sort registers --top 10",
     "gpubin kernels libggml-hip.so --name '*flash_attn*' --params",
     "gpubin kernels torch.whl --target sm_90 --where 'spills>0 and tensor>0' --occupancy",
 ]
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     common.add_paths(parser)
     common.add_filters(parser)
+    common.add_loaded(parser)
     add("--name", action="append", metavar="GLOB", help="matches the stored or the demangled name")
     add("--params", action="store_true", help="add each kernel's parameters")
     add("--functions", action="store_true", help="add device functions")
@@ -66,21 +68,27 @@ def _ranked(batches: Iterable[Batch], field: str | None, top: int | None) -> Ite
     return (Batch([kernel], shared) for kernel, shared in pairs)
 
 
-def _selected(binary: Binary, args: argparse.Namespace, detail: Detail) -> Iterator[Batch]:
+def _objects(binary: Binary, args: argparse.Namespace) -> Iterator[CodeObject]:
+    return selected(inventory_of(binary), **common.flags(args, "target", "kind", "gpu", "relocatable"))
+
+
+def _origin(found: CodeObject) -> dict[str, Any]:
+    return origin_row(found) | {"relocatable_copy": found.relocatable_copy}
+
+
+def _matching(binary: Binary, args: argparse.Namespace, detail: Detail) -> Iterator[Batch]:
     where = args.where and " and ".join(f"({written})" for written in args.where)
-    read = {name: getattr(detail, name) for name in ("params", "functions", "mix", "occupancy", "block")}
-    filters = common.flags(args, "target", "kind", "name")
-    selected = binary.kernels(**filters, **read, dynamic_shared=detail.dynamic_shared, where=where)
-    batches = (Batch(kernels, origin_row(found)) for found, kernels in selected)
+    matching = matching_kernels(binary, _objects(binary, args), detail, args.name, where)
+    batches = (Batch(kernels, _origin(found)) for found, kernels in matching)
     return _ranked(batches, args.sort, args.top or None) if args.sort or args.top else batches
 
 
 def _rendered(binary: Binary, args: argparse.Namespace, detail: Detail, render: Callable[[Batch], R]) -> Iterator[R]:
     if args.name or args.where or args.sort or args.top:
-        return map(render, _selected(binary, args, detail))
+        return map(render, _matching(binary, args, detail))
     # With every kernel wanted, the worker that reads one also renders its row.
-    readable = filter(has_readable_kernels, binary.objects(target=args.target, kind=args.kind))
-    steps = ((found, partial(_read_and_render, render, detail, origin_row(found))) for found in readable)
+    readable = filter(has_readable_kernels, _objects(binary, args))
+    steps = ((found, partial(_read_and_render, render, detail, _origin(found))) for found in readable)
     return (rows for _, rows in inventory_of(binary).run(steps, parses=True) if rows)
 
 
@@ -105,12 +113,12 @@ def run(args: argparse.Namespace) -> int:
         is_table = args.format == "table"
         if not (_write_table(binary, args, detail, asked) if is_table else _write_encoded(binary, args, detail)):
             filtered = args.name or args.target or args.kind or args.where
-            common.explain_empty(binary, "matching kernels" if filtered else "kernels")
+            common.explain_empty(binary, "matching kernels" if filtered else "kernels", args.gpu)
         return common.finish(binary.problems)
 
 
 def _fields(detail: Detail) -> list[str]:
-    return [*ORIGIN_FIELDS, *row_fields(detail)]
+    return [*ORIGIN_FIELDS, *row_fields(detail), "relocatable_copy"]
 
 
 def _encode(form: str, detail: Detail, batch: Batch) -> Encoded:
@@ -190,6 +198,8 @@ def _table_rows(fields: Sequence[str], detail: Detail, batch: Batch) -> list[tup
     kernels, origin = batch
     values: dict[str, Iterable[Any]] = {name: repeat(origin[name]) for name in ("target", "object")}
     values["library"] = repeat(table.library_name(origin))
+    if origin["relocatable_copy"]:
+        values["target"] = repeat(f"{origin['target']} {table.COPY_MARK}")
     if detail.occupancy:
         # Kernels hold neither the block size nor the hint.
         fits = [occupancy_of(kernel, origin["target"], detail.block, detail.dynamic_shared) for kernel in kernels]
@@ -209,6 +219,8 @@ def _details(hint: str | None, params: Iterable[Param] | None) -> Iterator[str]:
 
 
 def _legend(values: Mapping[str, Sequence[Any]]) -> Iterator[str]:
+    if any(target and target.endswith(table.COPY_MARK) for target in set(values["target"])):
+        yield table.COPY_LEGEND
     for block, spill_bytes in dict.fromkeys(
         zip(values.get("block", repeat(None)), values["spill_bytes"], strict=False)
     ):

@@ -5,11 +5,12 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from gpubin.analysis.kernel.show import Shown, ShownKernel, show
+from gpubin.analysis.kernel.show import Shown, ShownKernel, disassembled, show
 from gpubin.cli import common
 from gpubin.cli.output import formats, table, terminal
 from gpubin.fields import KERNEL_FIELDS, MIX_COUNTS
-from gpubin.inventory.binary import Binary
+from gpubin.inventory.binary import Binary, inventory_of
+from gpubin.inventory.select import target_order
 from gpubin.io.units import counted, listed
 from gpubin.iterables import collected
 
@@ -26,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     common.add_paths(parser)
     add("--name", required=True, metavar="GLOB", help="matches the stored or the demangled name")
-    add("--target", action="append", metavar="T,T", help="such as sm_90, 'sm_1*' or gfx90a")
-    add("--asm", action="store_true", help="add the disassembly, with spills marked")
+    common.add_target(parser)
+    common.add_loaded(parser)
+    add("--asm", action="store_true", help="add the disassembly, with spills marked (default: for one target)")
     add("--block", type=common.whole_number, metavar="N", help="threads per block (default: the launch bounds)")
     add("--dynamic-shared", type=common.byte_size, default=0, metavar="SIZE", help="per block (default: 0)")
     common.add_format_and_reading(parser, ("table", "json"))
@@ -35,18 +37,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with common.open_inputs(args) as binary:
-        shown = show(binary, args.name, **common.flags(args, "target", "asm", "block", "dynamic_shared"))
+        is_for_one = args.asm and args.format == "table" and not (args.target or args.gpu)
+        options = common.flags(args, "target", "gpu", "relocatable", "block", "dynamic_shared")
+        shown = show(binary, args.name, asm=args.asm and not is_for_one, **options)
         if args.format == "json":
             formats.write_rows("json", shown.rows, ShownKernel, shown.problems, {"matches": shown.matches})
         elif len(shown.matches) == 1:
+            newest = list(disassembled(inventory_of(binary), _newest(shown.rows))) if is_for_one else []
             _write_kernel(shown)
+            for row in newest:
+                _write_one_listing(row, shown.rows)
         else:
             # Never cut, so that they can be pasted.
             for signature in shown.matches[:_MATCHES_SHOWN]:
                 terminal.say(f"--name {shlex.quote(signature)}")
         if len(shown.matches) != 1:
             _explain(binary, shown, args)
-    status = common.finish(shown.problems, failed=not shown.matches and not shown.problems)
+        problems = binary.problems
+    status = common.finish(problems, failed=not shown.matches and not problems)
     return common.BAD_USAGE if len(shown.matches) > 1 else status
 
 
@@ -56,7 +64,7 @@ def _explain(binary: Binary, shown: Shown, args: argparse.Namespace) -> None:
         rest = f" (these are the first {_MATCHES_SHOWN}; --format json lists them all)" if cut else ""
         terminal.note(f"{len(shown.matches):,} kernels match; give one of them as the name{rest}")
         return
-    common.explain_empty(binary, "matching kernel")
+    common.explain_empty(binary, "matching kernel", args.gpu)
     if "*" not in args.name and next(binary.objects(target=args.target), None):
         terminal.note(f"a name must match in full; to match a part, use --name {shlex.quote(f'*{args.name}*')}")
 
@@ -74,12 +82,30 @@ def _write_kernel(shown: Shown) -> None:
             _write_topic(title, describe, rows)
         for row in rows:
             _write_asm(row, rows)
+    if any(row.relocatable_copy for row in shown.rows):
+        terminal.say_wrapped(table.COPY_LEGEND, style="dim")
+
+
+def _newest(rows: Sequence[ShownKernel]) -> list[ShownKernel]:
+    """The first vendor's newest machine code. A listing for each target would run to thousands of lines."""
+    machine = [row for row in rows if row.kernel.registers is not None and not row.relocatable_copy] or rows
+    own = (row for row in machine if row.kind == machine[0].kind)
+    return sorted(own, key=lambda row: target_order(row.target))[-1:]
+
+
+def _write_one_listing(chosen: ShownKernel, rows: Sequence[ShownKernel]) -> None:
+    beside = [row for row in rows if table.library_name(row) == table.library_name(chosen)]
+    _write_asm(chosen, beside, "" if len(beside) == len(rows) else f" in {table.library_name(chosen)}")
+    if len(rows) > 1:
+        terminal.say()
+        terminal.say_wrapped(f"That is 1 of {len(rows):,} listings. --gpu or --target selects others.", style="dim")
 
 
 def _label(row: ShownKernel, rows: Sequence[ShownKernel]) -> str:
     """The target, with the object's id where a library has different code of one name for it."""
     target = row.target or "unknown"
-    return f"{target}#{row.object}" if sum(other.target == row.target for other in rows) > 1 else target
+    alike = sum((other.target, other.relocatable_copy) == (row.target, row.relocatable_copy) for other in rows)
+    return target + f"#{row.object}" * (alike > 1) + f"{terminal.GLUE}{table.COPY_MARK}" * row.relocatable_copy
 
 
 def _write_resources(rows: Sequence[ShownKernel]) -> None:
@@ -181,11 +207,13 @@ _TOPICS = (
 )
 
 
-def _write_asm(row: ShownKernel, rows: Sequence[ShownKernel]) -> None:
+def _write_asm(row: ShownKernel, rows: Sequence[ShownKernel], where: str = "") -> None:
     if row.asm is None:
         return
     marked = sum(step.spill for step in row.asm)
-    terminal.say_heading(f"Code for {_label(row, rows)}" + (f", with {marked:,} marked as spills" if marked else ""))
+    terminal.say_heading(
+        f"Code for {_label(row, rows)}{where}" + (f", with {marked:,} marked as spills" if marked else "")
+    )
     if row.asm_note:
         terminal.say_wrapped(row.asm_note, "  ", "dim")
     lines = []

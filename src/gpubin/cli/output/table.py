@@ -18,6 +18,8 @@ from gpubin.model import Location
 
 T = TypeVar("T")
 Row = Mapping[str, Any]
+COPY_MARK = "(relocatable)"
+COPY_LEGEND = f"{COPY_MARK} marks a copy from before the device link, which may change its figures."
 _SAMPLE = 400
 _NARROWEST = 16
 # With less room than this, a name goes on a line of its own.
@@ -71,12 +73,17 @@ def write_table(
     *,
     heading: Callable[[Row], str] | None = None,
     details: Callable[[Row], Iterable[str]] | None = None,
-) -> None:
-    """A column may be just a field's name. A new `heading` starts a block, and `details` go under their row."""
+) -> bool:
+    """A column may be just a field's name. A new `heading` starts a block, and `details` go under their row.
+
+    Returns whether there were any rows.
+    """
+    rows: Sequence[Row] = ()
     table = Table([Column(column, column) if isinstance(column, str) else column for column in columns])
     for rows in samples(map(as_row, records)):
         values = {column.field: [row.get(column.field) for row in rows] for column in table.columns}
         table.write(values, map(heading, rows) if heading else repeat(""), map(details, rows) if details else None)
+    return bool(rows)
 
 
 def samples(rows: Iterable[T]) -> Iterator[list[T]]:

@@ -4,6 +4,7 @@ NVIDIA publishes no specification. The layout is that of the files which its `fa
 """
 
 import contextlib
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -313,6 +314,7 @@ FORMAT = ContainerFormat(
     # PE images cut section names to 8 bytes.
     loaded_sections=(".nv_fatbin", ".nv_fatb"),
     link_sections=("__nv_relfatbin", "__nv_rel"),
+    link_symbol=re.compile(rb"__cudaRegisterLinkedBinary\w+"),
     signature=signature(MAGIC, rb"\x01\0\x10\0.{5}\0\0\0..\x01\x01"),
     header_bytes=_header_bytes,
     rewrite=_rewrite,

@@ -1,0 +1,41 @@
+"""The input of a device link that stays beside its result. It has the same kernels again, with unfinished figures."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from gpubin.inventory.objects import CodeObject, Container, Part, without_link_input
+
+
+def mark(library: Sequence[Part]) -> None:
+    """Sets `relocatable_copy` on the objects of one file, or of all the members of one static archive."""
+    inputs = [part for part in library if any(container.relocatable for container in part.containers)]
+    results = set(filter(_has_registered_code, library)) if inputs else set()
+    forms = {one.format for part in inputs for one in part.containers if one.relocatable and one.format}
+    patterns = [form.link_symbol for form in forms if form.link_symbol]
+
+    def symbols(part: Part) -> set[bytes]:
+        return {name for one in patterns for name in one.findall(part.span.view())} if part.span else set()
+
+    # An archive may hold the result of linking some of its members, or only code that has nothing to do with them.
+    linked = {name for part in results for name in symbols(part)} if set(inputs) - results else set()
+    for part in library:
+        is_linked = part in results or bool(linked and part in inputs and linked & symbols(part))
+        for container in part.containers:
+            for found in _copies_in(container, is_linked=is_linked):
+                found.relocatable_copy = True
+
+
+def _has_registered_code(part: Part) -> bool:
+    return any(one.found_by == "section" and one.objects and not one.relocatable for one in part.containers)
+
+
+def _copies_in(container: Container, *, is_linked: bool) -> Iterable[CodeObject]:
+    if container.relocatable:
+        return container.objects if is_linked else ()
+    loadable = without_link_input(container.objects)
+    return set(container.objects).difference(loadable) if 0 < len(loadable) < len(container.objects) else ()
+
+
+def without_copies(libraries: Iterable[list[CodeObject]]) -> Iterator[CodeObject]:
+    """Where a filter has left only copies of a library's code, they are what was asked for."""
+    for objects in libraries:
+        yield from [found for found in objects if not found.relocatable_copy] or objects
