@@ -153,7 +153,7 @@ def test_refusals(tmp_path, data, flags, why):
 
 
 def test_a_worse_verdict_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpubin.rewrite.prune.plan.kept_images", lambda container, *_: {container.objects[-1]})
+    monkeypatch.setattr("gpubin.analysis.pruning._kept_images", lambda container, *_: {container.objects[-1]})
     result = run("prune", save(tmp_path, container("sm_80 compute_80")), "--for", "a100", "-o", tmp_path / "new")
     assert result.code == 1 and "from native to jit" in result.err
     assert os.listdir(tmp_path) == ["input.bin"]

@@ -6,15 +6,16 @@ import os
 import pytest
 
 import gpubin
+from gpubin.analysis.pruning import Wanted
+from gpubin.inventory.scope import Scope
 from gpubin.inventory.select import target_matcher
 from gpubin.io import source
 from gpubin.io.limits import Limits
 from gpubin.io.pieces import joined
 from gpubin.loading.gpus import resolve
 from gpubin.packages.marker import Run
-from gpubin.rewrite.prune.plan import Wanted, plan_pruning
+from gpubin.rewrite.prune.plan import plan_pruning
 from gpubin.rewrite.request import Request, Tags, opened
-from gpubin.rewrite.scope import Scope
 from gpubin.vendors.entry import Addition, Revision
 from gpubin.vendors.nvidia import fatbin
 from tests.support import tools

@@ -17,6 +17,7 @@ from gpubin.errors import UsageError, refusal
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import ReadingOptions
 from gpubin.inventory.objects import CodeObject, Container, entry_of, kind_of, unpacked_size
+from gpubin.inventory.scope import Scope
 from gpubin.inventory.select import Patterns
 from gpubin.io.output import StrPath
 from gpubin.io.pieces import joined
@@ -32,7 +33,6 @@ from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import NewImage, Plan, Spool
 from gpubin.rewrite.request import Original, Request, Tags, opened
 from gpubin.rewrite.run import Rewritten, rewrite
-from gpubin.rewrite.scope import Scope
 from gpubin.rewrite.verify import Verified
 from gpubin.toolchain import tools
 from gpubin.toolchain.tools import Compiled, Program, Runner

@@ -11,11 +11,11 @@ from gpubin.errors import ReadError, UnreadableInputError, UsageError, refusal
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options, ReadingOptions, check_input, options_in
 from gpubin.inventory.objects import Part
+from gpubin.inventory.scope import Scope
 from gpubin.io.output import StrPath
 from gpubin.loading.reader import Reader
 from gpubin.model import Gpu
 from gpubin.packages.marker import Run
-from gpubin.rewrite.scope import Scope
 from gpubin.vendors.history import Step
 
 _TAG = r"\w[\w.-]{0,127}"

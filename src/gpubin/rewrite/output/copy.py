@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from gpubin.errors import OutputError, UsageError, refusal
 from gpubin.inventory.objects import Part
+from gpubin.inventory.scope import Scope
 from gpubin.io.output import LEFTOVER, absolute, is_within, read_bytes, same_file, temporary_name, writing
 from gpubin.packages import pip
 from gpubin.packages.environment import Updated, update
@@ -19,7 +20,6 @@ from gpubin.packages.tree import Folder, tree_path
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.output.interface import Output, copy_attributes, copy_file, refuse_replacing_other, write_like
 from gpubin.rewrite.request import Original, Request
-from gpubin.rewrite.scope import Scope
 
 _LARGEST_SCRIPT = 1 << 20
 # What older Linux kernels read of a `#!` line.

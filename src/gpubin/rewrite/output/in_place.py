@@ -19,6 +19,7 @@ from msgspec import Struct, structs
 from gpubin.errors import OutputError, RefusedError, refusal
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
+from gpubin.inventory.scope import Scope, root_of
 from gpubin.io.output import LEFTOVER, absolute, discard, file_sha256, is_within, locked, writing
 from gpubin.packages import pip
 from gpubin.packages.environment import Installed, Updated, update
@@ -28,7 +29,6 @@ from gpubin.packages.tree import Folder, folders_above, names_in, read_file, tre
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.output.interface import Output, refuse_replacing_other, write_like
 from gpubin.rewrite.request import Original
-from gpubin.rewrite.scope import Scope, root_of
 
 
 class InPlace(Output):

@@ -14,6 +14,7 @@ from functools import partial
 from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
 from gpubin.inventory.objects import Part
+from gpubin.inventory.scope import Scope
 from gpubin.io.output import file_chunks, refuse_replacing, writing
 from gpubin.io.pieces import chunks, hashed
 from gpubin.packages import marker
@@ -22,7 +23,6 @@ from gpubin.packages.marker import Run
 from gpubin.packages.package import FileChange, FileContents
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.request import Original, Request
-from gpubin.rewrite.scope import Scope
 
 
 class Output(ABC):

@@ -7,6 +7,7 @@ from typing import Unpack
 from msgspec import Struct, structs
 
 from gpubin.analysis.check.policy.alternatives import never_chosen
+from gpubin.analysis.pruning import Wanted, prunable, unserved
 from gpubin.analysis.size.attribution import deflated_size
 from gpubin.errors import UsageError, refusal
 from gpubin.inventory.binary import Inventory
@@ -24,7 +25,7 @@ from gpubin.packages.pip import parse_label
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.build.changes import Changes
 from gpubin.rewrite.plan import Plan
-from gpubin.rewrite.prune.plan import Wanted, plan_pruning, prunable, useful_places
+from gpubin.rewrite.prune.plan import plan_pruning
 from gpubin.rewrite.request import Original, Request, Tags
 from gpubin.rewrite.run import Rewritten, rewrite
 from gpubin.rewrite.verify import Verified
@@ -161,14 +162,10 @@ def _download_size(parts: Iterable[Part], jobs: int) -> int:
 
 def _refuse_if_useless(original: Original, wanted: Wanted) -> None:
     inventory, patterns = original.inventory, original.request.run.keep
-    shapes = {one.images for library in original.records.libraries for one in (*library.containers, *library.unlinked)}
     present = targets_of(inventory.objects())
     has = f"it has {' '.join(present)}" if present else "it has no GPU code (--allow-empty accepts that)"
-    for gpu in wanted.gpus:
-        alone = wanted._replace(gpus=[gpu])
-        fits = any(useful_places(images, alone) for images in shapes)
-        if not fits or all(row.verdict == "none" for row in original.judgements if row.gpu == gpu):
-            raise refusal(f"nothing in {inventory.inputs[0]!s} runs on {gpu.name} ({gpu.target}); {has}")
+    for gpu in unserved(original.records.libraries, original.judgements, wanted):
+        raise refusal(f"nothing in {inventory.inputs[0]!s} runs on {gpu.name} ({gpu.target}); {has}")
     # A mistyped target would otherwise drop the very code that was meant to stay.
     for pattern in patterns or ([] if wanted.gpus else [""]):
         if not any(map(target_matcher(pattern), present)):
