@@ -7,7 +7,8 @@ from gpubin.analysis.diff.diff import Change as Change, Diff as Diff, diff as di
 from gpubin.analysis.gate.gate import Gate as Gate, GateRow as GateRow, gate as gate
 from gpubin.analysis.kernel.show import Shown as Shown, show as show
 from gpubin.analysis.report.report import report as report
-from gpubin.analysis.size.size import Size as Size, SizeRow as SizeRow, size as size
+from gpubin.analysis.size.rows import PackageRow as PackageRow, SizeRow as SizeRow
+from gpubin.analysis.size.size import Size as Size, size as size
 from gpubin.analysis.snapshot.snapshot import snapshot as snapshot
 from gpubin.analysis.summary import Summary as Summary, summary as summary
 from gpubin.errors import GpubinError as GpubinError, InputError as InputError, OutputError as OutputError

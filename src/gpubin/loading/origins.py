@@ -86,11 +86,16 @@ class Owners:
         """Those whose records lie in a folder."""
         return self._listing(root, manager).packages
 
-    def _find(self, location: Location) -> Owner | None:
+    def all_of(self, location: Location) -> Iterator[Owner]:
+        """A package that lists it from each folder above that has one, nearest first."""
         for root, path in roots(location):
             for manager in managers_for(path):
                 if found := self._listing(root, manager).of(_spelled(path, manager)):
-                    return Owner(Root(self, root), found)
+                    yield Owner(Root(self, root), found)
+
+    def _find(self, location: Location) -> Owner | None:
+        if found := next(self.all_of(location), None):
+            return found
         if (archive := location.root) is None:
             return self._wheel(location) if location.file.endswith(".whl") else None
         return self._wheel(location) or self._wheel(archive) or self.of(archive)

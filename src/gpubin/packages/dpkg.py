@@ -30,6 +30,11 @@ def depends_in(control: bytes) -> str:
     return next((stanza[-1] for stanza in _stanzas(control.decode(errors="replace"))), "")
 
 
+def named_in(control: bytes) -> list[str]:
+    """The name and version, or nothing."""
+    return next(_stanzas(control.decode(errors="replace")), [])[:2]
+
+
 def oldest_needed(depends: str) -> dict[str, str]:
     """Each package that is named, with the oldest version that will do, or an empty one."""
     return dict(re.findall(r"(?:^|[,|])\s*([\w.+-]+)(?::\w+)?(?:\s*\(\s*(?:>=|>>|=)\s*([^\s)]+))?", depends))

@@ -3,13 +3,15 @@
 import base64
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from gpubin.io.output import file_chunks
 from gpubin.io.pieces import digest_of
 from gpubin.packages.tree import Readable, Tree
+
+K = TypeVar("K")
 
 
 class FileContents:
@@ -68,6 +70,14 @@ class Listed(NamedTuple):
 
     def has_digest(self, hexadecimal: str) -> bool:
         return self.digest in (hexadecimal, base64_of(hexadecimal))
+
+
+def rightful(claims: Mapping[K, Listed | None], contents: FileContents) -> list[K]:
+    """Of the packages that list one path, those whose record describes the file that is there."""
+    fitting = {owner: own for owner, own in claims.items() if own and own.size in (None, contents.size)}
+    # Hashing takes seconds, so it is left for when the sizes cannot tell.
+    is_settled = len(set(fitting.values())) < 2
+    return [owner for owner, own in fitting.items() if is_settled or own.is_of(contents)]
 
 
 class Package(Struct, frozen=True, eq=False):

@@ -19,13 +19,16 @@ DAMAGED = ["cuda/concat_size.fatbin", "cuda/rdc.o", "amd/libmixed22.so", "amd/li
 
 def assert_adds_up(path, stored=None, download=None):
     totals = set()
-    for by in GROUPINGS:
-        result = run("size", path, "--by", by, "--format", "json")
+    for by in (*GROUPINGS, "package --for h100,mi300x"):
+        result = run("size", path, "--by", *by.split(), "--format", "json")
         assert result.code in (0, 3), result.err
         document = json.loads(result.out)
         total = tuple(sum(pick(document["rows"], column)) for column in COLUMNS)
         assert total == pick([document["summary"]], *COLUMNS)[0]
         assert all(row[column] >= 0 for row in document["rows"] for column in COLUMNS)
+        if "--for" in by:
+            shares = ("needed_bytes", "removable_bytes", "unremovable_bytes", "host_bytes")
+            assert all(sum(row[share] for share in shares) == row["stored_bytes"] for row in document["rows"])
         assert stored in (None, total[0]), by
         assert download in (None, total[2]), by
         totals.add(total)

@@ -73,7 +73,7 @@ def _deflated(data: bytes, context: bytes) -> int:
 _HOST, _HEADERS, _PADDING, _UNREAD = "(host)", "(headers)", "(padding)", "(padding or unread)"
 _HOST_DEBUG, _HOST_SYMBOLS = "(host debug data)", "(host symbol tables)"
 _SHARED = "(shared by targets)"
-_HIDDEN, _HIDDEN_HOST = "(GPU code hidden in lower layers)", "(the rest of those hidden files)"
+HIDDEN, _HIDDEN_HOST = "(GPU code hidden in lower layers)", "(the rest of those hidden files)"
 # How many blocks are deflated for each kind of range. Entropy-coded data hardly varies, but LZ4 is not that.
 _SAMPLES = {"host": 512, "plain": 192, "compressed": 16, "gaps": 128, "other file": 16, "seams": 48}
 
@@ -141,7 +141,7 @@ def _hidden(archive: Part, downloads: list[int]) -> dict[str, Cost]:
         code, code_download = code + own, code_download + download * own // tree[0].size
         decoded += sum(entry.decoded_size for container in containers for entry in container.entries)
     host = sum(tree[0].size for tree in archive.hidden) - code
-    return {_HIDDEN: Cost(code, decoded, code_download), _HIDDEN_HOST: Cost(host, host, sum(downloads) - code_download)}
+    return {HIDDEN: Cost(code, decoded, code_download), _HIDDEN_HOST: Cost(host, host, sum(downloads) - code_download)}
 
 
 def _without(ranges: Iterable[Range], holes: Iterable[Range]) -> list[Range]:

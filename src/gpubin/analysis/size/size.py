@@ -2,48 +2,34 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from gpubin.analysis.size.attribution import Account, Cost, accounts
+from gpubin.analysis.size.rows import PackageRow, SizeRow, summed
+from gpubin.deferred import deferred
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
 from gpubin.inventory.names import stable_name, template_name
 from gpubin.inventory.objects import CodeObject, has_readable_kernels, package_size
 from gpubin.inventory.payloads import debug_bytes
+from gpubin.inventory.select import Patterns
 from gpubin.io.units import apportion, format_size
+from gpubin.loading.gpus import resolve
 from gpubin.model import Contents, Detail, Kernel, Problem
 
-GROUPINGS = ("target", "file", "kernel", "template", "duplicate", "debug")
+if TYPE_CHECKING:
+    from gpubin.analysis.size import packages
+else:
+    [packages] = deferred("analysis.size", "packages")
+
+GROUPINGS = ("target", "package", "file", "kernel", "template", "duplicate", "debug")
 _DEVICE_DEBUG, _DEVICE_REST = "(device debug data)", "(the rest of the GPU code)"
 NOT_CODE, NOT_READABLE = "(device data and metadata)", "(objects with no readable kernels)"
 _NOT_DUPLICATED = "(not duplicated)"
 # x86-64 code reaches its data with signed 32-bit offsets, so a library past 2 GiB stops linking.
 _NEAR_LINK_LIMIT = (2 << 30) * 8 // 10
-
-
-class SizeRow(Struct, kw_only=True):
-    name: str
-    stored_bytes: int = 0
-    decoded_bytes: int = 0
-    download_bytes: int = 0
-    estimated: bool = False
-    """Whether `stored_bytes` includes a share of something larger."""
-    download_estimated: bool = False
-    count: int | None = None
-    """How many objects or kernels it sums. None for a row of overhead."""
-    target: str | None = None
-    """For duplicates."""
-
-    def add(self, cost: Cost, *, estimated: bool = False, measured: bool = False, count: int | None = None) -> None:
-        """`estimated` is about the stored bytes, and `measured` says that the download is no estimate."""
-        self.stored_bytes += cost.stored
-        self.decoded_bytes += cost.decoded
-        self.download_bytes += cost.download
-        self.estimated |= estimated
-        self.download_estimated |= not measured
-        if count is not None:
-            self.count = (self.count or 0) + count
 
 
 class Size(Struct, frozen=True, kw_only=True):
@@ -59,41 +45,53 @@ class _Rows(dict[tuple[str, str | None], SizeRow]):
         return self.setdefault(key, SizeRow(name=key[0], target=key[1]))
 
 
-def summed(name: str, rows: Sequence[SizeRow]) -> SizeRow:
-    total = SizeRow(name=name)
-    for row in rows:
-        cost = Cost(row.stored_bytes, row.decoded_bytes, row.download_bytes)
-        total.add(cost, estimated=row.estimated, measured=not row.download_estimated)
-    return total
-
-
-def size(source: Inputs | Binary, by: str = "target") -> Size:
-    if by not in GROUPINGS:
-        raise UsageError(f"cannot group by {by!r}; choose from {', '.join(GROUPINGS)}")
+def size(source: Inputs | Binary, by: str | None = None, *, gpu: Patterns = None) -> Size:
+    """`by` is "target" by default, or "package" with `gpu`, which names the GPUs that `prune` would be given."""
+    by = grouping(by, gpu)
+    gpus = [] if gpu is None else resolve(gpu)
     with opened(source) as inventory:
         found = accounts(inventory)
-        rows = _Rows()
-        if by == "file":
-            _by_file(rows, found, inventory)
+        rows: Sequence[SizeRow]
+        if by == "package":
+            rows, warnings = packages.by_package(inventory, found, gpus)
         else:
-            for account in found:
-                for name, cost in account.overhead.items():
-                    rows[name, None].add(cost, measured=account.download_is_exact and not account.is_split)
-            if by == "target":
-                for code, cost in (pair for account in found for pair in account.objects.items()):
-                    rows[target_label(code), None].add(cost, estimated=code.stored_estimated, count=1)
-            elif by == "debug":
-                _by_debug(rows, found, inventory)
-            else:
-                _by_kernel(rows, found, inventory, by)
-        kept = [row for row in rows.values() if row.stored_bytes or row.decoded_bytes or row.download_bytes]
+            rows, warnings = _rows(found, inventory, by), []
+        kept = [row for row in rows if row.stored_bytes or row.decoded_bytes or row.download_bytes]
         kept.sort(key=lambda row: (-row.stored_bytes, -row.decoded_bytes, row.name, row.target or ""))
         if by == "duplicate":
             kept.sort(key=lambda row: row.count is None)
-        total = summed("total", kept)
+        total = summed("total", kept, PackageRow if by == "package" else SizeRow)
         total.estimated, total.download_estimated = False, package_size(inventory.parts()) is None
-        warnings = tuple(_warnings(found))
-        return Size(rows=tuple(kept), total=total, warnings=warnings, problems=tuple(inventory.problems()))
+        warnings += _warnings(found)
+        return Size(rows=tuple(kept), total=total, warnings=tuple(warnings), problems=tuple(inventory.problems()))
+
+
+def grouping(by: str | None, gpu: Patterns) -> str:
+    if by is None:
+        return "target" if gpu is None else "package"
+    if by not in GROUPINGS:
+        raise UsageError(f"cannot group by {by!r}; choose from {', '.join(GROUPINGS)}")
+    if gpu is not None and by != "package":
+        raise UsageError(f"naming GPUs splits the rows by package, and not those by {by}; leave out one or the other")
+    return by
+
+
+def _rows(found: list[Account], inventory: Inventory, by: str) -> list[SizeRow]:
+    rows = _Rows()
+    if by == "file":
+        _by_file(rows, found, inventory)
+    else:
+        for account in found:
+            for name, cost in account.overhead.items():
+                rows[name, None].add(cost, measured=account.download_is_exact and not account.is_split)
+        if by == "target":
+            for code, cost in (pair for account in found for pair in account.objects.items()):
+                rows[target_label(code), None].add(cost, estimated=code.stored_estimated, count=1)
+        elif by == "debug":
+            _by_debug(rows, found, inventory)
+        else:
+            _by_kernel(rows, found, inventory, by)
+    return list(rows.values())
 
 
 def over_budget(total: SizeRow, budget: int) -> str | None:

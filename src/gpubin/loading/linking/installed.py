@@ -18,7 +18,7 @@ from gpubin.loading.linking.files import Files
 from gpubin.loading.linking.layouts import PythonLayout
 from gpubin.loading.linking.python import NEVER_LOADED
 from gpubin.packages.conda import CONDA
-from gpubin.packages.package import FileContents, Package
+from gpubin.packages.package import FileContents, Package, rightful
 from gpubin.packages.pip import PIP
 from gpubin.packages.tree import read_text
 
@@ -78,13 +78,9 @@ def with_libraries(files: Files, occupants: list[Occupant], programs: Collection
         if len(set(claims.values()) - {None}) < 2:
             continue
         with files.opened(path) as part:
-            # Hashing takes seconds, so it is left for when the sizes cannot tell.
-            fitting = {owner: own for owner, own in claims.items() if part and own and own.size in (None, part.size)}
-            if part and len(fitting) > 1:
-                contents = FileContents(part.size, part.span.chunks if part.span else None)
-                fitting = {owner: own for owner, own in fitting.items() if own.is_of(contents)}
+            fitting = rightful(claims, FileContents(part.size, part.span.chunks if part.span else None)) if part else []
         for loser in (owner for owner, own in claims.items() if fitting and own and owner not in fitting):
-            winner = next(iter(fitting))
+            winner = fitting[0]
             del loser.libraries[path]
             if winner.name not in (loser.name, *loser.aliases):
                 loser.overwritten[path] = winner.name
