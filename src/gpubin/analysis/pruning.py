@@ -24,20 +24,20 @@ class Wanted(NamedTuple):
     driver: int | None = None
 
 
-class Choice(NamedTuple):
+class Thinning(NamedTuple):
     removed: set[Part]
     """Files and members that go altogether."""
     kept: dict[Container, set[CodeObject]]
     """For each other container that can be changed."""
 
 
-def choose(reader: Reader, wanted: Wanted, is_linked_to: Callable[[Part], bool]) -> Choice:
+def choose(reader: Reader, wanted: Wanted, is_linked_to: Callable[[Part], bool]) -> Thinning:
     inventory = reader.inventory
     removed = {part for part in _for_other_gpus(reader, wanted, is_linked_to) if _can_be_written(part, inventory)}
     going = {container for part in removed for container in part.containers}
     containers = [container for container in prunable(inventory) if container not in going]
     found = asked_for(reader, containers, wanted)
-    return Choice(removed, {container: _kept_images(container, own, wanted) for container, own in found.items()})
+    return Thinning(removed, {container: _kept_images(container, own, wanted) for container, own in found.items()})
 
 
 def asked_for(reader: Reader, containers: Sequence[Container], wanted: Wanted) -> dict[Container, set[CodeObject]]:
