@@ -8,11 +8,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain, islice, pairwise, repeat
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, TypeVar
 
 from gpubin.cli.output import terminal
 from gpubin.cli.output.formats import as_row
+from gpubin.io.shortening import forks_of, joined, word_at
 from gpubin.io.units import format_size
 from gpubin.model import Location
 
@@ -25,7 +26,6 @@ _NARROWEST = 16
 # With less room than this, a name goes on a line of its own.
 _NARROWEST_NAME = 28
 _SCOPES = re.compile(r"(?:(?:\w+|\(anonymous namespace\))::)*")
-_WORD = re.compile(r"\w*")
 _SHORTEST_HEAD = 10
 _KEPT_CELLS = 1 << 12
 
@@ -187,23 +187,10 @@ def _abbreviated(names: list[str], earlier: list[str], room: int) -> dict[str, s
     """
     shown = {name: terminal.cut(name, room) for name in {*earlier, *names}}
     uses, wanted = Counter(shown.values()), set(names)
-    for name, forks in _forks(sorted(name for name, cut in shown.items() if uses[cut] > 1)):
+    for name, forks in forks_of(sorted(name for name, cut in shown.items() if uses[cut] > 1)):
         if name in wanted:
             shown[name] = terminal.cut(_around(name, tuple(forks), room), room)
     return shown
-
-
-def _forks(ordered: list[str]) -> Iterator[tuple[str, list[int]]]:
-    """Each name with the places at which any other one first differs from it."""
-    shared = [len(os.path.commonprefix(pair)) for pair in pairwise(ordered)]  # noqa: RUF071 - not paths
-    for at, name in enumerate(ordered):
-        forks = set()
-        for side in (shared[at:], shared[:at][::-1]):
-            least = len(name) + 1
-            for length in side:
-                if length < least:
-                    forks.add(least := length)
-        yield name, sorted(forks)
 
 
 # Each target's image has the same names, among the same neighbours.
@@ -214,32 +201,18 @@ def _around(name: str, forks: tuple[int, ...], room: int) -> str:
     start = scopes.end() if scopes else 0
     forks = tuple(fork for fork in forks if fork >= start) or forks
     # The last forks part a name from those most like it, so the first ones go when room runs out.
-    fuller = ([_word_at(name, fork, reach) for fork in forks] for reach in (24, 12))
-    short = [_word_at(name, fork, 6) for fork in forks]
+    fuller = ([word_at(name, fork, reach) for fork in forks] for reach in (24, 12))
+    short = [word_at(name, fork, 6) for fork in forks]
     for words in chain(fuller, (short[at:] for at in range(len(short) or 1))):
-        if len(_joined(name, [(start, start + _SHORTEST_HEAD), *words])) <= room:
+        if len(joined(name, [(start, start + _SHORTEST_HEAD), *words])) <= room:
             break
     spans = [(start, start + _SHORTEST_HEAD), *words]
     # What room is left goes to the kernel's own name, and then to what follows the last fork.
-    for index, end in ((0, _word_at(name, start, room)[1] + 1), (-1, len(name))):
+    for index, end in ((0, word_at(name, start, room)[1] + 1), (-1, len(name))):
         while spans[index][1] < end:
             longer = spans.copy()
             longer[index] = (spans[index][0], spans[index][1] + 1)
-            if len(_joined(name, longer)) > room:
+            if len(joined(name, longer)) > room:
                 break
             spans = longer
-    return _joined(name, spans)
-
-
-def _word_at(name: str, at: int, reach: int) -> tuple[int, int]:
-    before, after = _WORD.match(name[max(at - reach // 2, 0) : at][::-1]), _WORD.match(name, at, at + reach)
-    return at - (before.end() if before else 0), max(after.end() if after else at, at + 1)
-
-
-def _joined(name: str, spans: list[tuple[int, int]]) -> str:
-    text, done = "", 0
-    for start, end in [*sorted(spans), (len(name), len(name))]:
-        if start - done > 3:
-            text, done = text + "...", start
-        text, done = text + name[done:end], max(done, end)
-    return text
+    return joined(name, spans)
