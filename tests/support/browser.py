@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 
-DESKTOP, PHONE = (1280, 800), (360, 700)
+DESKTOP, PHONE, SMALL_PHONE = (1280, 800), (360, 700), (320, 568)
 _READY = "new Promise(done => (function poll() { document.body.dataset.state ? done() : setTimeout(poll, 5) })())"
 
 
@@ -20,7 +20,10 @@ class Browser(ABC):
         """Load a fresh page in a viewport of this size, and forget what earlier pages requested and logged."""
 
     @abstractmethod
-    def click_at(self, x, y): ...
+    def load_again(self): ...
+
+    @abstractmethod
+    def click_at(self, x, y, times=1): ...
 
     @abstractmethod
     def send_keys(self, *keys):
@@ -38,12 +41,26 @@ class Browser(ABC):
 
     def open(self, path, size=DESKTOP, fragment=""):
         self.load(path.as_uri() + fragment, size)
+        self._wait_until_shown()
+
+    def reload(self):
+        self.load_again()
+        self._wait_until_shown()
+
+    def _wait_until_shown(self):
         self.evaluate(_READY)
         assert self.evaluate("document.body.dataset.state") == "ready", self.texts("#subtitle")
         self.settle()
 
     def back(self):
-        self.evaluate("new Promise(done => (addEventListener('popstate', () => done()), history.back()))")
+        self._travel("history.back()")
+
+    def paste(self, fragment):
+        """Into the address of the page that is open."""
+        self._travel(f"location.hash = {json.dumps(fragment)}")
+
+    def _travel(self, action):
+        self.evaluate(f"new Promise(done => (addEventListener('popstate', () => done()), {action}))")
         self.settle()
 
     def each(self, selector, expression):
@@ -58,13 +75,13 @@ class Browser(ABC):
         uncovered = f"{points}.every(point => e.contains(document.elementFromPoint(...point)))"
         return self.each(selector, f"(b => {uncovered})(e.getBoundingClientRect())")
 
-    def click(self, selector, block="center"):
+    def click(self, selector, block="center", times=1):
         """Click with the mouse, so that an element that is covered or has no size fails."""
         first = f"document.querySelector({json.dumps(selector)})"
         self.evaluate(f"{first}.scrollIntoView({{block: '{block}', inline: 'nearest'}})")
         self.settle()
         box = self.evaluate(f"{first}.getBoundingClientRect().toJSON()")
-        self.click_at(round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2))
+        self.click_at(round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2), times)
         self.settle()
 
     def press(self, *keys):

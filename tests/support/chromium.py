@@ -83,14 +83,21 @@ class Chromium(Browser):
         # Going to the address that is open already, or to a fragment of it, would load nothing.
         is_open = self.evaluate("location.href").partition("#")[0] == url.partition("#")[0]
         for address in ["about:blank"] * is_open + [url]:
-            self.events.clear()
-            self.call("Page.navigate", url=address)
-            while not self.seen("Page.loadEventFired"):
-                self.receive()
+            self._navigate("Page.navigate", url=address)
 
-    def click_at(self, x, y):
-        for kind in ("mousePressed", "mouseReleased"):
-            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, x=x, y=y)
+    def load_again(self):
+        self._navigate("Page.reload")
+
+    def _navigate(self, method, **params):
+        self.events.clear()
+        self.call(method, **params)
+        while not self.seen("Page.loadEventFired"):
+            self.receive()
+
+    def click_at(self, x, y, times=1):
+        for count in range(1, times + 1):
+            for kind in ("mousePressed", "mouseReleased"):
+                self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=count, x=x, y=y)
 
     def send_keys(self, *keys):
         for key in keys:

@@ -85,14 +85,17 @@ class Firefox(Browser):
             self.events.clear()
             self.call("browsingContext.navigate", context=self.context, url=address, wait="complete")
 
+    def load_again(self):
+        self.call("browsingContext.reload", context=self.context, wait="complete")
+
     def _perform(self, device, actions):
         self.call(
             "input.performActions", context=self.context, actions=[{"type": device, "id": device, "actions": actions}]
         )
 
-    def click_at(self, x, y):
+    def click_at(self, x, y, times=1):
         presses = [{"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp")]
-        self._perform("pointer", [{"type": "pointerMove", "x": x, "y": y}, *presses])
+        self._perform("pointer", [{"type": "pointerMove", "x": x, "y": y}, *presses * times])
 
     def send_keys(self, *keys):
         self._perform("key", [{"type": kind, "value": KEYS.get(k, k)} for k in keys for kind in ("keyDown", "keyUp")])

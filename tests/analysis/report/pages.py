@@ -52,8 +52,8 @@ def tile(name):
     return f'.tile[data-step="{name}"] > .label'
 
 
-def verdict(gpu, library=""):
-    return f'.verdict[data-gpu="{gpu}"][data-library="{library}"]'
+def verdict(gpu, library="", package=""):
+    return f'.verdict[data-gpu="{gpu}"][data-library="{library}"][data-package="{package}"]'
 
 
 def lines(page, panel):

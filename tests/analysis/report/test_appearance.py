@@ -6,10 +6,11 @@ import pytest
 
 from tests.analysis.report.pages import (
     column,
+    library,
     verdict,
     written,
 )
-from tests.support.browser import DESKTOP, PHONE
+from tests.support.browser import DESKTOP, PHONE, SMALL_PHONE
 from tests.support.builders import cuda, hosts
 from tests.support.chromium import Chromium
 
@@ -35,6 +36,18 @@ VISIBLE_TEXT = """[...e.textContent].filter((_, index) => {
   range.setStart(e.firstChild, index), range.setEnd(e.firstChild, index + 1);
   return range.getBoundingClientRect().right <= e.getBoundingClientRect().right - ellipsis + 1;
 }).join("")"""
+# On how many lines each target and flag in the explanation lies.
+LINES_OF_FLAGS = """(() => {
+  const texts = document.createTreeWalker(document.getElementById("reason"), NodeFilter.SHOW_TEXT), found = [];
+  for (let text; (text = texts.nextNode()); ) {
+    for (const match of text.data.matchAll(/(sm|compute)_75|-gencode/g)) {
+      const range = new Range();
+      range.setStart(text, match.index), range.setEnd(text, match.index + match[0].length);
+      found.push(new Set([...range.getClientRects()].filter(box => box.width).map(box => box.top)).size);
+    }
+  }
+  return found;
+})()"""
 sizes = pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
 
 
@@ -78,6 +91,34 @@ def test_library_names_keep_the_part_that_differs(browser, crowded, size):
         assert len(numbers) >= 6
         assert len({match[0] for match in numbers if match}) == len(numbers)
     assert all(browser.each("#matrix tbody th", "e.scrollWidth <= e.clientWidth"))
+
+
+@sizes
+def test_kernels_of_one_family_show_what_differs(browser, tmp_path, size):
+    def mangled(scope, kind, number):
+        filler = "40" + "Settings" * 5
+        return f"_ZN7library{len(scope)}{scope}6kernelI{filler * 3}{kind}{filler * 2}Li{number}EEEvv"
+
+    cases = [("fast", "f", 64), ("fast", "f", 128), ("fast", "d", 64), ("fast", "d", 128), ("slow", "d", 128)]
+    functions = [cuda.Function(mangled(*case), registers=8 + place) for place, case in enumerate(cases)]
+    browser.open(written(tmp_path, library(functions, 80), "x.so"), size, "#sort=registers&order=ascending")
+    names = column(browser, 1)
+    for name, (_, kind, number) in zip(names, cases, strict=True):
+        assert re.search(rf"kernel.*{'float' if kind == 'f' else 'double'}.*\b{number}\b", name)
+    assert "fast" in names[3] and "slow" in names[4]
+    is_whole = "e.scrollWidth <= e.clientWidth && e.scrollHeight <= e.clientHeight"
+    assert browser.each("#rows .row > :first-child", is_whole) == [True] * 5
+
+
+def test_a_small_phone_shows_the_curve_and_keeps_flags_whole(browser, demo):
+    browser.open(demo, SMALL_PHONE, "#search=double")
+    browser.click("#rows .row")
+    assert browser.in_sight("#kernel figure, [aria-selected=true]") == [True, True]
+    browser.click(verdict("T4"))
+    # Which word meets the end of a line depends on the width.
+    for width in range(230, 290, 6):
+        browser.each("#reason", f"e.style.width = '{width}px'")
+        assert set(browser.evaluate(LINES_OF_FLAGS)) == {1}
 
 
 def test_libraries_of_one_name_are_told_apart_by_their_folders(browser, tmp_path):

@@ -1,15 +1,17 @@
 """The table of kernels, and the details of one."""
 
 import random
+import re
 
 from tests.analysis.report.pages import (
     SCALE_DOUBLE,
     column,
     library,
     lines,
+    tile,
     written,
 )
-from tests.support.builders import amd
+from tests.support.builders import amd, cuda, hosts
 from tests.support.builders.cuda import Function
 
 
@@ -98,3 +100,24 @@ def test_a_kernel_has_an_occupancy_curve(page):
     page.type("#search", "tiny")
     page.click("#rows .row")
     assert page.texts("#kernel p, #kernel svg") == ["tiny"]
+
+
+def test_names_that_differ_only_beyond_the_cap_stay_apart(browser, tmp_path):
+    functions = [Function(f"{'k' * 3000}.{kind}.{'z' * 3000}") for kind in ("float", "half")]
+    browser.open(written(tmp_path, library(functions, 80), "x.so"))
+    assert [re.search("float|half", name)[0] for name in column(browser, 1)] == ["float", "half"]
+    assert max(browser.each("#rows .row > :first-child", "e.title.length")) < 2100
+
+
+def test_a_relocatable_copy_has_bytes_but_no_rows(browser, tmp_path):
+    linked, copy = (
+        cuda.fatbin(cuda.entry(cuda.cubin(80, [Function("step", registers=count, code=bytes(9000))]), 80))
+        for count in (40, 24)
+    )
+    data = hosts.elf({".nv_fatbin": linked, "__nv_relfatbin": copy})
+    browser.open(written(tmp_path, data, "x.so"))
+    assert (column(browser, 4), browser.texts("#count"), browser.texts(".figure")[2]) == (["40"], ["1 kernel"], "1")
+    assert browser.texts("#crumbs > .muted") == [f"{len(data) / 1000:.1f} kB on disk"]
+    browser.click(tile("sm_80"))
+    assert browser.each('.tile[data-step="step"]', "e.ariaLabel") == ["step, 9.0 kB"]
+    assert len(browser.texts(tile("(relocatable copies)"))) == 1

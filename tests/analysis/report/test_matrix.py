@@ -2,12 +2,12 @@
 
 import pytest
 
-import gpubin
 from tests.analysis.report.pages import lines, verdict, written
 from tests.support.builders import cuda, hosts, linking
-from tests.support.checking import code, tree
+from tests.support.checking import code
 from tests.support.cli import run
-from tests.support.environments import NVIDIA, SITE, package, shared
+
+SYCL_SECTION = "__CLANG_OFFLOAD_BUNDLE__sycl-spir64"
 
 
 def test_matrix_gives_verdicts_and_reasons(page):
@@ -15,6 +15,7 @@ def test_matrix_gives_verdicts_and_reasons(page):
     cells = page.texts(f"#matrix tbody td:nth-child({a100})")
     assert dict(zip(page.texts("#matrix tbody th"), cells, strict=True)) == {
         "All libraries": "partial",
+        "demo 1.0": "fails",
         "demo/libsmall.so": "none",
         "demo/libmain.so": "native",
     }
@@ -30,7 +31,7 @@ def test_all_libraries_names_the_culprit_the_cause_and_the_fix_as_check_does(pag
     assert page.texts("#reason .culprit b") == ["demo/libsmall.so"]
     told = dict(lines(page, "#reason"))
     assert told["why"].startswith("nothing fits 8.0: sm_100 ")
-    assert (told["has"], told["affects"], told[""]) == ("sm_100", "tiny", "-gencode arch=compute_80,code=sm_80")
+    assert (told["has"], told["affects"], told["flags"]) == ("sm_100", "tiny", "-gencode arch=compute_80,code=sm_80")
     assert "driver" not in page.texts("#reason")[0]
     printed = " ".join(run("check", demo.with_name("demo.whl"), "--gpu", "a100").out.split())
     for label in ("why", "error", "to run", "to fix"):
@@ -42,9 +43,10 @@ def test_the_fix_can_be_copied(page, clipboard):
     page.evaluate(f"void Object.defineProperty(navigator, 'clipboard', {{value: {clipboard}}})")
     page.evaluate("addEventListener('copy', () => (window.copied = String(getSelection())))")
     page.click(verdict("A100"))
-    page.click("#reason dd.code .copy")
+    # "To run" and "to fix" are words, and there is no command.
+    page.click("#reason .copy")
     assert page.evaluate("window.copied") == "-gencode arch=compute_80,code=sm_80"
-    assert page.texts("#reason dd.code .copy") == ["Copied"]
+    assert page.texts("#reason .copy") == ["Copied"]
 
 
 def test_libraries_with_the_same_trouble_are_one_click_away(page):
@@ -72,7 +74,9 @@ def test_only_relocatable_ptx_is_said_not_to_count(browser, tmp_path):
     for gpu, name in (("T4", "libplain.so"), ("A100", "libkind.so")):
         browser.click(verdict(gpu, name))
         assert "relocatable" not in browser.texts("#reason")[0]
-    assert browser.each("#unlinked:not([hidden])", "e.textContent.split(': ')[1]") == ["unlinked.o"]
+    assert browser.texts("#not-judged p") == [
+        "Not judged: 1 file with only code that awaits a device link: unlinked.o."
+    ]
 
 
 def test_a_command_names_the_input_without_its_folder(browser, tmp_path):
@@ -84,29 +88,32 @@ def test_a_command_names_the_input_without_its_folder(browser, tmp_path):
     assert str(tmp_path) not in path.read_text()
 
 
-def test_an_alternative_build_is_marked_and_not_blamed(browser, tmp_path):
+def test_an_alternative_build_is_not_blamed_and_the_choice_is_called_an_assumption(browser, tmp_path):
     members = {
         f"demo/libdemo_cuda{toolkit}.so": linking.elf(
-            {".nv_fatbin": cuda.fatbin(code(sm, toolkit=toolkit))}, f"libcudart.so.{toolkit // 10}"
+            {".nv_fatbin": cuda.fatbin(*(code(sm, toolkit=toolkit) for sm in sms))}, f"libcudart.so.{toolkit // 10}"
         )
-        for toolkit, sm in ((118, 80), (128, 100))
+        for toolkit, sms in ((118, [80]), (128, [80, 100]))
     }
     browser.open(written(tmp_path, hosts.wheel(members)))
     assert browser.each('[data-gpu="B200"].aside', "e.dataset.library") == ["demo/libdemo_cuda118.so"]
+    assert browser.each(".qualified", "e.dataset.gpu") == ["B200", "B300"] * 2
     browser.click(verdict("B200"))
-    assert browser.texts("#reason h3")[0].startswith("B200 (10.0): native")
+    assert browser.texts("#reason h3")[0].endswith("if its runtime is CUDA 12.8 (none with CUDA 11.8)")
     assert browser.texts("#reason .culprit") == []
+    assert browser.texts(".assumption") == [
+        "This assumes that the package opens demo/libdemo_cuda128.so, since none of its 2 builds loads better."
+        " If it opens another, the verdict is none for libdemo_cuda118.so."
+    ]
+    browser.click(".assumption .link")
+    assert "provided that its package opens libdemo_cuda128.so" in dict(lines(browser, "#reason"))["why"]
 
 
-def test_what_stops_a_package_is_told_as_check_tells_it(browser, tmp_path):
-    prefix = tree(tmp_path / "env", {"pyvenv.cfg": b""})
-    tree(prefix / SITE, package("k", {"k/libk.so": shared(takes={"libdep.so.1": []}, gpu=NVIDIA)}))
-    tree(prefix / SITE, package("dep", {"dep/libdep.so.1": shared("libdep.so.1")}))
-    [finding] = gpubin.check(prefix, "a100").findings
-    gpubin.report(prefix, tmp_path / "report.html")
-    browser.open(tmp_path / "report.html")
-    told = dict(lines(browser, "#causes"))
-    assert (told["why"], told["run"]) == (finding.reason, finding.command.replace(str(prefix), "$VIRTUAL_ENV"))
-    assert browser.texts(verdict("A100")) == ["none"]
-    browser.click(verdict("A100"))
-    assert browser.texts("#reason h3") == run("check", prefix, "--gpu=A100").out.splitlines()[:1]
+def test_libraries_with_no_verdict_are_named(browser, tmp_path):
+    members = {"libcuda.so": cuda.library(80), "libxpu.so": hosts.elf({SYCL_SECTION: b"\x03\x02\x23\x07" + bytes(60)})}
+    members["libhost.so"] = hosts.elf({".nv_fatbin": cuda.fatbin(cuda.entry(cuda.cubin(80, []), 80))})
+    browser.open(written(tmp_path, hosts.wheel(members)))
+    assert browser.texts("#not-judged p") == [
+        "Not judged: 1 library with only sycl code for spir64: libxpu.so.",
+        "Not judged: 1 library with only empty containers: libhost.so.",
+    ]

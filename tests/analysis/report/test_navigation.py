@@ -38,6 +38,40 @@ def test_back_escape_and_a_reload_retrace_the_steps(page, demo):
     assert page.texts("#reason, #kernel, #count") == ["", "7 kernels", ""]
 
 
+def test_a_reload_or_a_pasted_link_shows_what_was_selected_and_not_the_search(page):
+    page.click(verdict("A100"))
+    page.press(*"/sca")
+    link = page.evaluate("location.hash")
+    page.reload()
+    assert page.in_sight("#reason, .verdict[aria-pressed=true]") == [True, True]
+    page.paste("#search=tiny")
+    assert (page.in_sight("#rows .row"), column(page, 1)) == ([True], ["tiny"])
+    page.paste(link)
+    assert page.in_sight("#reason, .verdict[aria-pressed=true]") == [True, True]
+    for selector, panel in (("#rows .row", "#kernel"), (verdict("T4"), "#reason")):
+        page.click(selector)
+        page.reload()
+        assert page.in_sight(panel) == [True]
+
+
+def test_back_undoes_one_step_and_returns_to_the_control_that_took_it(page):
+    page.press(*"/sca")
+    page.click("#sort-registers")
+    page.press(*"/ fl")
+    page.back()
+    assert focused(page, "[e.id, e.value]") == ["search", "sca"]
+    assert page.each("[aria-sort] button", "e.id") == ["sort-registers"]
+    page.back()
+    assert page.each("[aria-sort] button, :focus", "e.id") == ["sort-registers", "sort-code_bytes"]
+    for selector in ('.inner[data-step="sm_80"]', tile("scale")):
+        page.click(selector)
+    page.back()
+    assert (focused(page, "e.dataset.step"), page.in_sight(":focus > .label")) == ("scale", [True])
+    page.each("#crumbs button", "e.focus()")
+    page.paste("#tile=demo/libmain.so")
+    assert focused(page, "e.parentNode.id") == "map"
+
+
 def test_a_filter_by_tile_never_hides_a_search_in_silence(page):
     for selector in ('.inner[data-step="sm_80"]', tile("scale")):
         page.click(selector)
@@ -45,7 +79,7 @@ def test_a_filter_by_tile_never_hides_a_search_in_silence(page):
     assert page.texts("#elsewhere") == ["Show the 2 matches outside this tile"]
     page.click("#elsewhere")
     assert column(page, 1) == ["reduce"] * 2
-    for selector in (tile("scale"), "#crumbs button"):
+    for selector in ('.inner[data-step="sm_80"]', tile("scale"), "#crumbs button"):
         page.click(selector)
     page.type("#search", "reduce")
     assert column(page, 1) == ["reduce"] * 2
@@ -55,7 +89,7 @@ def test_a_link_made_for_another_report_shows_what_it_can(browser, demo):
     stale = "#gpu=Z9&tile=demo%2Flibmain.so&tile=after+99&measure=x&sort=constructor&columns=%&order=&row=1e9"
     browser.open(demo, fragment=stale)
     assert browser.texts("#crumbs button") == ["All", "libmain.so"]
-    assert browser.texts("#reason, #count, #kernel") == ["", "7 kernels", ""]
+    assert browser.texts("#reason, #count, #kernel") == ["", "6 of 7 kernels", ""]
 
 
 def test_the_search_box_is_a_few_tabs_or_one_key_away(browser, crowded):
@@ -74,7 +108,7 @@ def test_the_search_box_is_a_few_tabs_or_one_key_away(browser, crowded):
 def test_arrows_move_between_cells_and_never_hide_the_focus(browser, crowded):
     browser.open(crowded, (600, 700))
     gpus, libraries = (list(dict.fromkeys(browser.each(".verdict", f"e.dataset.{key}"))) for key in ("gpu", "library"))
-    browser.press("Tab", "Tab", "Tab")
+    browser.press("Tab", "Tab", "Tab", "ArrowDown")
     for keys, gpu, row in (
         (["ArrowRight", "ArrowDown"], 1, 1),
         (["End", *["ArrowDown"] * 15], -1, 16),

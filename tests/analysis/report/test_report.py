@@ -57,7 +57,7 @@ def test_names_stay_text(browser, tmp_path):
     member = HOSTILE[1] + ".so"
     members = {member: library(functions, 80), "cut" + member: cuda.fatbin()[:-40]}
     browser.open(written(tmp_path, hosts.wheel(members), HOSTILE[1] + ".whl"))
-    assert {*HOSTILE, "x" * 2000 + "…"} < set(column(browser, 1))
+    assert {*HOSTILE, "x" * 2000 + "…"} < set(browser.each("#rows .row > :first-child", "e.title"))
     assert browser.texts("#title") == [HOSTILE[1] + ".whl"]
     assert member in browser.texts("#problem-list")[0]
     for selector in ("#rows .row", "#matrix .none", tile(member), tile("sm_80"), tile(HOSTILE[0])):
@@ -82,7 +82,8 @@ def test_damage_is_listed_and_the_rest_is_shown(browser, tmp_path):
 def test_no_gpu_code(browser, tmp_path, data):
     browser.open(written(tmp_path, data, "notes.txt"))
     assert browser.texts("#subtitle") == ["No GPU code"]
-    assert browser.evaluate("document.querySelector('main').innerText.trim()") == ""
+    assert browser.each("section:not([hidden])", "e.id") == ["empty"]
+    assert re.match(rf"gpubin read 1 file \({len(data)} B\), .* CUDA .* ROCm ", browser.texts("#looked-for")[0])
     assert browser.each("#find", "e.hidden") == [True]
 
 

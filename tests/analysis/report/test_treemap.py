@@ -22,7 +22,9 @@ from tests.support.builders.raw import noise
 
 def test_zooming_leads_to_the_kernels_of_a_template(page):
     page.click(tile("demo/libmain.so"))
+    assert column(page, 3) == ["libmain.so"] * 6
     page.click(tile("sm_80"))
+    assert (column(page, 2), page.texts("#scope")) == (["sm_80"] * 3, ["✕ sm_80 · libmain.so"])
     assert page.texts("#crumbs button") == ["All", "libmain.so", "sm_80"]
     labels = page.each(".tile", "e.ariaLabel")
     assert labels[:3] == ["scale, 50.0 kB", "reduce, 10.0 kB", "helper, 5.0 kB"]
@@ -34,8 +36,16 @@ def test_zooming_leads_to_the_kernels_of_a_template(page):
     assert column(page, 2) == ["sm_80"] * 2
     page.click("#scope")
     assert page.texts("#count") == ["7 kernels"]
-    page.click("#crumbs button")
     assert page.texts("#crumbs button") == ["All"]
+
+
+def test_a_double_click_is_one_step(page):
+    page.click(tile("demo/libmain.so"), times=2)
+    assert page.texts("#crumbs button") == ["All", "libmain.so"]
+    page.click(tile("sm_80"))
+    page.click(tile("scale"), times=2)
+    assert page.evaluate("location.hash").endswith("&tile=sm_80&tile=scale")
+    assert page.each(":focus", "e.id") == ["grid"]
 
 
 def test_loose_code_objects_share_a_tile(browser, tmp_path):
@@ -83,7 +93,7 @@ def test_a_device_function_is_explained_and_empties_no_table(page):
     assert "5.0 kB on disk; " in page.texts("#tile")[0]
     assert "device function" in page.texts("#tile")[0]
     assert page.in_sight("#tile") == [True]
-    assert len(column(page, 1)) == 7
+    assert len(column(page, 1)) == 3
 
 
 def test_small_tiles_fold_into_one_that_a_link_can_name(browser, tmp_path):

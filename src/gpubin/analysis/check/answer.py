@@ -92,7 +92,7 @@ def answer(records: Records, judgements: Sequence[Judgement], question: Question
         packages=tuple(line for case in cases for line in case.lines),
         findings=findings,
         unmet=(),
-        not_judged=(*wording.not_judged(records, question.gpus, question.waivers), *others),
+        not_judged=(*dict(wording.not_judged(records, question.gpus, question.waivers)), *others),
         _explanations=tuple(explanations),
         _other_builds=tuple(others),
     )

@@ -66,10 +66,10 @@ def package_remark(verdicts: Sequence[PackageVerdict]) -> str:
     return "; ".join([*clauses, *[f"without {listed(lacking, 4)}"] * bool(lacking)])
 
 
-def cause_title(finding: RootCause, gpu_count: int) -> str:
+def cause_title(finding: RootCause, gpu_count: int, unowned: str = "Outside any package") -> str:
     names = listed((package.partition(" ")[0] for package in finding.packages), 5)
     of_machine = "This machine cannot use its GPU" if finding.gpus else "This machine has no GPU that works"
-    names = names or ("Outside any package" if finding.file else of_machine)
+    names = names or (unowned if finding.file else of_machine)
     return names + (f", on {listed(finding.gpus, 6)}" if 0 < len(finding.gpus) < gpu_count else "")
 
 

@@ -36,7 +36,7 @@ from gpubin.model import Cause, Gpu, Location, Problem, Version
 from gpubin.vendors.interface import DriverNeed, Finding, Image, Software
 
 _SET_ASIDE: dict[SetAside, str] = {
-    "alternative": "an alternative that does not count, since {name} would be chosen",
+    "alternative": "an alternative that does not count, provided that its package opens {name} instead",
     "not-needed": "an alternative that does not count, since other libraries need {name} instead",
     "no-runtime": "an alternative that does not count, since its runtime, {name}, is not installed",
     "other-runtime": "an alternative that does not count, since {name} matches the installed {platform} runtime",
@@ -77,7 +77,7 @@ def explained(row: Judgement) -> Explanation:
     aside = f"{counted(row.variants, 'container')} set aside as meant for other GPUs ({rules})" if rules else ""
     condition = _condition(row)
     rest = [condition, aside, affects and f"affects {affects}", words.fix if words.culprits else ""]
-    command = offer_command(row.offer, origin.location.file) if row.offer else None
+    command = offer_command(row.offer, quoted_argument(origin.location.file)) if row.offer else None
     way_out = ", or ".join(filter(None, [words.way_out, command and "add machine code with:"])) or None
     software, flags = vendor.software, vendor.build_flags(gpu.target)
     verdict = Verdict(
@@ -142,10 +142,15 @@ def as_argument(path: str) -> str:
     return os.path.join(os.curdir, path) if path.startswith("-") else path
 
 
-def offer_command(offer: Offer, file: str) -> str:
-    words = [as_argument(file), "--for", offer.target]
+def quoted_argument(path: str) -> str:
+    return shlex.quote(as_argument(path))
+
+
+def offer_command(offer: Offer, quoted_file: str) -> str:
+    words = ["--for", offer.target]
     words += ["--driver", str(offer.driver)] if offer.driver else []
-    return f"gpubin precompile {shlex.join([*words, *(['--in-place'] if offer.in_place else ['-o', 'precompiled/'])])}"
+    words += ["--in-place"] if offer.in_place else ["-o", "precompiled/"]
+    return f"gpubin precompile {quoted_file} {shlex.join(words)}"
 
 
 def _with_context(words: _Words, row: Judgement) -> _Words:
@@ -405,8 +410,8 @@ def _short_name(name: str) -> str:
     return f"...::{inner}" if scope else f"{bare[:_LONGEST_NAME]}..."
 
 
-def not_judged(records: Records, gpus: Sequence[Gpu], waivers: Waivers) -> Iterator[str]:
-    """What has no row."""
+def not_judged(records: Records, gpus: Sequence[Gpu], waivers: Waivers) -> Iterator[tuple[str, set[LibraryRecord]]]:
+    """What has no row: each kind in words, with its libraries."""
 
     def files(found: Iterable[LibraryRecord]) -> str:
         return counted(sum(library.file_count for library in found), "file")
@@ -416,19 +421,19 @@ def not_judged(records: Records, gpus: Sequence[Gpu], waivers: Waivers) -> Itera
     judged = {library for gpu in gpus for library in with_code[vendor_of(gpu)]}
     for vendor, own in with_code.items():
         if judged and own - judged:
-            yield f"{counted(len(own - judged), 'library')} with only {vendor.title} code"
+            yield f"{counted(len(own - judged), 'library')} with only {vendor.title} code", own - judged
     rest = set(kept).difference(*with_code.values())
     unlinked = {library for library in rest if library.unlinked}
     if waiting := {library for library in unlinked if any(map(library.has_code_of, records.vendors))}:
-        yield f"{files(waiting)} with only code that awaits a device link"
+        yield f"{files(waiting)} with only code that awaits a device link", waiting
     if portable := unlinked - waiting:
         kinds = _kinds(image for library in portable for image in images_in(library.unlinked))
-        yield f"{files(portable)} with only {kinds} for no particular GPU"
+        yield f"{files(portable)} with only {kinds} for no particular GPU", portable
     vendorless = [(one, image) for one in rest for image in images_in(one.containers) if image.vendor is None]
-    if vendorless:
-        yield f"{counted(len(dict(vendorless)), 'library')} with only {_code([image for _, image in vendorless])}"
+    if foreign := {library for library, _ in vendorless}:
+        yield f"{counted(len(foreign), 'library')} with only {_code([image for _, image in vendorless])}", foreign
     if ignored := set(records.libraries).difference(kept):
-        yield f"{counted(len(ignored), 'library')} that you ignore"
+        yield f"{counted(len(ignored), 'library')} that you ignore", ignored
 
 
 def _kinds(images: Iterable[ImageRecord]) -> str:

@@ -9,10 +9,11 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin import registry
-from gpubin.analysis.check.answer import Question, answer
 from gpubin.analysis.check.passes import judge
+from gpubin.analysis.kernel.selection import selected
 from gpubin.analysis.report import page
-from gpubin.analysis.report.tables import KernelsByObject, capped, columns, matrix
+from gpubin.analysis.report.tables import KernelsByObject, capped, columns
+from gpubin.analysis.report.verdicts import verdicts
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.size import NOT_CODE, NOT_READABLE, kernel_costs, target_label
 from gpubin.analysis.summary import summarize, tallied
@@ -31,6 +32,7 @@ from gpubin.version import __version__
 
 _OTHER_FILES = "(files with no GPU code)"
 _UNREAD_FILES = "(files that could not be read)"
+_COPIES = "(relocatable copies)"
 _DETAIL = Detail(functions=True, build=True, mix=True, occupancy=True)
 
 
@@ -101,10 +103,8 @@ def _gather(inventory: Inventory) -> dict[str, object]:
         for row in judgements
     ]
     records = with_environments(inventory, records)
-    # An environment with nothing but CPU builds has an answer too.
-    gpus = common_gpus(vendors_in(inventory) or (registry.VENDORS if records.environments else ()))
-    result, judgements = answer(records, judgements or judge(records, gpus), Question(gpus, is_private=True))
-    unlinked = [library.location for library in reader.libraries if library.unlinked]
+    # CPU builds, and packages that compile their kernels at run time, have an answer too.
+    gpus = common_gpus(vendors_in(inventory) or registry.VENDORS)
     return {
         "version": __version__,
         "inputs": titles,
@@ -115,7 +115,9 @@ def _gather(inventory: Inventory) -> dict[str, object]:
             [str(structs.replace(plain.location, file=name_of(plain.location), member=None)), plain.kind, plain.message]
             for plain in problems.values()
         ],
-        "matrix": matrix(result, judgements, unlinked, name_of),
+        "looked_for": {f"{one.title} {one.platform}": [kind.name for kind in one.kinds] for one in registry.VENDORS},
+        "file_count": sum(not part.unpacks for part in inventory.parts()),
+        "verdicts": verdicts(records, judgements or judge(records, gpus), gpus, name_of),
         "tree": tree.packed("All"),
         "kernels": columns(listed, template_of, sets),
     }
@@ -161,8 +163,13 @@ def _decode(
     inventory: Inventory, pending: _Pending, template_of: Callable[[str], str], listed: KernelsByObject
 ) -> Iterator[tuple[CodeObject, Contents]]:
     """Passes on each object's kernels, and on the way adds them to the tree and to `listed`."""
+    with_rows = set(selected(inventory))
     for code, contents in inventory.contents(sorted(pending, key=lambda code: code.id), _DETAIL):
         name, node, cost = pending.pop(code)
+        if code not in with_rows:
+            node.child(_COPIES).add(cost)
+            yield code, contents
+            continue
         shares, rest = kernel_costs(contents, cost)
         node.child(NOT_CODE).add(rest)
         for function, share in shares:

@@ -1,9 +1,8 @@
 """The answer of `check` about installed packages: a line for each, and a block for each root cause."""
 
-import posixpath
 from collections.abc import Sequence
 
-from gpubin.analysis.check.result import Check, RootCause, other_builds
+from gpubin.analysis.check.result import Check, RootCause
 from gpubin.analysis.check.stories import cause_details, cause_title, package_remark
 from gpubin.cli.output import terminal
 from gpubin.io.units import counted, listed
@@ -50,14 +49,3 @@ def show_causes(findings: Sequence[RootCause], result: Check, *, everything: boo
     if hidden := len(findings) - len(shown):
         terminal.say()
         terminal.say(f"And {counted(hidden, 'more cause')}, which --all shows.")
-
-
-def remarks(result: Check, *, everything: bool) -> list[str]:
-    """What the answer rests on, and what it leaves out."""
-    found = [f"Not counted: {'; '.join(builds)}."] if (builds := other_builds(result)) and not everything else []
-    outside = dict.fromkeys(path for one in result.packages for path in one.outside)
-    for folder, paths in grouped(outside, posixpath.dirname).items():
-        found.append(
-            f"From outside, in {folder}: {listed(map(posixpath.basename, paths), len(paths) if everything else 4)}."
-        )
-    return found

@@ -1,14 +1,15 @@
 """The answer of `check`, for people: a line for each GPU, then only what is wrong, each story told once."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
+from gpubin.analysis.check import remarks
 from gpubin.analysis.check.result import Check, Explanation, Unmet, Verdict, are_installed, beyond_rows, explanations
 from gpubin.analysis.check.stories import Story, deciding_on, details, headline, is_worth_telling, stake, stories_of
 from gpubin.cli.output import formats, packages, table, terminal
 from gpubin.cli.output.table import Column
 from gpubin.io.units import counted, listed
-from gpubin.iterables import collected, grouped
+from gpubin.iterables import grouped
 
 _STYLES = {"native": "green", "jit": "cyan", "partial": "yellow", "none": "red", "unknown": "yellow"}
 _STORIES_SHOWN, _PACKAGES_SHOWN, _GPUS_EXPLAINED = 4, 5, 3
@@ -51,11 +52,11 @@ def show(result: Check, paths: Sequence[str], *, expected: Sequence[str] | None,
         terminal.say_wrapped(f"Other trouble, which --all shows: {names}")
     if everything:
         _list_all(result, paths)
-    closing = packages.remarks(result, everything=everything)
+    closing = remarks.about_packages(result, everything=everything)
     if is_installed and not (everything or result.findings) and worth:
         names = listed((os.path.basename(name_of(told.row, paths)) for told in worth), 3)
         closing.append(f"Compiling {names} at first use can take minutes; --all shows how to do it once.")
-    closing += _closing(result, stories, everything) if everything or not is_installed else ()
+    closing += remarks.about_libraries(result, stories, everything=everything) if everything or not is_installed else ()
     if closing:
         terminal.say()
         for line in closing:
@@ -118,37 +119,3 @@ def _list_all(result: Check, paths: Sequence[str]) -> None:
     where = [table.number("variants", "variants"), Column("library", "library", elastic=True)]
     terminal.say()
     table.write_table(lines, [Column("GPU", "gpu"), "verdict", *how, *where])
-
-
-def _closing(result: Check, stories: list[Story], everything: bool) -> Iterator[str]:
-    def libraries(rows: Iterable[Verdict]) -> set[tuple[str, str | None]]:
-        return {(row.file, row.member) for row in rows}
-
-    def with_search(fate: str) -> set[tuple[str, str | None]]:
-        return libraries(told.row for told in explanations(result) if told.row.decides and told.search == fate)
-
-    deciding = [row for row in result.rows if row.decides]
-    blamed = {(finding.file, None) for finding in beyond_rows(result) if not finding.environment}
-    if fine := libraries(deciding) - libraries(own[0].row for story in stories for own in story) - blamed:
-        other = "other " if stories else ""
-        yield f"{counted(len(fine), f'{other}library is', f'{other}libraries are')} fine."
-    set_aside = {whole.gpu: sum(row.variants for row in deciding if row.gpu == whole.gpu) for whole in result.gpus}
-    if everything and (counts := [f"{count:,} on {gpu}" for gpu, count in set_aside.items() if count]):
-        yield f"Containers set aside as run-time variants for other GPUs: {', '.join(counts)}. --strict counts them."
-    if count := len(with_search("decides")):
-        yield f"For {counted(count, 'library')} the verdict rests on code found by search."
-    off = [(told.row, told.unavailable) for told in explanations(result) if told.unavailable]
-    extras, lacking = [row for row, _ in off if not row.decides], collected((row.gpu, name) for row, name in off)
-    for names, gpus in grouped(lacking, lambda gpu: listed(lacking[gpu], 4)).items():
-        yield f"Unavailable on {', '.join(gpus)}, where the rest does without: {names}."
-    skipped, unused = (
-        list(result.not_judged),
-        libraries(row for row in result.rows if row.set_aside in ("unused", "optional")) - libraries(extras),
-    )
-    skipped += [f"{counted(len(unused), 'library')} that no package needs"] * bool(unused)
-    if passed_over := libraries(result.rows) - libraries(deciding) - libraries(extras) - unused:
-        skipped.insert(0, counted(len(passed_over), "alternative build or cache", "alternative builds or caches"))
-    if searched := with_search("unjudged"):
-        skipped.append(f"code found by search in {counted(len(searched), 'library')}")
-    if skipped and everything:
-        yield f"Not counted: {'; '.join(skipped)}."

@@ -61,6 +61,11 @@ class Shell:
         prefix = self._environment.prefix
         return text.replace(f"{prefix}/", "") if prefix and self._is_relative else text
 
+    def spell_inside(self, path: str) -> str | None:
+        """As one argument, if it lies in the environment's folder."""
+        prefix = self._environment.prefix
+        return f'"{self._path(path)}"' if prefix and path.startswith(f"{prefix}/") and self._can_spell([path]) else None
+
     def _path(self, path: str) -> str:
         """For use between double quotes."""
         top = self._environment.prefix or top_of(path)

@@ -39,18 +39,30 @@ function numberCell(kernels, key, row) {
   return element("span", attributes, text, grows ? "+" : "");
 }
 
-// Returns a function that makes the cells of one row.
+// How many characters of a name fit in its cell. The font has a fixed width, and a phone gives it a whole row twice.
+function nameRoom() {
+  const grid = byId("grid"), { fontSize } = getComputedStyle(grid), lines = styleNumber(grid, "--name-lines");
+  RULER.font = `${fontSize} ${getComputedStyle(grid).getPropertyValue("--mono")}`;
+  const width = lines > 1 ? byId("head").clientWidth - 16 : byId("sort-name").offsetWidth;
+  return lines * Math.floor((width - 1) / RULER.measureText("0").width);
+}
+
+// Returns a function that makes the cells of the rows in view.
 function cellMaker(kernels) {
   const { columns } = kernels, endings = distinctEndings(kernels.libraries);
   const fit = nameFitter([...endings.values()], byId("grid"));
   const textCell = (title, text = title) => element("span", { role: "gridcell", title }, text);
-  return (row, numbers, libraryWidth) => {
-    const library = kernels.libraries[columns.library[row]];
-    return [
-      textCell(kernels.names[columns.name[row]]),
-      textCell(kernels.targets[columns.target[row]]),
-      textCell(library, fit(endings.get(library), libraryWidth)),
-      ...numbers.map((key) => numberCell(kernels, key, row)),
-    ];
+  const nameOf = (row) => kernels.names[columns.name[row]];
+  return (rows, numbers) => {
+    const short = abbreviated(rows.map(nameOf), nameRoom()), libraryWidth = byId("sort-library").offsetWidth;
+    return rows.map((row) => {
+      const library = kernels.libraries[columns.library[row]];
+      return [
+        textCell(nameOf(row), short.get(nameOf(row))),
+        textCell(kernels.targets[columns.target[row]]),
+        textCell(library, fit(endings.get(library), libraryWidth)),
+        ...numbers.map((key) => numberCell(kernels, key, row)),
+      ];
+    });
   };
 }

@@ -26,6 +26,22 @@ function focusInView(wanted) {
   wanted.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
+// Finds the element again once its part of the page has been drawn afresh.
+function selectorOf(wanted) {
+  if (wanted.id || wanted === document.body) return wanted.id ? `#${wanted.id}` : "body";
+  return `${selectorOf(wanted.parentNode)} > :nth-child(${[...wanted.parentNode.children].indexOf(wanted) + 1})`;
+}
+
+// If drawing removes or hides the control that has the focus, the nearest Tab stop takes it.
+function keepingFocus(draw) {
+  const had = document.activeElement, around = [];
+  for (let outer = had; outer.closest("section"); outer = outer.parentNode) around.push(outer);
+  draw();
+  if (!around.length || had.offsetParent) return;
+  const stops = around.flatMap((outer) => [...outer.querySelectorAll('[tabindex="0"]')]);
+  [byId(had.id), ...stops].find((stop) => stop?.offsetParent)?.focus({ preventScroll: true });
+}
+
 function makeTabStop(group, wanted) {
   for (const each of group.querySelectorAll("button")) each.tabIndex = each === wanted ? 0 : -1;
 }

@@ -14,16 +14,16 @@ function showKernels(kernels, treemap) {
   const order = () => (view.order === "ascending" ? "ascending" : "descending");
   let sorted = [], sortedBy = null, shown = [], selected = -1;
 
-  const table = rowWindow(total, (index) => {
+  const table = rowWindow(total, (start, end) => cellsOf(shown.slice(start, end), numbers()).map((cells, offset) => {
+    const index = start + offset;
     const attributes = { class: "row", role: "row", "aria-rowindex": index + 2, "aria-selected": index === selected };
-    const cells = cellsOf(shown[index], numbers(), byId("sort-library").offsetWidth);
     return element("div", { ...attributes, click: () => select(index) }, ...cells);
-  });
+  }));
   const revealSelected = () => reveal(grid.querySelector('[aria-selected="true"]'), panel);
 
   function select(index, move = go) {
     const within = Math.max(0, Math.min(index, shown.length - 1));
-    move({ row: String(shown[within]) });
+    move({ row: String(shown[within]), last: "" });
     table.scrollTo(within);
     revealSelected();
   }
@@ -49,11 +49,11 @@ function showKernels(kernels, treemap) {
   function filter() {
     if (sortedBy !== `${sortKey()} ${order()}`) sorted = sortedRows(columns[sortKey()], order() === "ascending" ? 1 : -1);
     sortedBy = `${sortKey()} ${order()}`;
-    const family = treemap.family(), found = sorted.filter(matcher(view.search));
-    const members = family && sorted.filter(familyTest(kernels, family.scope));
-    shown = family ? found.filter(familyTest(kernels, family.scope)) : found;
+    const tile = treemap.filter(), found = sorted.filter(matcher(view.search));
+    const inTile = (rows) => (tile ? rows.filter(tileTest(kernels, tile.scope)) : rows);
+    shown = inTile(found);
     if (byId("search").value !== view.search) byId("search").value = view.search;
-    showFilters(family, family && describeFamily(family, members, columns.code_bytes));
+    showFilter(tile, tile?.kind === "template" && describeFamily(tile, inTile(sorted), columns.code_bytes));
     showCount(shown, total, found.length, describeCode(shown, columns.code_bytes));
     grid.scrollTop = 0;
     table.resize(shown.length);
@@ -70,8 +70,8 @@ function showKernels(kernels, treemap) {
     table.scrollTo(selected);
   }
 
-  function dropFamily() {
-    go({ ...treemap.withoutFamily(), row: "" });
+  function dropFilter() {
+    go({ tile: [], row: "" });
     byId("search").focus({ preventScroll: true });
   }
 
@@ -80,7 +80,7 @@ function showKernels(kernels, treemap) {
   watch(["tile", "search", "sort", "order"], filter);
   watch(["tile", "search", "sort", "order", "columns", "row"], explain);
   moveByArrows(byId("head"));
-  for (const id of ["scope", "elsewhere"]) byId(id).addEventListener("click", dropFamily);
+  for (const id of ["scope", "elsewhere"]) byId(id).addEventListener("click", dropFilter);
   byId("search").addEventListener("input", ({ target: { value } }) => {
     (view.search && value ? amend : go)({ search: value, row: "" });
   });
@@ -93,7 +93,8 @@ function showKernels(kernels, treemap) {
     if (selected < 0) select(table.first() - 1 + move);
     else select(selected + move, amend);
   });
-  const isNarrowed = () => treemap.family() || ["search", "sort", "columns"].some((key) => view[key] !== FIRST_VIEW[key]);
+  const isChanged = (key) => view[key] !== FIRST_VIEW[key];
+  const isNarrowed = () => treemap.filter()?.kind === "template" || ["search", "sort", "order", "columns"].some(isChanged);
   return {
     section: byId("kernels"),
     undo: () => (selected >= 0 && deselect) || (view.search && (() => go({ search: "" }))),
@@ -101,12 +102,13 @@ function showKernels(kernels, treemap) {
   };
 }
 
-function showFilters(family, totals) {
-  byId("family").hidden = !family;
-  if (!family) return;
-  const { template, target, library } = family.scope;
-  byId("scope").textContent = `✕ ${template.split("::").pop()} · ${target} · ${library}`;
-  byId("totals").replaceChildren(labelledLines(totals));
+function showFilter(tile, totals) {
+  byId("family").hidden = !tile;
+  if (!tile) return;
+  const { template, target, library } = tile.scope;
+  const names = [template?.split("::").pop(), target, library.split(/[/!](?=.)/).pop()];
+  byId("scope").textContent = `✕ ${names.filter(Boolean).join(" · ")}`;
+  byId("totals").replaceChildren(totals ? labelledLines(totals) : "");
 }
 
 // `anywhere` counts the kernels that match the search, whichever tile they are in.

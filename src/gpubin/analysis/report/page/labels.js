@@ -44,3 +44,49 @@ function nameFitter(names, owner, weight = 400) {
     return start === undefined ? ([from(starts.at(-1), end)].find(fits) ?? "") : from(start);
   };
 }
+
+const SCOPES = /^(?:(?:\w+|\(anonymous namespace\))::)*/, SHORTEST_HEAD = 10;
+
+// Kernels' names in `room` characters, each with the words at which the others part from it. The terminal does the
+// same in cli/output/table.py, but only the browser knows the room, and which rows are in view together.
+function abbreviated(names, room) {
+  const bare = new Map(names.map((name) => [name, name.replace(SCOPES, "")]));
+  return new Map([...bare].map(([name, own]) => {
+    if (name.length <= room) return [name, name];
+    const start = name.length - own.length;
+    // A namespace is worth its room only where nothing else tells two names apart.
+    const fork = ([other, rest]) => (rest === own ? sharedStart(name, other) : start + sharedStart(own, rest));
+    const forks = new Set([...bare].filter(([other]) => other !== name).map(fork));
+    return [name, aroundForks(name, start, [...forks].sort((a, b) => a - b), room)];
+  }));
+}
+
+function wordAt(name, at, reach) {
+  const before = /\w*$/.exec(name.slice(Math.max(at - (reach >> 1), 0), at));
+  const after = /^\w*/.exec(name.slice(at, at + reach));
+  return [at - before[0].length, at + Math.max(after[0].length, 1)];
+}
+
+function joinSpans(name, spans) {
+  let text = "", done = 0;
+  for (const [start, end] of [...spans, [name.length, name.length]].sort((a, b) => a[0] - b[0])) {
+    if (start - done > 1) [text, done] = [`${text}…`, start];
+    [text, done] = [text + name.slice(done, Math.max(done, end)), Math.max(done, end)];
+  }
+  return text;
+}
+
+// The start of the unqualified name and the word at each fork, as fully as they fit.
+function aroundForks(name, start, forks, room) {
+  const fits = (spans) => joinSpans(name, spans).length <= room;
+  const words = (reach, from = 0) => forks.slice(from).map((fork) => wordAt(name, fork, reach));
+  // The last forks part a name from those most like it, so the first ones go when room runs out.
+  const choices = [words(48), words(24), words(12), words(6), words(3), ...forks.map((_, from) => words(1, from)), []];
+  const spans = choices.map((own) => [[start, start + SHORTEST_HEAD], ...own]).find(fits) ?? [[start, start + room - 2]];
+  // What room is left goes to the kernel's own name, then to what follows the last fork, and then to its arguments.
+  const [head, ownEnd] = [spans[0], wordAt(name, start, room)[1] + 1];
+  for (const [span, end] of [[head, ownEnd], [spans.at(-1), name.length], [head, name.length]]) {
+    while (span[1] < end && fits([...spans, [span[0], span[1] + 1]])) span[1]++;
+  }
+  return joinSpans(name, spans);
+}

@@ -31,16 +31,32 @@ function undoOne(parts) {
   [...focused, ...parts].map((part) => part.undo()).find(Boolean)?.();
 }
 
+// A click can zoom or scroll, so the second half of a double click would land on something that was never aimed at.
+function ignoreStrayClicks() {
+  let aimedAt = null;
+  function screen(event) {
+    const control = event.target.closest("button, .row"), same = control?.id || control;
+    if (event.detail < 2) aimedAt = same;
+    if (!aimedAt || same === aimedAt) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+  for (const kind of ["mousedown", "click"]) addEventListener(kind, screen, true);
+}
+
 function show(data) {
   const tree = unpackTree(data.tree);
   document.querySelector("main").hidden = false;
   // With no GPU code there is nothing to zoom to.
   byId("size").hidden = !data.summary.objects;
   showSummary(data, tree);
-  const matrix = showMatrix(data.matrix), treemap = showTreemap(tree, data.summary.targets, showRows);
+  const matrix = showMatrix(data.verdicts), treemap = showTreemap(tree, data.summary.targets, showRows);
   // Each part has a `section`. Its `undo` and `arrive` return what to do for Escape and for a link, if anything.
-  const parts = [showKernels(data.kernels, treemap), treemap, matrix];
-  parts.map((part) => part.arrive()).find(Boolean)?.();
+  const kernels = showKernels(data.kernels, treemap), parts = [kernels, treemap, matrix];
+  // What was selected last comes before what merely narrows the view.
+  const byPriority = () => (view.row && !view.last ? [kernels, matrix, treemap] : [matrix, kernels, treemap]);
+  followHistory(() => byPriority().map((part) => part.arrive()).find(Boolean)?.());
+  ignoreStrayClicks();
 
   byId("find").addEventListener("click", startSearch);
   addEventListener("keydown", (event) => {

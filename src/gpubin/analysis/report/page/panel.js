@@ -29,11 +29,17 @@ function copyButton(source) {
   return button({ class: "control copy", "aria-label": `Copy: ${source.textContent}`, click }, "Copy");
 }
 
-// Each line is a label, a text and a role. Advice and code can be copied.
+// A flag or a target moves to the next line whole. One that is longer than a line breaks between its parts.
+function unbroken(text) {
+  const parts = (word) => word.split(/(?<=[,/])/).flatMap((part) => [part, element("wbr")]);
+  return text.split(/( +)/).map((word) => (/[-_=]/.test(word) ? element("span", { class: "word" }, ...parts(word)) : word));
+}
+
+// Each line is a label, a text and a role. Only code can be copied.
 function labelledLines(lines) {
   const made = lines.flatMap(([label, text, role = "fact"]) => {
-    const value = element(role === "code" ? "code" : "span", {}, text);
-    const copy = role === "fact" ? null : copyButton(value);
+    const value = element(role === "code" ? "code" : "span", {}, ...unbroken(text));
+    const copy = role === "code" ? copyButton(value) : null;
     return [element("dt", { class: role }, label), element("dd", { class: role }, value, copy)];
   });
   return element("dl", { class: "lines" }, ...made);

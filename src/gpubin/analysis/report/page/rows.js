@@ -15,12 +15,13 @@ function searcher(kernels) {
   };
 }
 
-function familyTest(kernels, { library, target, template }) {
+// A tile may leave the target or the template open.
+function tileTest(kernels, { library, target, template }) {
   const { columns } = kernels;
   return (row) =>
     kernels.tile_of_library[columns.library[row]] === library &&
-    kernels.targets[columns.target[row]] === target &&
-    kernels.templates[kernels.template_of_name[columns.name[row]]] === template;
+    (target === undefined || kernels.targets[columns.target[row]] === target) &&
+    (template === undefined || kernels.templates[kernels.template_of_name[columns.name[row]]] === template);
 }
 
 // Unknown values come last in either direction.

@@ -3,7 +3,7 @@
 const TALLEST = 8e6; // Browsers cap an element's height, so a longer list scrolls faster instead.
 
 // The style sheet sets the height of the rows, and how many are in view.
-function rowWindow(total, makeRow) {
+function rowWindow(total, makeRows) {
   const grid = byId("grid");
   let count = 0, height, slots;
   const hiddenRows = () => Math.max(count - slots, 0);
@@ -11,8 +11,7 @@ function rowWindow(total, makeRow) {
   const first = () => Math.max(0, Math.min(Math.round(grid.scrollTop / step()), hiddenRows()));
 
   function draw() {
-    const start = first(), rows = Array.from({ length: Math.min(slots, count) }, (_, index) => makeRow(start + index));
-    byId("rows").replaceChildren(...rows);
+    byId("rows").replaceChildren(...makeRows(first(), first() + Math.min(slots, count)));
   }
 
   function resize(wanted = count) {

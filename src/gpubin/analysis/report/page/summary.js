@@ -38,6 +38,16 @@ function showSummary(data, tree) {
     byId("targets").append(tint(element("li", { class: "code" }, target), summary.targets, target));
   }
   showProblems(problems);
+  showEmpty(data);
+}
+
+function showEmpty({ summary, looked_for: sought, file_count: files, verdicts }) {
+  const kinds = Object.entries(sought).map(([vendor, own]) => `${vendor} code (${own.join(", ")})`).join(" and ");
+  const where = "in files of its own and inside libraries and programs";
+  byId("empty").hidden = summary.objects > 0;
+  byId("dependencies").hidden = verdicts.gpus.length > 0;
+  byId("looked-for").textContent =
+    `gpubin read ${counted(files, "file")} (${formatSize(summary.bytes)}), and looked for ${kinds}, ${where}.`;
 }
 
 function showProblems(problems) {

@@ -9,8 +9,8 @@ function tileNamer(nodes, weight) {
   const names = nodes.map((node) => node.name);
   if (nodes.some((node) => ["template", "function"].includes(node.kind))) {
     // In a narrow tile, namespaces would leave no room for the name itself.
-    const symbols = distinctEndings(names, /::/g);
-    return ({ name }, width) => (name.length * 7 < width ? name : symbols.get(name));
+    const symbols = distinctEndings(names, /::/g), fit = nameFitter([...symbols.values()], byId("map"), weight);
+    return ({ name }, width) => (name.length * 7 < width ? name : fit(symbols.get(name), width));
   }
   const paths = distinctEndings(names), fit = nameFitter([...paths.values()], byId("map"), weight);
   return ({ name }, width) => fit(paths.get(name), width);
@@ -77,7 +77,7 @@ function explainTile(node, showRows) {
   return [element("h3", {}, node.name), element("p", {}, describeSize(node)), what && muted(what)];
 }
 
-// Returns, beside what every section does, `family`: the selected tile, if it has rows in the table of kernels.
+// Returns, beside what every section does, `filter`: the tile whose kernels the table should show, if any.
 function showTreemap(root, targets, showRows) {
   const map = byId("map"), panel = byId("tile");
   while (root.children.length === 1 && root.children[0].children.length) root = root.children[0];
@@ -102,12 +102,10 @@ function showTreemap(root, targets, showRows) {
 
   function draw() {
     const selected = leaf(), zoomed = trail().slice(0, selected ? -1 : undefined);
-    const hadFocus = map.contains(document.activeElement);
     drawCrumbs(zoomed, measure(), open);
     drawTiles(zoomed, measure(), targets, open);
     for (const tile of map.children) tile.setAttribute("aria-pressed", tile.dataset.step === selected?.step);
     makeTabStop(map, selectedTile() ?? map.firstChild);
-    if (hadFocus) map.querySelector('[tabindex="0"]')?.focus({ preventScroll: true });
     if (!selected) return panel.replaceChildren();
     const [title, ...content] = explainTile(selected, showRows);
     fillPanel(panel, title, zoomOut, ...content);
@@ -115,12 +113,11 @@ function showTreemap(root, targets, showRows) {
 
   watch(["tile", "measure"], draw);
   moveByArrows(map, (tile) => reveal(tile, panel));
-  new ResizeObserver(draw).observe(map);
+  new ResizeObserver(() => keepingFocus(draw)).observe(map);
   return {
     section: byId("size"),
     undo: () => trail().length > 1 && zoomOut,
     arrive: () => trail().length > 1 && (() => byId("size").scrollIntoView()),
-    family: () => (leaf()?.kind === "template" ? leaf() : null),
-    withoutFamily: () => ({ tile: stepsOf(trail().slice(0, -1)) }),
+    filter: () => trail().slice(1).findLast((node) => ["library", "target", "template"].includes(node.kind)),
   };
 }
