@@ -17,9 +17,10 @@ from gpubin.iterables import collected, grouped
 from gpubin.loading.reader import Reader
 from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Records
 from gpubin.loading.samples import Learned
-from gpubin.loading.select import as_built
-from gpubin.model import Location, Version
+from gpubin.loading.select import Candidate, as_built, fits
+from gpubin.model import Gpu, Location, Version
 from gpubin.packages.tree import tree_path
+from gpubin.vendors.interface import Vendor
 
 _T = TypeVar("_T")
 Namer = Callable[[Location], str]
@@ -170,6 +171,35 @@ def _shape(images: tuple[ImageRecord, ...], lacking: tuple[ImageRecord, ...] = (
     marked = [*((image, False) for image in images), *((image, True) for image in lacking)]
     codes = {Code(one.kind, one.target, one.toolkit, one.packaging, lacks) for one, lacks in marked if one.target}
     return tuple(sorted(codes, key=str))
+
+
+def with_relinking(holding: Holding) -> dict[str, Copies]:
+    """Where the objects of a device link have portable code, the driver can link again from what they hold."""
+    kinds, found = registry.index().kinds, dict(holding.kernels)
+
+    @cache
+    def codes(copies: Copies, *roles: str) -> Shape:
+        own = {code for shape, _ in copies for code in shape if code.kind in kinds and kinds[code.kind].role in roles}
+        return tuple(sorted(own, key=str))
+
+    if any(codes(copies, "jit") for copies in holding.unlinked.values()):
+        for kernel in found.keys() & holding.unlinked.keys():
+            more = codes(holding.unlinked[kernel], "jit", "machine")
+            found[kernel] = tuple((tuple(dict.fromkeys(shape + more)), count) for shape, count in found[kernel])
+    return found
+
+
+def preferred(shape: Shape, vendor: Vendor, gpu_target: str) -> list[tuple[Code, Candidate]]:
+    """A container's images for that vendor, as its runtime prefers them."""
+    index = registry.index()
+    own = [one for one in shape if one.kind in index.kinds and index.vendor_of(one.target, one.kind) is vendor]
+    # Among images that the runtime likes equally well, one with the kernel comes first.
+    own.sort(key=lambda code: code.lacks)
+    images = (
+        ImageRecord(kind=index.kinds[kind].name, target=target, toolkit=toolkit, packaging=packaging)
+        for kind, target, toolkit, packaging, _ in own
+    )
+    return [(own[found.place], found) for found in fits(tuple(images), Gpu(gpu_target, vendor.name, gpu_target))]
 
 
 def code_for(target: str) -> Code | None:

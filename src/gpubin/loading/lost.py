@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
@@ -12,9 +12,8 @@ from msgspec import Struct
 from gpubin import registry
 from gpubin.iterables import grouped
 from gpubin.loading.gpus import vendor_of
-from gpubin.loading.holdings import UNNAMED, Census, Code, Copies, Holding, Shape
-from gpubin.loading.records import ImageRecord
-from gpubin.loading.select import RANKS, fits, is_loss, loads, overall
+from gpubin.loading.holdings import UNNAMED, Census, Code, Copies, Holding, Shape, preferred, with_relinking
+from gpubin.loading.select import RANKS, is_loss, loads, overall
 from gpubin.model import Gpu, Loads
 from gpubin.vendors.interface import Vendor
 
@@ -46,6 +45,8 @@ class Move(NamedTuple):
     lost: Sequence[str]
     """The kernels that stop loading."""
     may_be_lost: bool
+    compiled: Sequence[str] = ()
+    """The kernels that must now be compiled at first use, where there was machine code."""
 
 
 class _Fate(NamedTuple):
@@ -82,6 +83,16 @@ class _Effect(NamedTuple):
     stopped: list[_Fate]
     was_pruned: bool
     may_be_lost: bool
+    compiled: list[_Fate]
+
+
+class _Whole(NamedTuple):
+    """What all the libraries together say of one GPU."""
+
+    anything_left: bool
+    was_native: bool
+    vanished: int
+    """How well the libraries that are gone served it."""
 
 
 class _Reach(NamedTuple):
@@ -110,15 +121,17 @@ def moves(
         vendor, cases = vendor_of(gpu), []
         for setting in vendor.settings(gpu.target, targets):
             device = _Device(vendor, setting, "none" if gpu.target in blur.ruled_out else "unknown", blur.containers)
+            had = {reach.verdict for fate in fates if (reach := _reach(fate.old, device))}
             anything_left = any(_usable(_reach(fate.new, device)) for fate in fates)
-            served_before, _ = _chances(vanished, device)
-            cases.append([_judged(own[0], device, anything_left, served_before) for own in alike])
+            whole = _Whole(anything_left, "native" in had and "jit" not in had, _chances(vanished, device)[0])
+            cases.append([_judged(own[0], device, whole) for own in alike])
         found = {}
         effects = map(_under_any_setting, *cases)
-        for own, (old, new, stopped, was_pruned, may_be_lost) in zip(alike, effects, strict=True):
+        for own, (old, new, stopped, was_pruned, may_be_lost, compiled) in zip(alike, effects, strict=True):
             for family in own if old or new or was_pruned else ():
                 lost = [kernel for fate in stopped for kernel in family.fates[fate]] or [UNNAMED] * was_pruned
-                found[family] = Move(tuple(family.names), old, new, lost, may_be_lost)
+                slower = [kernel for fate in compiled for kernel in family.fates[fate]]
+                found[family] = Move(tuple(family.names), old, new, lost, may_be_lost, slower)
         yield gpu, [found[family] for family in families if family in found]
 
 
@@ -134,7 +147,7 @@ def _families(pairs: Iterable[tuple[Holding | None, Holding | None]], blur: Blur
             if holding and (blur.containers or not holding.is_unused):
                 side.exists = True
                 side.containers += () if blur.containers else holding.containers
-                kernels = _with_relinking(holding)
+                kernels = with_relinking(holding)
                 for kernel, copies in holding.unlinked.items():
                     # Version 2 did not mark the relocatable code that lies outside any section.
                     may_be_unmarked = blur.containers and kernel in loaded and kernel not in holding.kernels
@@ -144,22 +157,6 @@ def _families(pairs: Iterable[tuple[Holding | None, Holding | None]], blur: Blur
                 for kernel, copies in kernels.items():
                     side.kernels[kernel] = side.kernels.get(kernel, _ABSENT) | {copies}
     return list(found.values())
-
-
-def _with_relinking(holding: Holding) -> dict[str, Copies]:
-    """Where the objects of a device link have portable code, the driver can link again from what they hold."""
-    kinds, found = registry.index().kinds, dict(holding.kernels)
-
-    @cache
-    def codes(copies: Copies, *roles: str) -> Shape:
-        own = {code for shape, _ in copies for code in shape if code.kind in kinds and kinds[code.kind].role in roles}
-        return tuple(sorted(own, key=str))
-
-    if any(codes(copies, "jit") for copies in holding.unlinked.values()):
-        for kernel in found.keys() & holding.unlinked.keys():
-            more = codes(holding.unlinked[kernel], "jit", "machine")
-            found[kernel] = tuple((tuple(dict.fromkeys(shape + more)), count) for shape, count in found[kernel])
-    return found
 
 
 def _family_name(name: str, sides: Iterable[Holding]) -> str:
@@ -212,20 +209,13 @@ class _Device(NamedTuple):
 @lru_cache(maxsize=1 << 14)
 def _best(shape: Shape, device: _Device) -> Loads | None:
     """What becomes of a kernel in one container. None if that has no code of the GPU's vendor."""
-    index = registry.index()
-    own = [one for one in shape if one.kind in index.kinds and index.vendor_of(one.target, one.kind) is device.vendor]
     if device.by_target:
-        own = [Code(code.kind, code.target) for code in own if not code.lacks]
-    # Among images that the runtime likes equally well, one with the kernel comes first.
-    own.sort(key=lambda code: code.lacks)
-    images = (
-        ImageRecord(kind=index.kinds[kind].name, target=target, toolkit=toolkit, packaging=packaging)
-        for kind, target, toolkit, packaging, _ in own
-    )
-    found = fits(tuple(images), Gpu(device.target, device.vendor.name, device.target))
-    if found and found[0].fit.runs:
-        return "none" if own[found[0].place].lacks else "jit" if found[0].image.role == "jit" else "native"
-    may_run = any(candidate.fit.runs is None and not own[candidate.place].lacks for candidate in found)
+        shape = tuple(Code(code.kind, code.target) for code in shape if not code.lacks)
+    found = preferred(shape, device.vendor, device.target)
+    for code, first in found[:1]:
+        if first.fit.runs:
+            return "none" if code.lacks else "jit" if first.image.role == "jit" else "native"
+    may_run = any(candidate.fit.runs is None and not code.lacks for code, candidate in found)
     return None if not found else device.doubt if may_run else "none"
 
 
@@ -267,12 +257,19 @@ def _word(reaches: Iterable[_Reach | None]) -> Loads | None:
     return overall(words) if words else None
 
 
-def _judged(family: _Family, device: _Device, anything_left: bool, vanished: int) -> _Effect:
-    """`vanished` says how well the libraries that are gone served the GPU."""
-    stopped, removed, is_left, may_be_lost = [], [], False, False
+def _is_now_compiled(was: _Reach | None, candidates: Iterable[_Reach | None], whole: _Whole) -> bool:
+    """A new kernel counts too, if the GPU never had to compile before."""
+    verdicts = {reach.verdict for reach in candidates if reach}
+    return (was.verdict == "native" if was else whole.was_native) and "jit" in verdicts and "native" not in verdicts
+
+
+def _judged(family: _Family, device: _Device, whole: _Whole) -> _Effect:
+    stopped, removed, compiled, is_left, may_be_lost = [], [], [], False, False
     for fate in family.fates:
         was, now, arrived, elsewhere = (_reach(builds, device) for builds in fate[:4])
         is_left |= _usable(now) and not fate.is_filler
+        if not fate.is_filler and _is_now_compiled(was, (now, arrived), whole):
+            compiled.append(fate)
         if was is None or not _usable(was) or fate.old == fate.new:
             continue
         if any(other and not is_loss(was.verdict, other.verdict) for other in (arrived, elsewhere)):
@@ -285,17 +282,17 @@ def _judged(family: _Family, device: _Device, anything_left: bool, vanished: int
             # An image for the GPU went, and it may have been the only one of its container.
             may_be_lost |= now.has_failing_copy
     # Taking a library away is a removal, but one that stays with nothing for the GPU has lost it.
-    if not anything_left or (family.new.kernels and not is_left):
+    if not whole.anything_left or (family.new.exists and not is_left):
         stopped += removed
-    stopped = [fate for fate in stopped if not fate.is_filler] or ([] if is_left or anything_left else stopped)
+    stopped = [fate for fate in stopped if not fate.is_filler] or ([] if is_left or whole.anything_left else stopped)
 
     # Pruning may also have taken the GPU from a container that has no kernel to show for it.
     (before, taken_before), (after, taken) = (_chances(side.containers, device) for side in (family.old, family.new))
-    was_pruned = taken > taken_before and after < before + vanished
+    was_pruned = taken > taken_before and after < before + whole.vanished
     old = _word(_reach(fate.old, device) for fate in family.fates)
     new = _word(_reach(fate.new, device) for fate in family.fates)
     new = "partial" if (stopped or was_pruned) and new and loads(new) else new
-    return _Effect(old, new, stopped, was_pruned, may_be_lost)
+    return _Effect(old, new, stopped, was_pruned, may_be_lost, compiled)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -314,4 +311,5 @@ def _under_any_setting(*cases: _Effect) -> _Effect:
         return words.pop() if len(words) == 1 else "jit" if words == {"native", "jit"} else "unknown"
 
     worst = max(cases, key=lambda case: (len(case.stopped), case.was_pruned, case.may_be_lost))
+    worst = worst._replace(compiled=max((case.compiled for case in cases), key=len))
     return worst._replace(old=word({case.old for case in cases}), new=word({case.new for case in cases}))

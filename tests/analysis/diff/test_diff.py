@@ -106,7 +106,7 @@ def test_the_worst_regression_comes_first(tmp_path):
     paths = pair(tmp_path, old, new)
     assert pick(changes(compared(*paths), "kernel-changed"), "name") == list(worse)
     lines = run("diff", *paths, "--top", 1, "--fail-on", "shared").out.splitlines()
-    assert [line.split()[0] for line in lines[:6]] == ["Size", "Targets", "GPUs", "Driver", "Kernels", "Failed"]
+    assert [line.split()[0] for line in lines[:6]] == ["Size", "Targets", "GPUs", "Driver", "Kernels", "Worse"]
     assert lines[-2].endswith("shared") and "5 more kernels" in lines[-1]
 
 

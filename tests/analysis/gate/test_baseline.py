@@ -175,9 +175,20 @@ def test_update_replaces_no_other_kind_of_file(project, target):
 
 
 def test_update_accepts_a_regression_but_no_other_failure(project):
-    project.configure(f'{BASELINE}gpus = "h100"')
-    project.accept({wheel_name(): LARGE})
+    project.configure(f'{BASELINE}gpus = "a100"\nmax-download = 1')
+    project.build({wheel_name(): LARGE})
+    assert run("gate", "--update").code == 1
     project.build({wheel_name(): SMALL})
     result = run("gate", "--update")
-    assert result.code == 1 and "which accepts lost-gpu" in result.out
-    assert judged() == (1, {(wheel_name(), "load"): "fail"})
+    assert result.code == 1 and "which accepts lost-gpu; worse: H100" in result.out
+    assert judged() == (1, {(wheel_name(), "size"): "fail"})
+
+
+def test_update_does_not_record_a_build_that_fails_to_load(project):
+    project.configure(f'{BASELINE}gpus = "h100"')
+    project.accept({wheel_name(): LARGE})
+    before = (project.folder / "base.json").read_bytes()
+    project.build({wheel_name(): SMALL})
+    result = run("gate", "--update")
+    assert result.code == 1 and "not written, since every input must pass the load test" in result.out
+    assert (project.folder / "base.json").read_bytes() == before

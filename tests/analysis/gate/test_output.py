@@ -53,6 +53,12 @@ def test_json(project):
     project.build({wheel_name(): wheel(80, libother=damaged_library())})
     project.configure('gpus = "h100"')
     document = json.loads(run("gate", "--format", "json").out)
-    assert document["summary"] == {"verdict": "fail", "warnings": [], "config": "pyproject.toml", "updated": None}
+    assert document["summary"] == {
+        "verdict": "fail",
+        "warnings": [],
+        "config": "pyproject.toml",
+        "updated": None,
+        "started": None,
+    }
     assert [row["member"] for row in document["rows"][1]["detail"]["failures"]] == ["demo/libdemo.so"]
     assert [(each["member"], each["kind"]) for each in document["problems"]] == [("demo/libother.so", "damaged")]

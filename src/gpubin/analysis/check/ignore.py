@@ -4,15 +4,33 @@ import os
 from collections.abc import Iterable
 
 from gpubin.inventory.names import name_matcher
-from gpubin.inventory.select import Patterns, glob_matcher, split_list
+from gpubin.inventory.select import Patterns, glob_matcher
 from gpubin.loading.records import ContainerRecord, Damage, LibraryRecord
 from gpubin.model import Location
 
 
+def split_globs(written: str) -> list[str]:
+    """Commas separate globs, but not inside the brackets of a C++ name: half of `f(int, *` would match everything."""
+    globs = list[str]()
+    for piece in written.split(","):
+        if globs and _depth(globs[-1]) > 0:
+            globs[-1] += f",{piece}"
+        elif globs and _depth(piece) < 0:
+            globs = [",".join([*globs, piece])]
+        else:
+            globs.append(piece)
+    return [glob.strip() for glob in globs]
+
+
+def _depth(text: str) -> int:
+    return sum(map(text.count, "<(")) - sum(map(text.count, ">)"))
+
+
 class Waivers:
     def __init__(self, patterns: Patterns) -> None:
-        # Commas separate globs, and are also part of C++ names.
-        self.globs = [*split_list(patterns), *([patterns] if isinstance(patterns, str) else patterns or ())]
+        written = [patterns] if isinstance(patterns, str) else list(patterns or ())
+        # A comma with no bracket in sight may still be part of a name.
+        self.globs = [*(glob for one in written for glob in split_globs(one) if glob), *written]
         self._matches_path, self.covers_name = glob_matcher(self.globs), name_matcher(self.globs)
 
     def covers_place(self, location: Location) -> bool:

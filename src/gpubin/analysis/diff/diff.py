@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpubin.analysis.diff.gpus import gpu_changes
 from gpubin.analysis.diff.kernels import MEASURES, Weighed, kernel_change
 from gpubin.analysis.diff.kernels import Change as Change
-from gpubin.analysis.diff.pairing import pair_kernels, pair_names
+from gpubin.analysis.diff.pairing import emptied, pair_names
+from gpubin.analysis.diff.scope import Scope
 from gpubin.analysis.snapshot import file
 from gpubin.analysis.snapshot.file import DEBUG_LEVELS, Record, Snapshot, StoredLibrary
 from gpubin.analysis.snapshot.snapshot import capture
@@ -21,10 +23,14 @@ from gpubin.inventory.inputs import Piped
 from gpubin.inventory.names import name_matcher
 from gpubin.inventory.select import Patterns, split_list
 from gpubin.io.units import parse_size
-from gpubin.model import Problem
+from gpubin.loading.gpus import resolve
+from gpubin.model import Gpu, Problem
 
-RULES = ("lost-gpu", "driver", "stack", "spills", "registers", "shared", "occupancy", "fp64", "tensor", "debug", "size")
-_REMOVALS = ("library-removed", "target-removed", "kernel-removed", "gpu-lost")
+RULES = (
+    *("lost-gpu", "jit", "driver", "stack", "spills", "registers", "shared", "occupancy", "fp64", "tensor"),
+    *("debug", "size"),
+)
+_REMOVALS = ("library-removed", "library-emptied", "target-removed", "kernel-removed", "gpu-lost")
 _ADDITIONS = ("library-added", "target-added", "kernel-added", "gpu-gained")
 
 
@@ -40,24 +46,46 @@ class Diff(Struct, frozen=True, kw_only=True):
     """The `fail_on` rules that cannot be judged, because a side does not record what they watch."""
 
 
-def diff(old: Inputs | Binary, new: Inputs | Binary, *, fail_on: Patterns = None, name: Patterns = None) -> Diff:
-    """Either side may be the path of a snapshot. `name` limits the kernels that are compared."""
+def diff(
+    old: Inputs | Binary,
+    new: Inputs | Binary,
+    *,
+    fail_on: Patterns = None,
+    name: Patterns = None,
+    target: Patterns = None,
+    gpu: Patterns = None,
+) -> Diff:
+    """Either side may be the path of a snapshot. `name`, `target` and `gpu` limit what is compared."""
     written = split_list(fail_on)
-    # A misspelt rule is reported before gigabytes are read.
+    # A misspelt rule or GPU is reported before gigabytes are read.
     for rule in written:
         parse_rule(rule)
-    return compare(_baseline(old), _baseline(new), fail_on=written, name=name)
+    gpus = [] if gpu is None else resolve(gpu)
+    return compare(_baseline(old), _baseline(new), fail_on=written, name=name, target=target, gpus=gpus)
 
 
-def compare(before: Snapshot, after: Snapshot, *, fail_on: list[str], name: Patterns = None) -> Diff:
+def compare(
+    before: Snapshot,
+    after: Snapshot,
+    *,
+    fail_on: list[str],
+    name: Patterns = None,
+    target: Patterns = None,
+    gpus: Sequence[Gpu] = (),
+    is_waived: Callable[[str], bool] = lambda _: False,
+) -> Diff:
+    """A kernel that `is_waived` has no rows, and loses no GPU."""
     rules = list(map(parse_rule, fail_on))
-    shared = tuple(field for field in COMPARED_FIELDS if field in before.fields and field in after.fields)
+    shared = tuple(
+        field for field in (*COMPARED_FIELDS, file.COPY_FIELD) if field in before.fields and field in after.fields
+    )
     before, after = file.narrowed(before, shared), file.narrowed(after, shared)
-    counts: Counter[str] = Counter()
-    rows = [*_size_changes(before, after), *gpu_changes(before, after)]
+    after = replace(after, libraries=after.libraries + tuple(map(_nothing, emptied(before, after))))
+    scope, counts = Scope(before, after, target, gpus), Counter[str]()
+    rows = [*_size_changes(before, after), *gpu_changes(before, after, scope.gpus, is_waived)]
     ranked: list[Weighed] = []
-    wanted = (lambda _: True) if name is None else name_matcher([name] if isinstance(name, str) else name)
-    rows += _library_changes(before, after, wanted, ranked, counts)
+    matches = (lambda _: True) if name is None else name_matcher([name] if isinstance(name, str) else name)
+    rows += _library_changes(before, after, scope, lambda one: matches(one) and not is_waived(one), ranked, counts)
     rows += [row for row, _ in sorted(ranked, key=_severity)]
     # What seems to be missing from a side that could not be read in full may be in the unread part.
     unsure = (*(_REMOVALS if after.problems else ()), *(_ADDITIONS if before.problems else ()))
@@ -69,6 +97,10 @@ def compare(before: Snapshot, after: Snapshot, *, fail_on: list[str], name: Patt
     undecided = tuple(rule for _, rule, _ in rules if rule not in failed and _undecided(rule, rows, before, after))
     problems = tuple(dict.fromkeys([*before.problems, *after.problems]))
     return Diff(rows=tuple(rows), kernels=kernels, failed=failed, problems=problems, undecided=undecided)
+
+
+def _nothing(name: str) -> StoredLibrary[Record]:
+    return StoredLibrary(name=name, targets=(), ptx_version=None, kernels=())
 
 
 def _baseline(source: Inputs | Binary) -> Snapshot:
@@ -111,26 +143,35 @@ def _size_changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
 
 
 def _library_changes(
-    old: Snapshot, new: Snapshot, wanted: Callable[[str], bool], kernels: list[Weighed], counts: Counter[str]
+    old: Snapshot,
+    new: Snapshot,
+    scope: Scope,
+    wanted: Callable[[str], bool],
+    kernels: list[Weighed],
+    counts: Counter[str],
 ) -> Iterator[Change]:
     """Yields the changes to whole libraries. Those to kernels go to `kernels`, each with its weight."""
     before, after = ({each.name: each for each in side.libraries} for side in (old, new))
-    nothing = StoredLibrary[Record](name="", targets=(), ptx_version=None, kernels=())
+    nothing = _nothing("")
     for old_name, new_name in pair_names(list(before), list(after)):
         one, other, name = before.get(old_name or "", nothing), after.get(new_name or "", nothing), new_name or old_name
+        if not scope.covers(one, other):
+            continue
         if not (old_name and new_name):
             yield Change(change="library-added" if new_name else "library-removed", library=name, name=name)
-        had, has = (Counter(build[0] for line in side.kernels for build in line.records) for side in (one, other))
-        for target in (target for target in one.targets if target not in other.targets):
+        elif new_name in new.host_only:
+            yield Change(change="library-emptied", library=name, name=name)
+        had, has = scope.kernel_counts(one), scope.kernel_counts(other)
+        for target in (target for target in scope.targets_of(one) if target not in other.targets):
             yield Change(change="target-removed", library=name, target=target, old=had[target])
-        for target in (target for target in other.targets if target not in one.targets):
+        for target in (target for target in scope.targets_of(other) if target not in one.targets):
             yield Change(change="target-added", library=name, target=target, new=has[target])
         if one.ptx_version and other.ptx_version and one.ptx_version != other.ptx_version:
             yield Change(change="ptx-version-changed", library=name, old=one.ptx_version, new=other.ptx_version)
         if (before_debug := one.debug if old_name else "none") and other.debug and before_debug != other.debug:
             worse = ("debug",) if DEBUG_LEVELS.index(other.debug) > DEBUG_LEVELS.index(before_debug) else ()
             yield Change(change="debug-changed", library=name, old=before_debug, new=other.debug, regressions=worse)
-        for kernel, was, now in pair_kernels(one, other, new.fields):
+        for kernel, was, now in scope.pairs(one, other):
             if not wanted(kernel):
                 continue
             if was != now and (changed := kernel_change(name, kernel, was, now, new.fields)):

@@ -4,18 +4,16 @@ Stored verdicts come from the rules of the release that wrote them, so no row re
 """
 
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpubin import registry
 from gpubin.analysis.diff.kernels import Change
 from gpubin.analysis.diff.pairing import pair_names
-from gpubin.analysis.snapshot.file import Record, Snapshot, StoredLibrary
+from gpubin.analysis.snapshot.file import Snapshot, holding_of
 from gpubin.inventory.names import stable_name
 from gpubin.iterables import collected
-from gpubin.loading.gpus import distinct_gpus
-from gpubin.loading.holdings import UNNAMED, Holding
+from gpubin.loading.holdings import UNNAMED
 from gpubin.loading.lost import Blur, Move, moves
 from gpubin.loading.select import is_loss, loads, overall
 from gpubin.model import Gpu, Loads
@@ -23,19 +21,22 @@ from gpubin.model import Gpu, Loads
 _NAMED = 3
 
 
-def gpu_changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
-    before, after = ({library.name: _holding(library) for library in side.libraries} for side in (old, new))
+def gpu_changes(
+    old: Snapshot, new: Snapshot, gpus: Sequence[Gpu], is_waived: Callable[[str], bool]
+) -> Iterator[Change]:
+    before, after = ({library.name: holding_of(library) for library in side.libraries} for side in (old, new))
     pairs = [(before.get(one or ""), after.get(other or "")) for one, other in pair_names(list(before), list(after))]
-    spelled = {stable_name(line[0]): line[0] for library in old.libraries for line in library.kernels}
+    spelled = {stable_name(line[0]): line[0] for library in new.libraries + old.libraries for line in library.kernels}
     said = {loading.name: loading.verdicts for loading in old.loading}
     old_names = {(other or one).name: one.name for one, other in pairs if one and (other or one)}
     floors = _floors(old), _floors(new)
     drivers: dict[tuple[int | None, int | None], list[str]] = {}
-    for gpu, found in moves(pairs, distinct_gpus(registry.VENDORS), _blur(old, new)):
+    for gpu, found in moves(pairs, gpus, _blur(old, new)):
         for place, move in enumerate(found if old.version == 1 else ()):
             # What seems to fit a GPU on which nothing loaded was relocatable, which version 1 does not mark.
             if {said.get(old_names[name], {}).get(gpu.target) for name in move.names if name in old_names} == {"none"}:
                 found[place] = Move(move.names, move.new if move.lost else move.old, move.new, (), may_be_lost=False)
+        found = [_without(move, lambda kernel: is_waived(spelled[kernel])) for move in found]
         was = overall([move.old for move in found if move.old] or ["none"])
         now = overall([move.new for move in found if move.new] or ["none"])
         if change := _gpu_change(gpu, was, now, found, spelled):
@@ -53,17 +54,13 @@ def gpu_changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
         yield replace(row, undecided=worse) if may_be_the_same else replace(row, regressions=worse)
 
 
-def _holding(library: StoredLibrary[Record]) -> Holding:
-    copies = {stable_name(name): library.copies[place] for name, _, place in library.kernels}
-    return Holding(
-        name=library.name,
-        kernels={name: own for name, (own, _) in copies.items() if own}
-        | ({UNNAMED: library.unnamed} if library.unnamed else {}),
-        unlinked={name: own for name, (_, own) in copies.items() if own},
-        containers=library.containers,
-        is_loose=library.is_loose,
-        is_unused=library.is_unused,
+def _without(move: Move, is_waived: Callable[[str], bool]) -> Move:
+    lost, compiled = (
+        [one for one in own if one == UNNAMED or not is_waived(one)] for own in (move.lost, move.compiled)
     )
+    if (move.lost or move.compiled) and not (lost or compiled):
+        return Move(move.names, move.old, move.old, (), move.may_be_lost)
+    return move._replace(lost=lost, compiled=compiled)
 
 
 def _blur(old: Snapshot, new: Snapshot) -> Blur:
@@ -82,6 +79,8 @@ def _gpu_change(gpu: Gpu, was: Loads, now: Loads, found: list[Move], spelled: Ma
         library, one, other = (_name(move.names), move.old or "none", move.new or "none") if move else (None, was, now)
         return Change(change=kind, library=library, target=gpu.target, name=gpu.name, old=one, new=other)
 
+    compiling = next((move for move in found if move.compiled), None)
+    slower = ("jit",) if compiling else ()
     if lost := sorted((move for move in found if move.lost), key=lambda move: -len(move.lost)):
         losses = tuple(
             {
@@ -92,9 +91,14 @@ def _gpu_change(gpu: Gpu, was: Loads, now: Loads, found: list[Move], spelled: Ma
             for move in lost
         )
         row = change("gpu-lost", None if is_loss(was, now) else lost[0])
-        return replace(row, regressions=("lost-gpu",), losses=losses)
+        return replace(row, regressions=("lost-gpu", *slower), losses=losses)
     if doubtful := next((move for move in found if move.may_be_lost), None):
-        return replace(change("gpu-changed", doubtful._replace(new="unknown")), undecided=("lost-gpu",))
+        return replace(
+            change("gpu-changed", doubtful._replace(new="unknown")), regressions=slower, undecided=("lost-gpu",)
+        )
+    if compiling:
+        where = None if (was, now) == ("native", "jit") else compiling._replace(old="native", new="jit")
+        return replace(change("gpu-changed", where), regressions=slower)
     for move, one, other in [(None, was, now), *((move, move.old, move.new) for move in found)]:
         if one and other and one != other:
             return change("gpu-gained" if loads(other) and not loads(one) else "gpu-changed", move)

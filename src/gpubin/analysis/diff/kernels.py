@@ -121,6 +121,7 @@ def kernel_change(
     if was is None or now is None:
         return _added_or_removed(library, name, was or now or (), fields, added=was is None)
     old, new = _values(was, fields), _values(now, fields)
+    old["target"], new["target"] = was[0], now[0]
     differing = list(_differing(old, new))
     if not differing:
         return None

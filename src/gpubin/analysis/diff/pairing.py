@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import product, zip_longest
 
-from gpubin.analysis.snapshot.file import Record, StoredLibrary
+from gpubin.analysis.snapshot.file import Record, Snapshot, StoredLibrary
 from gpubin.fields import WATCHED_FIELDS
 from gpubin.inventory.names import stable_name
 from gpubin.iterables import grouped
@@ -74,16 +74,25 @@ def pair_names(old: Sequence[str], new: Sequence[str]) -> Pairs:
     return [(old[0], new[0])] if len(old) == len(new) == 1 else pair_libraries(old, new)
 
 
-def pair_libraries(old: Sequence[str], new: Sequence[str]) -> Pairs:
+def pair_libraries(old: Sequence[str], new: Sequence[str], *, in_any_folder: bool = True) -> Pairs:
     """Pairs by name, then by name without versions, then by that without folders. Never on a guess between several.
 
     Each package's counterpart is tried first, since the wheels of one release all hold the same names.
     """
     # Every pass sees the same few packages, and the names that are still unpaired.
     package_keys = [cache(key) for key in PACKAGE_KEYS]
-    loose_keys: list[Callable[[str], str]] = [cache(_unversioned), cache(_bare)]
+    loose_keys: list[Callable[[str], str]] = [cache(_unversioned), *[cache(_bare)] * in_any_folder]
     within = [partial(_within_package, *each) for each in product(package_keys, [str, *loose_keys])]
     return pair_by([*within, *loose_keys], old, new)
+
+
+def emptied(old: Snapshot, new: Snapshot) -> list[str]:
+    """The files that are still there, and no longer have any GPU code."""
+    pairs = pair_libraries(*([library.name for library in side.libraries] for side in (old, new)))
+    unpaired = [one for one, other in pairs if one and not other]
+    # Many packages have a `_C.so`, so a file's name alone says nothing here.
+    pairs = pair_libraries([*unpaired, *old.host_only], new.host_only, in_any_folder=False) if unpaired else []
+    return [other for one, other in pairs if other and one in unpaired]
 
 
 def pair_by(keys: Sequence[Callable[[str], str]], old: Sequence[str], new: Sequence[str]) -> Pairs:
@@ -98,17 +107,18 @@ def pair_by(keys: Sequence[Callable[[str], str]], old: Sequence[str], new: Seque
     return [*pairs, *((name, None) for name in old), *((None, name) for name in new)]
 
 
-def _grouped(library: StoredLibrary[Record], targets: set[str]) -> dict[tuple[str, str], list[tuple[str, Record]]]:
-    builds = ((name, build) for name, own, _ in library.kernels for build in own if build[0] in targets)
-    return grouped(builds, lambda pair: (pair[1][0], stable_name(pair[0])))
+def _grouped(library: StoredLibrary[Record], places: dict[str, str]) -> dict[tuple[str, str], list[tuple[str, Record]]]:
+    builds = ((name, build) for name, own, _ in library.kernels for build in own if build[0] in places)
+    return grouped(builds, lambda pair: (places[pair[1][0]], stable_name(pair[0])))
 
 
 def pair_kernels(
-    old: StoredLibrary[Record], new: StoredLibrary[Record], fields: Sequence[str]
+    old: StoredLibrary[Record], new: StoredLibrary[Record], fields: Sequence[str], *, across_targets: bool = False
 ) -> Iterator[tuple[str, Record | None, Record | None]]:
     """The kernels of the targets that both have. Where several share a name, equal ones pair first."""
-    targets = {*old.targets, "unknown"} & {*new.targets, "unknown"}
-    before, after = _grouped(old, targets), _grouped(new, targets)
+    shared = {target: target for target in {*old.targets, "unknown"} & {*new.targets, "unknown"}}
+    places = dict.fromkeys(old.targets + new.targets, "") if across_targets else shared
+    before, after = _grouped(old, places), _grouped(new, places)
     watched = [1 + fields.index(name) for names in WATCHED_FIELDS.values() for name in names if name in fields]
 
     def weight(item: tuple[str, Record]) -> tuple[int, ...]:

@@ -26,7 +26,8 @@ def _renamed(snapshot: Snapshot, rename: Callable[[str], str | None]) -> Snapsho
     """What is given no name is left out."""
     libraries = [structs.replace(held, name=name) for held in snapshot.libraries if (name := rename(held.name))]
     loading = [structs.replace(held, name=name) for held in snapshot.loading if (name := rename(held.name))]
-    return structs.replace(snapshot, libraries=tuple(libraries), loading=tuple(loading))
+    host_only = tuple(filter(None, map(rename, snapshot.host_only)))
+    return structs.replace(snapshot, libraries=tuple(libraries), loading=tuple(loading), host_only=host_only)
 
 
 def _name_of(problem: Problem) -> str:
@@ -35,7 +36,7 @@ def _name_of(problem: Problem) -> str:
 
 def names_in(snapshot: Snapshot) -> set[str]:
     libraries = {library.name for library in snapshot.libraries} | {library.name for library in snapshot.loading}
-    return libraries.union(map(_name_of, snapshot.problems))
+    return libraries.union(snapshot.host_only, map(_name_of, snapshot.problems))
 
 
 def without(snapshot: Snapshot, names: frozenset[str]) -> Snapshot:
@@ -56,6 +57,7 @@ def joined(parts: Mapping[str, Snapshot]) -> Snapshot:
         download_bytes=None if None in downloads else sum(filter(None, downloads)),
         packages=tuple(StoredPackage(name, parts[name].stored_bytes, parts[name].download_bytes) for name in packages),
         problems=tuple(problem for part in named for problem in part.problems),
+        host_only=tuple(sorted(name for part in named for name in part.host_only)),
         loading=tuple(sorted((held for part in named for held in part.loading), key=lambda held: held.name)),
         libraries=tuple(sorted((held for part in named for held in part.libraries), key=lambda held: held.name)),
     )

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin.analysis.check import expect
+from gpubin.analysis.check.ignore import split_globs
 from gpubin.analysis.diff.diff import parse_rule
 from gpubin.errors import UsageError, noted
 from gpubin.inventory.inputs import opening
@@ -22,7 +23,8 @@ from gpubin.io.units import parse_size
 from gpubin.loading.gpus import parse_drivers, parse_release, resolve
 from gpubin.model import REQUIREMENTS
 
-_OWN_FILE, _PROJECT_FILE = "gpubin.toml", "pyproject.toml"
+OWN_FILE, _PROJECT_FILE = "gpubin.toml", "pyproject.toml"
+_START = "`gpubin gate --init` writes settings for the wheels that you have built"
 
 
 class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
@@ -88,8 +90,12 @@ _NEEDS_ONE_OF = {
 
 def load(path: StrPath | None) -> Config:
     name, warnings = _find() if path is None else (os.fspath(path), ())
-    text, document = _read(name)
-    table = _table(name, document)
+    return parse(name, _read(name), warnings)
+
+
+def parse(name: str, data: bytes, warnings: tuple[str, ...] = ()) -> Config:
+    text, document = saved_text(data), _document(name, data)
+    table = _table(name, document) if takes_a_table(name, data) else document
     config = Config(path=name, settings=Settings(), lines=_lines(text, table), warnings=warnings)
     if faults := list(_faults(config, table)):
         raise noted(UsageError(faults[0]), *faults[1:])
@@ -97,28 +103,44 @@ def load(path: StrPath | None) -> Config:
     return structs.replace(config, settings=settings)
 
 
-def _find() -> tuple[str, tuple[str, ...]]:
-    """The nearest, but never one above the repository."""
+def nearest() -> str | None:
+    """Never one above the repository."""
     here = Path.cwd()
     for folder in (here, *here.parents):
-        own, project = (os.path.relpath(folder / name) for name in (_OWN_FILE, _PROJECT_FILE))
-        if os.path.lexists(own):
-            hidden = os.path.isfile(project) and _nested(_read(project)[1]) is not None
-            return own, (f"[tool.gpubin] in {project} is not used, since {own} is there",) if hidden else ()
-        if os.path.lexists(project):
-            return project, ()
+        for name in filter(os.path.lexists, (folder / OWN_FILE, folder / _PROJECT_FILE)):
+            return os.path.relpath(name)
         if (folder / ".git").exists():
             break
-    advice = f"add [tool.gpubin] to {_PROJECT_FILE}, write a {_OWN_FILE}, or give --config FILE"
-    raise UsageError(f"nothing is configured: {advice}")
+    return None
 
 
-def _read(name: str) -> tuple[str, dict[str, Any]]:
+def _find() -> tuple[str, tuple[str, ...]]:
+    if (name := nearest()) is None:
+        raise UsageError(f"nothing is configured: {_START}, or give --config FILE")
+    project = os.path.join(os.path.dirname(name), _PROJECT_FILE)
+    hidden = name != project and os.path.isfile(project) and has_settings(project, _read(project))
+    return name, (f"[tool.gpubin] in {project} is not used, since {name} is there",) if hidden else ()
+
+
+def takes_a_table(name: str, data: bytes) -> bool:
+    """Whether settings in this file belong under `[tool.gpubin]`."""
+    return os.path.basename(name) == _PROJECT_FILE or bool({"tool", "gpubin"} & _document(name, data).keys())
+
+
+def has_settings(name: str, data: bytes) -> bool:
+    document = _document(name, data)
+    return _nested(document) is not None if takes_a_table(name, data) else bool(document)
+
+
+def _read(name: str) -> bytes:
     with opening(name):
-        text = saved_text(Path(name).read_bytes())
+        return Path(name).read_bytes()
+
+
+def _document(name: str, data: bytes) -> dict[str, Any]:
     try:
         # As a float, the version 6.10 would be 6.1.
-        return text, tomllib.loads(text, parse_float=str)
+        return tomllib.loads(saved_text(data), parse_float=str)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{escaped(name)}: not valid TOML: {error}") from None
 
@@ -130,13 +152,11 @@ def _nested(document: dict[str, Any]) -> Any:
 
 def _table(name: str, document: dict[str, Any]) -> dict[str, Any]:
     nested = _nested(document)
-    if nested is None and os.path.basename(name) != _PROJECT_FILE and not {"tool", "gpubin"} & document.keys():
-        return document
     if nested is None:
         tools = document.get("tool")
         tables = [*document, *(f"tool.{tool}" for tool in (tools if isinstance(tools, dict) else ()))]
         close = [key for key in tables if difflib.get_close_matches(key.lower(), ["tool.gpubin", "gpubin"], 1, 0.85)]
-        hint = f"; did you mean that by [{close[0]}]?" if close else ""
+        hint = f"; did you mean that by [{close[0]}]?" if close else f"; {_START}"
         raise UsageError(f"{escaped(name)}: nothing is configured, since there is no [tool.gpubin]{hint}")
     if not isinstance(nested, dict):
         raise UsageError(f"{escaped(name)}: tool.gpubin must be a table, written [tool.gpubin]")
@@ -166,7 +186,7 @@ def _value(key: str, written: Any) -> Any:
     value = msgspec.convert(as_text(written), _TYPES[key])
     if key == "ignore":
         # Each glob is named on its own if it is idle. A comma before a space is part of a C++ name.
-        return tuple(glob for item in value for glob in re.split(r",(?=\S)", item))
+        return tuple(glob for item in value for glob in ([item] if ", " in item else split_globs(item)))
     return value.lower() if key == "require" else value
 
 

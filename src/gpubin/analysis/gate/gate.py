@@ -1,53 +1,31 @@
 """The load check, the size budget and the baseline comparison, as one verdict."""
 
-import functools
+import contextlib
 import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import partial
-from typing import BinaryIO, Literal, TypeAlias, Unpack
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import BinaryIO, Unpack
 
 from msgspec import Struct, structs
 
 from gpubin.analysis.cached import opened_with_cache
-from gpubin.analysis.check.check import check
-from gpubin.analysis.check.ignore import Waivers
-from gpubin.analysis.check.result import Check, Status, Unmet, Verdict, beyond_rows
-from gpubin.analysis.check.stories import cause_title, with_driver
-from gpubin.analysis.diff.diff import Diff, compare, parse_rule
-from gpubin.analysis.gate import baselines
-from gpubin.analysis.gate.candidates import candidates
-from gpubin.analysis.gate.config import Settings, load
-from gpubin.analysis.size.size import Size, over_budget, size
+from gpubin.analysis.diff.diff import Diff
+from gpubin.analysis.gate import baselines, start
+from gpubin.analysis.gate.candidates import GateInput, candidates
+from gpubin.analysis.gate.config import Config, load, parse
+from gpubin.analysis.gate.trial import GateRow as GateRow
+from gpubin.analysis.gate.trial import GateVerdict, Trial, and_worse
 from gpubin.analysis.snapshot import file
 from gpubin.analysis.snapshot.file import Snapshot
 from gpubin.analysis.snapshot.snapshot import capture
-from gpubin.errors import UsageError
+from gpubin.errors import OutputError, UsageError
 from gpubin.inventory.binary import Binary, Inventory, inventory_of
 from gpubin.inventory.inputs import ReadingOptions, options_in
-from gpubin.inventory.objects import package_size
-from gpubin.inventory.select import split_list
-from gpubin.io.output import StrPath, refuse_replacing, write_file
+from gpubin.io.limits import Limits
+from gpubin.io.output import PendingFiles, StrPath, refuse_replacing
 from gpubin.io.span import escaped
-from gpubin.io.units import counted, format_size, listed, parse_size
-from gpubin.iterables import grouped
-from gpubin.loading.gpus import resolve
-from gpubin.model import Location, Problem
-
-GateVerdict: TypeAlias = Literal["pass", "fail", "unknown"]
-_Test: TypeAlias = Literal["read", "load", "expect", "size", "baseline"]
-_Detail: TypeAlias = Check | Size | Diff | None
-_Ignore: TypeAlias = tuple[str, ...]
-
-
-class GateRow(Struct, frozen=True, kw_only=True):
-    """One test of one package, or of the files outside any."""
-
-    file: str
-    test: _Test
-    verdict: GateVerdict
-    reason: str
-    detail: _Detail
-    """What the function behind the test returned."""
+from gpubin.model import Problem
 
 
 class Gate(Struct, frozen=True, kw_only=True):
@@ -59,6 +37,8 @@ class Gate(Struct, frozen=True, kw_only=True):
     """The file that the settings came from."""
     updated: str | None
     """The baseline, if it was written."""
+    started: str | None = None
+    """The settings, if they were written."""
 
     @property
     def verdict(self) -> GateVerdict:
@@ -75,32 +55,68 @@ def gate(
     *,
     config: StrPath | None = None,
     update: bool = False,
+    init: bool = False,
     force: bool = False,
     cache: bool = True,
     cache_dir: StrPath | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Gate:
-    """Judge a build by `[tool.gpubin]`. `paths` replaces that key, and `update` writes the baseline anew."""
-    options, loaded = options_in(reading), load(config)
-    settings = loaded.settings
-    if update and settings.baseline is None:
-        raise UsageError(f'{escaped(loaded.path)}: there is no baseline to update; set baseline = "gpu-baseline.json"')
-    found = candidates([paths] if isinstance(paths, str | os.PathLike) else list(paths or ()), loaded)
-    if update:
-        refuse_replacing(loaded.beside(settings.baseline or ""), "snapshot", file.is_earlier, force=force)
-    stored = baselines.BaselineFile(loaded, found, options.limits) if settings.baseline else None
-    rows, problems, warnings, idle = list[GateRow](), list[Problem](), list(loaded.warnings), list(settings.ignore)
-    captured: dict[str, Snapshot] = {}
-    for candidate in found:
+    """Judge a build by `[tool.gpubin]`. `paths` replaces that key, and `update` writes the baseline anew.
+
+    `init` writes the first settings too.
+    """
+    options, given = options_in(reading), [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
+
+    @contextlib.contextmanager
+    def read(candidate: GateInput) -> Iterator[Binary]:
         binary = Binary(Inventory([*candidate.inputs], options, reading.get("jobs")))
         with binary, opened_with_cache(binary, cache, cache_dir) as inventory:
             inventory.on_progress = reading.get("progress") or inventory.on_progress
+            yield binary
+
+    if not init:
+        return _judge(load(config), given, read, options.limits, update=update, force=force)
+    first, served = start.start(config, given), list[list[str]]()
+    draft = parse(first.path, first.with_gpus(()))
+    if os.path.lexists(baseline := draft.beside(start.BASELINE)) and not force:
+        raise OutputError(f"{escaped(baseline)} exists; move it away, or give --force")
+    for candidate in candidates((), draft):
+        with read(candidate) as binary:
+            served.append(start.gpus_served(binary))
+    data = first.with_gpus([gpu for gpu in served[0] if all(gpu in own for own in served)])
+    result = _judge(parse(first.path, data), (), read, options.limits, update=True, force=force, settings_data=data)
+    return structs.replace(result, started=data[len(first.before) :].decode().strip() if result.updated else None)
+
+
+def _judge(
+    loaded: Config,
+    given: Sequence[StrPath | BinaryIO],
+    read: Callable[[GateInput], AbstractContextManager[Binary]],
+    limits: Limits,
+    *,
+    update: bool,
+    force: bool,
+    settings_data: bytes | None = None,
+) -> Gate:
+    """`settings_data` is written with the baseline, or not at all."""
+    settings = loaded.settings
+    if update and settings.baseline is None:
+        raise UsageError(f'{escaped(loaded.path)}: there is no baseline to update; set baseline = "gpu-baseline.json"')
+    found = candidates(given, loaded)
+    if update:
+        refuse_replacing(loaded.beside(settings.baseline or ""), "snapshot", file.is_earlier, force=force)
+    stored = baselines.BaselineFile(loaded, found, limits) if settings.baseline else None
+    rows, problems, warnings, idle = list[GateRow](), list[Problem](), list(loaded.warnings), list(settings.ignore)
+    captured: dict[str, Snapshot] = {}
+    for candidate in found:
+        with read(candidate) as binary:
+            inventory = inventory_of(binary)
             # A pattern in `paths` may match the baseline itself, which is then no input to protect.
             if stored and update and force and not stored.parts:
                 inventory.check_output(stored.path, "snapshot", file.is_earlier, force=True)
             new = capture(inventory) if stored and (update or stored.parts) else None
             old = stored.part_for(candidate, new) if stored and new else None
-            trial = _Trial(candidate.title, binary, settings, (old, new) if old and new else None)
+            trial = Trial(candidate.title, binary, settings, (old, new) if old and new else None)
             tested = [*trial.load_rows(), *trial.size_rows()]
             if stored and old:
                 tested.append(trial.baseline_row(stored.title_for(candidate)))
@@ -116,176 +132,41 @@ def gate(
     warnings += [f"{loaded.place('ignore')}: ignore: {pattern!r} waives nothing" for pattern in idle]
     updated = None
     if stored and update:
-        if not any(row.test == "read" for row in rows):
-            write_file(stored.path, file.encode(baselines.joined(captured)))
+        if not (refusal := _why_not_to_record(rows)):
+            _write(stored.path, file.encode(baselines.joined(captured)), loaded.path, settings_data)
             updated = escaped(stored.path)
-        rows = [_after_update(row, updated) if row.test == "baseline" else row for row in rows]
+        rows = [_after_update(row, updated, refusal) if row.test == "baseline" else row for row in rows]
     if stored and (updated or not update):
         warnings += stored.unused(dropped=update)
     name = escaped(loaded.path)
     return Gate(rows=tuple(rows), warnings=tuple(warnings), problems=tuple(problems), config=name, updated=updated)
 
 
-def _after_update(row: GateRow, updated: str | None) -> GateRow:
+def _why_not_to_record(rows: Sequence[GateRow]) -> str | None:
+    """Later builds would be measured against a broken one, and pass."""
+    if any(row.test == "read" for row in rows):
+        return "every input must be read in full and hold GPU code"
+    if any(row.test == "load" and row.verdict == "fail" for row in rows):
+        return "every input must pass the load test; mend the build, or change gpus or ignore"
+    return None
+
+
+def _write(baseline: str, data: bytes, settings: str, settings_data: bytes | None) -> None:
+    with PendingFiles() as pending:
+        with pending.open(baseline) as output:
+            output.write(data)
+        if settings_data is not None:
+            # The project's own file keeps its links and its mode.
+            with pending.open(settings := os.path.realpath(settings)) as output:
+                output.write(settings_data)
+                if os.path.exists(settings):
+                    shutil.copymode(settings, output.name)
+        pending.commit()
+
+
+def _after_update(row: GateRow, updated: str | None, refusal: str | None) -> GateRow:
     if updated is None:
-        reason = "not written, since every input must be read in full and hold GPU code"
-        return structs.replace(row, verdict="unknown", reason=reason, detail=None)
-    failed = row.detail.failed if isinstance(row.detail, Diff) else ()
+        return structs.replace(row, verdict="unknown", reason=f"not written, since {refusal}", detail=None)
+    failed, worse = (row.detail.failed, and_worse(row.detail)) if isinstance(row.detail, Diff) else ((), "")
     accepted = f", which accepts {', '.join(failed)}" if failed else ""
-    return structs.replace(row, verdict="pass", reason=f"wrote {updated}{accepted}")
-
-
-class _Trial:
-    """Results are kept by the patterns that were ignored, since finding an idle pattern asks for several."""
-
-    def __init__(self, title: str, binary: Binary, settings: Settings, sides: tuple[Snapshot, Snapshot] | None) -> None:
-        self._title, self._binary, self._settings, self._sides = title, binary, settings, sides
-        self._checked, self._compared = functools.cache(self._check), functools.cache(self._compare)
-        # Comparing has decoded every image by now.
-        self._needs_decoding = settings.verify and sides is None
-
-    def row(self, test: _Test, verdict: GateVerdict, reason: str, detail: _Detail = None) -> GateRow:
-        return GateRow(file=self._title, test=test, verdict=verdict, reason=reason, detail=detail)
-
-    def problems(self, ignore: _Ignore) -> list[Problem]:
-        waivers = Waivers(ignore)
-        return [problem for problem in self._binary.problems if not waivers.covers_place(problem.location)]
-
-    def _check(self, ignore: _Ignore) -> Check:
-        options = {name: getattr(self._settings, name) for name in ("driver", "cuda", "rocm", "require", "strict")}
-        verify, self._needs_decoding = self._needs_decoding, False
-        settings = self._settings
-        # The gate has opened it, with or without the cache.
-        options |= {"expect": settings.expect, "ignore": ignore, "verify": verify, "cache": False}
-        return check(self._binary, settings.gpus, **options)
-
-    def _compare(self, waived: frozenset[str]) -> Diff:
-        assert self._sides
-        old, new = (baselines.without(side, waived) for side in self._sides)
-        rules, unjudged = split_list(self._settings.fail_on), list[str]()
-        if old.stored_bytes == baselines.UNKNOWN_SIZE:
-            unjudged = [rule for rule in rules if parse_rule(rule)[1] == "size"]
-            old = structs.replace(old, stored_bytes=new.stored_bytes)
-        result = compare(old, new, fail_on=rules)
-        return structs.replace(result, undecided=(*result.undecided, *unjudged))
-
-    def _waived(self, ignore: _Ignore) -> frozenset[str]:
-        waivers = Waivers(ignore)
-        names = (name for side in self._sides or () for name in baselines.names_in(side))
-        return frozenset(name for name in names if waivers.covers_place(Location(name)))
-
-    def _trouble(self, ignore: _Ignore) -> Hashable:
-        found: list[Hashable] = []
-        if self._settings.gpus or self._settings.expect:
-            result = self._checked(ignore)
-            found += [*result.unmet, *result.failures, *_doubts(result), *beyond_rows(result)]
-        if self._sides:
-            changes = self._compared(self._waived(ignore))
-            rules = {*changes.failed, *changes.undecided}
-            culprits = (row for row in changes.rows if rules & {*row.regressions, *row.undecided})
-            found += [*rules, *((row.change, row.library, row.target, row.name, len(row.losses)) for row in culprits)]
-        return frozenset([*found, *self.problems(ignore)])
-
-    def waives_something(self, pattern: str) -> bool:
-        """On its own, or with the others: the kernels of one container may take several patterns."""
-        ignore = self._settings.ignore
-        if not (unwaived := self._trouble(())):
-            return False
-        others = tuple(other for other in ignore if other != pattern)
-        return self._trouble((pattern,)) != unwaived or self._trouble(others) != self._trouble(ignore)
-
-    def read_rows(self, unread: Sequence[Problem]) -> Iterator[GateRow]:
-        if unread:
-            more = f" (and {counted(len(unread) - 1, 'more problem')})" if len(unread) > 1 else ""
-            yield self.row("read", "unknown", f"{unread[0]}{more}")
-        elif next(self._binary.objects(), None) is None:
-            reason = "there is no GPU code in it; if there should be none, leave it out of paths"
-            yield self.row("read", "unknown", reason)
-
-    def load_rows(self) -> Iterator[GateRow]:
-        settings = self._settings
-        if not (settings.gpus or settings.expect):
-            return
-        result = self._checked(settings.ignore)
-        if settings.gpus:
-            yield self.row("load", *_load_verdict(result, settings), result)
-        if settings.expect:
-            wanted, row = " ".join(settings.expect), partial(self.row, "expect")
-            if lacking := [f"{_base_name(unmet)}: {unmet.reason}" for unmet in result.unmet]:
-                yield row("fail", f"{wanted} is not met: {listed(lacking, 1)}", result)
-            elif result.problems:
-                yield row("unknown", f"{wanted} is met by what could be read", result)
-            else:
-                yield row("pass", f"every container with kernels has {wanted}", result)
-
-    def size_rows(self) -> Iterator[GateRow]:
-        if self._settings.max_download is None:
-            return
-        budget, row = parse_size(self._settings.max_download), partial(self.row, "size")
-        download, about, result = package_size(inventory_of(self._binary).parts()), "", None
-        # Sharing out the bytes takes seconds, and a package that fits has no need of it.
-        if download is None or download > budget:
-            result = size(self._binary)
-            download, about = result.total.download_bytes, "about " * result.total.download_estimated
-        if result and (excess := over_budget(result.total, budget)):
-            yield row("fail", excess, result)
-        else:
-            yield row("pass", f"the download is {about}{format_size(download)} of {format_size(budget)}", result)
-
-    def baseline_row(self, against: str) -> GateRow:
-        assert self._sides
-        waived, built = self._waived(self._settings.ignore), {library.name for library in self._sides[1].libraries}
-        result, row = self._compared(waived), partial(self.row, "baseline")
-        doubts = [f"cannot judge {', '.join(result.undecided)}"] * bool(result.undecided)
-        doubts += [f"a side could not be read in full ({problem})" for problem in result.problems[:1]]
-        doubts += ["ignore leaves nothing to compare"] * bool(built and built <= waived)
-        if result.failed:
-            return row("fail", "; ".join([f"breaks {', '.join(result.failed)} against {against}", *doubts]), result)
-        if doubts:
-            return row("unknown", f"against {against}: {'; '.join(doubts)}", result)
-        counts = ", ".join(f"{count:,} {word}" for word, count in result.kernels.items() if count)
-        rules = ", ".join(split_list(self._settings.fail_on)) or "none"
-        kernels = f"; kernels: {counts}" if counts else ""
-        return row("pass", f"breaks no rule ({rules}) against {against}{kernels}", result)
-
-
-def _base_name(row: Verdict | Unmet) -> str:
-    return os.path.basename(row.member or row.file)
-
-
-def _doubts(result: Check) -> list[Verdict]:
-    return [row for row in result.rows if row.decides and row.verdict == "unknown"]
-
-
-def _load_verdict(result: Check, settings: Settings) -> tuple[GateVerdict, str]:
-    def culprits(rows: Sequence[Verdict]) -> str:
-        by_verdict = grouped(rows, lambda row: row.verdict).items()
-        verdicts = "; ".join(f"{verdict} on {listed((row.gpu for row in own), 6)}" for verdict, own in by_verdict)
-        return f"{listed(map(_base_name, rows), 2)}: {verdicts}"
-
-    def causes(status: Status) -> str:
-        own = (finding for finding in beyond_rows(result) if finding.status == status)
-        return listed((f"{cause_title(finding, len(result.gpus))}: {finding.reason}" for finding in own), 1)
-
-    if failing := causes("fails"):
-        return "fail", failing
-    if result.failures:
-        only_slow = all(row.verdict == "jit" for row in result.failures)
-        return "fail", culprits(result.failures) + (", and native is required" if only_slow else "")
-    if doubtful := causes("unknown"):
-        return "unknown", doubtful
-    if doubts := _doubts(result):
-        return "unknown", culprits(doubts)
-    judged = {whole.gpu for whole in result.gpus}
-    if unjudged := [gpu.name for gpu in resolve(settings.gpus) if gpu.name not in judged]:
-        return "unknown", f"ignore leaves nothing to judge on {listed(unjudged, 6)}"
-    clauses = [", ".join(f"{whole.verdict} on {whole.gpu}{with_driver(whole, result.gpus)}" for whole in result.gpus)]
-    if floors := [whole.min_driver for whole in result.gpus if whole.min_driver]:
-        clauses.append(f"needs driver {max(floors)} or newer")
-    skipped = list(result.not_judged)
-    deciding = {(row.file, row.member) for row in result.rows if row.decides}
-    if others := {(row.file, row.member) for row in result.rows} - deciding:
-        skipped.append(counted(len(others), "alternative build or extra", "alternative builds or extras"))
-    if any(row.variants for row in result.rows if row.decides):
-        skipped.append("containers that are variants for other GPUs")
-    return "pass", "; ".join([*clauses, *([f"not counted: {', '.join(skipped)}"] if skipped else [])])
+    return structs.replace(row, verdict="pass", reason=f"wrote {updated}{accepted}{worse}")

@@ -26,7 +26,7 @@ from gpubin.io.limits import Limits
 from gpubin.io.output import StrPath, read_bytes
 from gpubin.io.span import escaped, saved_text
 from gpubin.iterables import collected
-from gpubin.loading.holdings import Census, Copies, code_for, is_loose
+from gpubin.loading.holdings import UNNAMED, Census, Copies, Holding, code_for, is_loose
 from gpubin.model import Debug, Loads, Problem
 
 FORMAT, VERSION = "gpubin-snapshot", 3
@@ -34,6 +34,8 @@ V1_FIELDS = (
     *("code_hash", "code_bytes", "registers", "stack_bytes", "shared_bytes", "param_bytes", "max_threads", "spills"),
     *("scalar_registers", "accumulator_registers", "dynamic_stack", "required_threads", "cluster_size"),
 )
+COPY_FIELD = "relocatable_copy"
+"""The last field: true or null. Copies are kept for comparing with a snapshot that does not mark its own."""
 DEBUG_LEVELS: tuple[Debug, ...] = ("none", "lineinfo", "full")
 
 Record: TypeAlias = tuple[Any, ...]
@@ -95,11 +97,26 @@ class Baseline(Struct, Generic[_R], frozen=True, kw_only=True):
     gpus: dict[str, str]
     """The GPU targets that were known, with a product's name for each."""
     problems: tuple[Problem, ...]
+    host_only: tuple[str, ...] = ()
+    """The libraries and programs with no GPU code."""
     loading: tuple[Loading, ...]
     libraries: tuple[StoredLibrary[_R], ...]
 
 
 Snapshot = Baseline[Record]
+
+
+def holding_of(library: StoredLibrary[Record]) -> Holding:
+    copies = {stable_name(name): library.copies[place] for name, _, place in library.kernels}
+    return Holding(
+        name=library.name,
+        kernels={name: own for name, (own, _) in copies.items() if own}
+        | ({UNNAMED: library.unnamed} if library.unnamed else {}),
+        unlinked={name: own for name, (_, own) in copies.items() if own},
+        containers=library.containers,
+        is_loose=library.is_loose,
+        is_unused=library.is_unused,
+    )
 
 
 def narrowed(baseline: Snapshot, fields: tuple[str, ...]) -> Snapshot:

@@ -46,8 +46,8 @@ _FLAG_PLACES = [place for place, kind in _TYPES.items() if kind is bool]
 _RECORD_PLACES = [place for place, kind in _TYPES.items() if is_record(kind)]
 
 
-def _record(kernel: Kernel, target: str) -> Record:
-    values: list[Any] = [target, *_compared_values(kernel)]
+def _record(kernel: Kernel, found: CodeObject) -> Record:
+    values: list[Any] = [found.target or "unknown", *_compared_values(kernel), found.relocatable_copy or None]
     for place in _FLAG_PLACES:
         # A flag that the code does not mention is not set.
         values[place] = bool(values[place])
@@ -62,12 +62,14 @@ def capture(inventory: Inventory) -> Snapshot:
     reader = Reader(inventory, every_kernel=True)
     debug: dict[str, set[object]] = {}
     kernels: dict[str, dict[str, list[Record]]] = {}
-    for found, contents in inventory.contents(homes, Detail(code_hash=True, mix=True, occupancy=True, build=True)):
+    for found, contents in inventory.contents(
+        inventory.objects(), Detail(code_hash=True, mix=True, occupancy=True, build=True)
+    ):
         reader.samples.note(found, contents)
         own = kernels.setdefault(homes[found], {})
         debug.setdefault(homes[found], set()).add(contents.debug)
         for kernel in contents.kernels:
-            own.setdefault(kernel.name, []).append(_record(kernel, found.target or "unknown"))
+            own.setdefault(kernel.name, []).append(_record(kernel, found))
 
     by_library = grouped(homes, homes.__getitem__)
     records = reader.read()
@@ -81,13 +83,15 @@ def capture(inventory: Inventory) -> Snapshot:
         structs.replace(each, location=structs.replace(each.location, file=name_of(Location(each.location.file))))
         for each in inventory.problems()
     ]
+    hosts = {name_of(part.library.location) for part in parts if part.host and not part.moved_to}
     return file.Baseline(
-        fields=COMPARED_FIELDS,
+        fields=(*COMPARED_FIELDS, file.COPY_FIELD),
         stored_bytes=unpacked_size(parts),
         download_bytes=package_size(parts),
         packages=_packages(parts, inventory.titles()) if len(inventory.inputs) > 1 else UNSET,
         gpus={gpu.target: gpu.name for gpu in distinct_gpus(registry.VENDORS)},
         problems=tuple(problems),
+        host_only=tuple(sorted(hosts - by_library.keys())),
         loading=tuple(loading),
         libraries=tuple(libraries),
     )

@@ -12,6 +12,7 @@ from operator import attrgetter
 
 from gpubin.analysis.check.result import Check, beyond_rows
 from gpubin.analysis.diff.diff import Diff
+from gpubin.analysis.diff.worse import what_got_worse
 from gpubin.analysis.gate.gate import Gate, GateRow, gate
 from gpubin.analysis.size.size import Size
 from gpubin.cli import common
@@ -20,7 +21,7 @@ from gpubin.errors import GpubinError
 from gpubin.io.units import counted
 from gpubin.iterables import grouped
 
-EXAMPLES = ["gpubin gate", "gpubin gate --update", "gpubin gate wheelhouse/*.whl --format github"]
+EXAMPLES = ["gpubin gate --init", "gpubin gate", "gpubin gate --update", "gpubin gate wheelhouse/*.whl --format github"]
 _STATUS = {"pass": common.DONE, "fail": common.NO, "unknown": common.INCOMPLETE}
 _STYLES = {"pass": "green", "fail": "red", "unknown": "yellow"}
 _ROWS_SHOWN, _LONGEST_NAME = 5, 60
@@ -30,6 +31,7 @@ _FIELDS = ("file", "test", "verdict", "reason")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="*", metavar="PATH", help="what to judge, instead of the key `paths`")
     parser.add_argument("--config", metavar="FILE", help="default: the nearest gpubin.toml or pyproject.toml")
+    parser.add_argument("--init", action="store_true", help="write first settings and a baseline from this build")
     parser.add_argument("--update", action="store_true", help="write the baseline from this build")
     common.add_force(parser)
     parser.add_argument("--all", action="store_true", help="explain every test in full, also those that pass")
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        options = common.flags(args, "config", "update", "force")
+        options = common.flags(args, "config", "init", "update", "force")
         result = gate(
             common.inputs(args.paths), **options, cache=not args.no_cache, **common.reading_with_progress(args)
         )
@@ -66,6 +68,7 @@ def _headline(result: Gate) -> str:
         return ", ".join(dict.fromkeys(row.test for row in result.rows if row.verdict == verdict))
 
     failed, unknown = tests("fail"), tests("unknown")
+    is_worse = any(isinstance(row.detail, Diff) and any(what_got_worse(row.detail.rows)) for row in result.rows)
     if failed:
         text = f"Gate failed: {failed}" + (f"; cannot judge: {unknown}" if unknown else "")
     else:
@@ -73,6 +76,7 @@ def _headline(result: Gate) -> str:
     if len(files := {row.file for row in result.rows}) > 1:
         troubled = {row.file for row in result.rows if row.verdict != "pass"}
         text += f", in {len(troubled)} of {len(files)} inputs" if troubled else f" on {len(files)} inputs"
+    text += ", though some things got worse" * (is_worse and result.passed and not result.updated)
     return text + (f", with {counted(len(result.warnings), 'warning')}" if result.warnings else "")
 
 
@@ -127,6 +131,12 @@ def _show(result: Gate, everything: bool) -> None:
         for row in rows:
             style = None if row.verdict == "pass" else _STYLES[row.verdict]
             terminal.say_wrapped(row.reason, f"  {row.verdict:<9}{row.test:<10}", style)
+    if result.started:
+        terminal.say_heading(f"Wrote to {result.config}")
+        for line in result.started.splitlines():
+            terminal.say(f"  {line}")
+        terminal.say()
+        terminal.say_wrapped(f"Commit {result.config} and {result.updated}, and run `gpubin gate` after each build.")
     if result.warnings:
         terminal.say()
     for warning in result.warnings:
@@ -155,7 +165,7 @@ def _write_json(result: Gate) -> None:
     # A problem has other fields in JSON than its record has, and is listed once for the whole.
     details = (row.detail and formats.without(row.detail, "problems") for row in result.rows)
     rows = [formats.as_row(row) | {"detail": detail} for row, detail in zip(result.rows, details, strict=True)]
-    summary = {name: getattr(result, name) for name in ("verdict", "warnings", "config", "updated")}
+    summary = {name: getattr(result, name) for name in ("verdict", "warnings", "config", "updated", "started")}
     formats.write_rows("json", rows, GateRow, result.problems, summary)
 
 

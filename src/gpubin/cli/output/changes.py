@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from gpubin.analysis.diff.diff import Change, Diff
+from gpubin.analysis.diff.worse import worse_kernels
 from gpubin.analysis.kernel.asmdiff import AsmDiff
 from gpubin.cli.output import formats, table, terminal
 from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS, WATCHED_FIELDS
@@ -23,7 +24,9 @@ _FIELD_NAMES = {field.name: field.use.label for field in _IN_ORDER if field.type
 _STYLES = {"-": "red", "+": "green", "@": "cyan"}
 
 
-def show(result: Diff, form: str, top: int, flag_for_all: str, longest_name: int | None = None) -> None:
+def show(
+    result: Diff, form: str, top: int, flag_for_all: str, longest_name: int | None = None, *, by_gpu: bool = False
+) -> None:
     kernels = [row for row in result.rows if row.change.startswith("kernel-")]
     # Whatever failed the run, or kept it from a verdict, must be on the screen.
     failed, undecided = set(result.failed), set(result.undecided)
@@ -33,10 +36,10 @@ def show(result: Diff, form: str, top: int, flag_for_all: str, longest_name: int
     shown = [line | {"kernel": terminal.cut(line["kernel"], longest_name)} for line in shown]
     hidden = len(kernels) - len(shown)
     more = f"and {counted(hidden, 'more kernel')} ({flag_for_all} shows all)" if hidden else ""
-    (_show if form == "table" else _show_markdown)(list(_headlines(result)), shown, more)
+    (_show if form == "table" else _show_markdown)(list(_headlines(result, by_gpu)), shown, more)
 
 
-def _headlines(result: Diff) -> Iterator[tuple[str, str]]:
+def _headlines(result: Diff, by_gpu: bool) -> Iterator[tuple[str, str]]:
     def rows(change: str) -> list[Change]:
         return [row for row in result.rows if row.change == change]
 
@@ -53,8 +56,8 @@ def _headlines(result: Diff) -> Iterator[tuple[str, str]]:
         for row in rows("size-changed")
     ]
     yield "Size", "; ".join(sizes) or "unchanged"
-    added, removed = ([row.name for row in rows(f"library-{word}")] for word in ("added", "removed"))
-    if libraries := clauses(added=added, removed=removed):
+    words = {"added": "added", "removed": "removed", "emptied": "no GPU code left in"}
+    if libraries := clauses(**{words[word]: [row.name for row in rows(f"library-{word}")] for word in words}):
         yield "Libraries", libraries
     targets = ([row.target for row in rows(f"target-{word}")] for word in ("added", "removed"))
     added, removed = (sorted(own, key=target_order) for own in targets)
@@ -67,8 +70,10 @@ def _headlines(result: Diff) -> Iterator[tuple[str, str]]:
     yield "Driver", "; ".join([*(floors or ["floor unchanged"]), *versions])
     if debug := [f"{posixpath.basename(row.library or '')} ({row.old} -> {row.new})" for row in rows("debug-changed")]:
         yield "Debug", listed(debug, 4)
-    scope = " on the targets in both" if added or removed else ""
+    scope = " as they load" if by_gpu else " on the targets in both" if added or removed else ""
     yield "Kernels", ", ".join(f"{count:,} {word}" for word, count in result.kernels.items()) + scope
+    if worse := "; ".join(worse_kernels(result.rows)):
+        yield "Worse", worse
     if result.failed:
         yield "Failed", ", ".join(result.failed)
     if result.undecided:
@@ -98,6 +103,10 @@ def _gpu_move(row: Change) -> str:
 
 def _moves(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     """What moved, the most telling first. A figure that another one spells out is left out."""
+    if "target" in new:
+        yield f"{old['target']} -> {new['target']}"
+        # Portable code has few figures, and the rest would all read as unknown.
+        new = {field: value for field, value in new.items() if None not in (value, old[field])}
     hidden = {"mix", "occupancy", *(["spills", "spill_load_bytes"] if "spill_store_bytes" in new else [])}
     if "shared_bytes" in new:
         hidden.add("static_shared_bytes")
@@ -154,7 +163,8 @@ def _show_markdown(headlines: list[tuple[str, str]], kernels: list[dict[str, Any
         terminal.write(f"\n{more}\n")
 
 
-def show_asm(diffs: Iterable[AsmDiff], form: str) -> None:
+def show_asm(diffs: Iterable[AsmDiff], form: str, left_out: Sequence[str] = ()) -> None:
+    """`left_out` has the other targets on which the code changed."""
     changed = None
     for changed in diffs:
         if form == "markdown":
@@ -169,6 +179,10 @@ def show_asm(diffs: Iterable[AsmDiff], form: str) -> None:
     if changed is None:
         terminal.say()
         terminal.say("No instructions to compare: no matching kernel is in both builds with different code.")
+    elif left_out:
+        terminal.say()
+        text = f"The code also changed on {listed(left_out, 12)}. --gpu or --target selects others."
+        terminal.say_wrapped(formats.markdown_text(text) if form == "markdown" else text, style="dim")
 
 
 def _heading(changed: AsmDiff) -> str:
@@ -180,4 +194,5 @@ def _heading(changed: AsmDiff) -> str:
     else:
         outcome = "the same instructions, apart from addresses and scheduling"
     name = readable_name(changed.name)
-    return f"{name} on {changed.target or 'an unknown target'} in {changed.library}: {outcome}"
+    targets = " -> ".join(dict.fromkeys(target or "an unknown target" for target in changed.targets))
+    return f"{name} on {targets} in {changed.library}: {outcome}"

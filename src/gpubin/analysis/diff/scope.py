@@ -1,0 +1,109 @@
+"""The part of two builds that is compared: the code that loads, for the targets and GPUs that were asked for."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+from msgspec import structs
+
+from gpubin import registry
+from gpubin.analysis.diff.pairing import pair_kernels
+from gpubin.analysis.snapshot.file import COPY_FIELD, KernelLine, Record, Snapshot, StoredLibrary, holding_of
+from gpubin.errors import UsageError
+from gpubin.inventory.names import stable_name
+from gpubin.inventory.select import Patterns, split_list, target_matcher, target_order
+from gpubin.loading.gpus import distinct_gpus, vendor_of
+from gpubin.loading.holdings import Copies, code_for, preferred, with_relinking
+from gpubin.model import Gpu
+
+Library = StoredLibrary[Record]
+KernelPair = tuple[str, Record | None, Record | None]
+
+
+class Scope:
+    """Both sides must have the same fields."""
+
+    def __init__(self, old: Snapshot, new: Snapshot, target: Patterns, gpus: Sequence[Gpu]) -> None:
+        self._fields, self._has_containers = new.fields, min(old.version, new.version) >= 3
+        self._named = list(gpus)
+        self._is_everything = not (self._named or split_list(target))
+        self._matches = target_matcher(target) if split_list(target) else lambda _: True
+        built = {one for side in (old, new) for library in side.libraries for one in library.targets}
+        self._targets = {one for one in built if self._matches(one) and (not gpus or _serves(one, gpus))}
+        self.gpus = self._named or [
+            one
+            for one in distinct_gpus(registry.VENDORS)
+            if self._is_everything or any(_serves(own, [one]) for own in self._targets)
+        ]
+        # With nothing to compare, a misspelt target would pass every rule.
+        if not (self._is_everything or self._targets or old.problems or new.problems):
+            wanted = " on ".join(filter(None, map(", ".join, (split_list(target), [one.name for one in gpus]))))
+            there = " ".join(sorted(built, key=target_order)) or "none"
+            raise UsageError(f"neither side has code for {wanted}; their targets are: {there}")
+
+    def targets_of(self, library: Library) -> list[str]:
+        return [target for target in library.targets if target in self._targets]
+
+    def covers(self, *sides: Library) -> bool:
+        used = (side for side in sides if not (self._named and side.is_unused))
+        return self._is_everything or any(map(self.targets_of, used))
+
+    def kernel_counts(self, library: Library) -> Counter[str]:
+        """By target. Copies count for one that has nothing else, such as the PTX from which a driver links again."""
+        records = [record for line in library.kernels for record in line.records]
+        loaded = Counter(record[0] for record in records if not self._is_copy(record))
+        return Counter(record[0] for record in records if record[0] not in loaded) + loaded
+
+    def pairs(self, old: Library, new: Library) -> Iterator[KernelPair]:
+        if not self._named:
+            return pair_kernels(self._without_copies(old), self._without_copies(new), self._fields)
+        # GPUs that load the same code on both sides share its row.
+        found = Counter[KernelPair]()
+        for gpu in self._named if old.targets and new.targets else ():
+            for setting in vendor_of(gpu).settings(gpu.target, [*old.targets, *new.targets]):
+                one, other = (self._loaded(side, structs.replace(gpu, target=setting)) for side in (old, new))
+                found |= Counter(pair_kernels(one, other, self._fields, across_targets=True))
+        return found.elements()
+
+    def _is_copy(self, record: Record) -> bool:
+        return self._fields[-1] == COPY_FIELD and bool(record[-1])
+
+    def _without_copies(self, library: Library) -> Library:
+        """Where the targets leave only copies, they are what was asked for."""
+        records = [record for line in library.kernels for record in line.records if self._matches(record[0])]
+        loaded = {record[0] for record in records if not self._is_copy(record)}
+        copied = {record[0] for record in records if self._is_copy(record)} if loaded else set()
+        library = structs.replace(library, targets=tuple(set(self.targets_of(library)) - (copied - loaded)))
+        if self._is_everything and not copied:
+            return library
+
+        def is_wanted(record: Record) -> bool:
+            return self._matches(record[0]) and not (loaded and self._is_copy(record))
+
+        return _keeping(library, lambda line: list(filter(is_wanted, line.records)))
+
+    def _loaded(self, library: Library, gpu: Gpu) -> Library:
+        holding = holding_of(library)
+        held = with_relinking(holding) or holding.unlinked
+
+        @cache
+        def chosen(copies: Copies) -> set[str]:
+            shapes = [shape for shape, _ in copies] if self._has_containers else [sum((one for one, _ in copies), ())]
+            firsts = (own[0] for shape in shapes if (own := preferred(shape, vendor_of(gpu), gpu.target)))
+            return {code.target for code, found in firsts if found.fit.runs and self._matches(code.target)}
+
+        def loaded(line: KernelLine[Record]) -> list[Record]:
+            targets = chosen(held.get(stable_name(line.name), ()))
+            own = [record for record in line.records if record[0] in targets]
+            return [record for record in own if not self._is_copy(record)] or own
+
+        return _keeping(library, loaded)
+
+
+def _keeping(library: Library, kept: Callable[[KernelLine[Record]], list[Record]]) -> Library:
+    return structs.replace(library, kernels=tuple(line._replace(records=tuple(kept(line))) for line in library.kernels))
+
+
+def _serves(target: str, gpus: Sequence[Gpu]) -> bool:
+    shape = tuple(filter(None, [code_for(target)]))
+    return any(one.fit.runs is not False for gpu in gpus for _, one in preferred(shape, vendor_of(gpu), gpu.target))
