@@ -6,7 +6,7 @@ import re
 import pytest
 
 import gpubin
-from tests.support import compile, tools
+from tests.support import ROOT, compile, tools
 from tests.support.builders import cuda, hosts
 from tests.support.builders.cuda import Function
 from tests.support.cli import pick, run, save
@@ -158,3 +158,23 @@ def test_instructions_are_compared_on_one_target_unless_others_are_chosen(linked
     assert listed() == (["sm_80"], True)
     assert listed("--target", "sm_*") == (["sm_80", "sm_90"], False)
     assert listed("--gpu", "h100,h200") == (["sm_90"], False)
+
+
+def test_a_kernel_that_moved_and_left_its_machine_code_behind_is_compiled(sides):
+    old = hosts.wheel({"p/core.so": library(unit({90: 9}), unit({80: 9}, "slow", True), unit({90: 9}, "op"))})
+    rest = library(unit({90: 9}), unit({80: 9}, "slow", True))
+    new = hosts.wheel({"p/core.so": rest, "p/ops.so": library(unit({80: 9}, "op", True))})
+    assert compared(*sides(old, new), "--fail-on", "jit")["failed"] == ["jit"]
+
+
+def test_a_snapshot_with_no_containers_still_gives_a_gpu_one_image():
+    with gpubin.open(ROOT / "examples/libdemo.so") as binary:
+        count = len(next(binary.objects(target="sm_80")).kernels())
+    result = compared(ROOT / "tests/stored/libdemo.v2.json", ROOT / "examples/libdemo.so", "--gpu", "l4")
+    assert result["kernels"] == {"added": 0, "removed": 0, "changed": 0, "identical": count}
+
+
+def test_ptx_that_is_no_longer_a_copy_adds_no_kernels(tmp_path):
+    whole = unit({80: 9}, ptx=True)
+    linked = hosts.elf({"__nv_relfatbin": whole, ".nv_fatbin": unit({80: 9})})
+    assert compared(*pair(tmp_path, linked, library(whole)))["kernels"]["added"] == 0

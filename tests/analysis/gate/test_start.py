@@ -6,8 +6,9 @@ import tomllib
 import pytest
 
 import gpubin
-from tests.support.builders import cuda, hosts
+from tests.support.builders import amd, cuda, hosts
 from tests.support.cli import run, save
+from tests.support.environments import Environment, shared
 from tests.support.gating import damaged_library, judged, wheel, wheel_name
 
 PROJECT = '# Ours, café.\n[project]\nname = "demo"\n\n[tool.other]\npaths = [ "a" ,"b" ]  # odd, and kept'
@@ -96,3 +97,12 @@ def test_with_no_wheel_or_no_settings_it_says_what_to_do(project):
     project.build({})
     result = run("gate", "--init")
     assert result.code == 2 and "there is no wheel" in result.err and not files(project)
+
+
+def test_a_gpu_whose_code_loads_in_a_package_that_fails_is_left_out(project):
+    needy = shared(takes={"libamdhip64.so.99": ["launch"]}, gpu=(".hip_fatbin", amd.bundle("gfx942")), module="b")
+    environment = Environment(project.folder).install("a", {"a/__init__.py": "", "a/liba.so": cuda.library(90)})
+    environment.install("b", {"b/__init__.py": "from . import b", "b/b.so": needy})
+    assert "MI300X" in run("summary", "env").out
+    assert run("gate", "--init", "env").code == 0
+    assert written(project)["gpus"] == ["H100"]

@@ -102,3 +102,15 @@ def test_a_set_and_an_archive_are_waived_by_their_own_names(project):
     project.build(build((90, 100), damaged_library()))
     assert run("check", wheel_name(), "--gpu", "a100", "--verify", "--ignore", "kernels,libextra.a").code == 0
     assert judged() == (0, {})
+
+
+@pytest.mark.parametrize("ignore", ["kernels", "dist/*.whl/demo/kernels/*"])
+def test_the_files_of_a_waived_set_may_go(project, ignore):
+    def build(*sms):
+        loose = {f"demo/kernels/k.sm_{sm}.cubin": cuda.cubin(sm, [Function("loose")]) for sm in sms}
+        return {wheel_name(): hosts.wheel(loose | {"demo/libdemo.so": cuda.library(80, 90)})}
+
+    project.configure(f'{BASELINE}ignore = "{ignore}"')
+    project.accept(build(75, 80, 90))
+    project.build(build(80, 90))
+    assert judged() == (0, {}) and "worse" not in reason()

@@ -6,9 +6,11 @@ import pytest
 
 import gpubin
 from tests.support import compile, tools
-from tests.support.builders import cuda
+from tests.support.builders import cuda, hosts
+from tests.support.checking import code, library, ptx, tree
 from tests.support.cli import pick, report, rows, run, save
 from tests.support.disassembling import put_tools_on_path
+from tests.support.environments import shared
 from tests.support.scanning import table
 
 # Until the link, the kernel's figures leave out those of the function that it calls.
@@ -141,3 +143,26 @@ def test_loose_files_share_one_table(tmp_path):
     save(tmp_path, cuda.library(80, 90), "k15.so")
     heading, _, _, _, gap, *rest = run("list", tmp_path).out.splitlines()
     assert (heading, gap, len(rest)) == (str(tmp_path / "k15.so"), "", 31)
+
+
+def test_relocatable_ptx_is_a_copy_of_the_machine_code_beside_it():
+    waiting = cuda.entry(kind=cuda.RELOCATABLE_PTX)
+    assert [gpubin.summary(cuda.fatbin(waiting, *more)).kernels for more in ([], [cuda.entry()])] == [1, 1]
+
+
+def test_a_gpu_does_not_load_what_its_last_driver_refuses(tmp_path):
+    # The V100's last driver is 580, which reads PTX up to version 9.0.
+    found = [rows("kernels", save(tmp_path, library([ptx(70, isa)])), "--gpu", "v100") for isa in ("8.8", "9.2")]
+    assert list(map(len, found)) == [1, 0]
+
+
+def test_a_gpu_does_not_load_a_build_for_another_runtime(tmp_path):
+    def build(toolkit):
+        gpu = ".nv_fatbin", cuda.fatbin(code(80, toolkit=toolkit))
+        return shared(takes={f"libcudart.so.{toolkit // 10}": ["cudaMalloc"]}, gpu=gpu)
+
+    builds = {f"p/libk_cuda{toolkit}.so": build(toolkit) for toolkit in (118, 124)}
+    assert len(rows("kernels", tree(tmp_path, builds), "--gpu", "a100")) == 2
+    save(tmp_path, hosts.elf({".text": b"\xc3"}), "nvidia/lib/libcudart.so.12")
+    assert pick(rows("kernels", tmp_path, "--gpu", "a100"), "file") == [str(tmp_path / "p/libk_cuda124.so")]
+    assert gpubin.diff(tmp_path, tmp_path, gpu="a100").kernels["identical"] == 1

@@ -12,7 +12,7 @@ from gpubin.analysis.diff.gpus import gpu_changes
 from gpubin.analysis.diff.kernels import MEASURES, Weighed, kernel_change
 from gpubin.analysis.diff.kernels import Change as Change
 from gpubin.analysis.diff.pairing import emptied, pair_names
-from gpubin.analysis.diff.scope import Scope
+from gpubin.analysis.diff.scope import DiffScope
 from gpubin.analysis.snapshot import file
 from gpubin.analysis.snapshot.file import DEBUG_LEVELS, Record, Snapshot, StoredLibrary
 from gpubin.analysis.snapshot.snapshot import capture
@@ -81,7 +81,7 @@ def compare(
     )
     before, after = file.narrowed(before, shared), file.narrowed(after, shared)
     after = replace(after, libraries=after.libraries + tuple(map(_nothing, emptied(before, after))))
-    scope, counts = Scope(before, after, target, gpus), Counter[str]()
+    scope, counts = DiffScope(before, after, target, gpus), Counter[str]()
     rows = [*_size_changes(before, after), *gpu_changes(before, after, scope.gpus, is_waived)]
     ranked: list[Weighed] = []
     matches = (lambda _: True) if name is None else name_matcher([name] if isinstance(name, str) else name)
@@ -145,7 +145,7 @@ def _size_changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
 def _library_changes(
     old: Snapshot,
     new: Snapshot,
-    scope: Scope,
+    scope: DiffScope,
     wanted: Callable[[str], bool],
     kernels: list[Weighed],
     counts: Counter[str],

@@ -20,7 +20,7 @@ Library = StoredLibrary[Record]
 KernelPair = tuple[str, Record | None, Record | None]
 
 
-class Scope:
+class DiffScope:
     """Both sides must have the same fields."""
 
     def __init__(self, old: Snapshot, new: Snapshot, target: Patterns, gpus: Sequence[Gpu]) -> None:
