@@ -229,6 +229,8 @@ class Detail(Struct, frozen=True):
     block: int | None = None
     """For occupancy. By default, each kernel's launch bounds."""
     dynamic_shared: int = 0
+    runs_as: str | None = None
+    """For occupancy: the target of the GPU that runs the code. By default, the code's own."""
     build: bool = False
     """Sets `Contents.debug` and `Contents.debug_bytes`."""
     clues: Clues | None = None

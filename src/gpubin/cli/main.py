@@ -16,7 +16,7 @@ _OVERVIEW = """\
 usage: gpubin PATH...
        gpubin COMMAND [ARGUMENTS]
 
-Reads the CUDA and ROCm code in libraries, DLLs and wheels, with no toolkit and no GPU.
+Reads the CUDA and ROCm code in environments, images, wheels and libraries, with no toolkit and no GPU.
 
 {commands}
 exit status: 0 done, 1 the answer is no, 2 bad usage or input, 3 could not tell in full

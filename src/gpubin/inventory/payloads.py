@@ -175,7 +175,7 @@ def occupancy_of(kernel: Kernel, target: str | None, block: int | None = None, s
 
 
 def _with_occupancy(kernel: Kernel, target: str | None, detail: Detail) -> Kernel:
-    if (fit := occupancy_of(kernel, target, detail.block, detail.dynamic_shared)) is None:
+    if (fit := occupancy_of(kernel, detail.runs_as or target, detail.block, detail.dynamic_shared)) is None:
         return kernel
     share, limits, blocks, waves = fit.fraction, fit.limited_by, fit.blocks_per_sm, fit.waves_per_simd
     return structs.replace(kernel, occupancy=share, limited_by=limits, blocks_per_sm=blocks, waves_per_simd=waves)

@@ -292,6 +292,8 @@ class Vendor(Struct, frozen=True, eq=False, kw_only=True):
     """Whether a target is for later GPUs than this one, where GPUs form a line."""
     home_gpu: Callable[[str], str] = lambda target: target
     """The GPU that a target is named after."""
+    own_target: Callable[[str], str] = lambda device: device
+    """The plain target that is named after a GPU."""
     built_targets: Callable[[str], Sequence[str]] = lambda _: ()
     """The targets that one lower-case word in a build system's list of architectures stands for."""
     kind_for: Callable[[str], Kind | None] = lambda _: None

@@ -166,3 +166,14 @@ def test_a_gpu_does_not_load_a_build_for_another_runtime(tmp_path):
     save(tmp_path, hosts.elf({".text": b"\xc3"}), "nvidia/lib/libcudart.so.12")
     assert pick(rows("kernels", tmp_path, "--gpu", "a100"), "file") == [str(tmp_path / "p/libk_cuda124.so")]
     assert gpubin.diff(tmp_path, tmp_path, gpu="a100").kernels["identical"] == 1
+
+
+def test_occupancy_is_for_the_gpu_that_runs_the_code(tmp_path):
+    # A block of 256 threads takes 41 KiB. 8.0 has 164 KiB and 64 warps, and 8.9 has 100 KiB and 48 warps.
+    old, new = (save(tmp_path, cuda.cubin(sm, [cuda.Function("k", shared=40 << 10)]), f"{sm}.cubin") for sm in (80, 89))
+    for gpu, expected in (("a100", 4 * 8 / 64), ("l4", 2 * 8 / 48)):
+        assert pick(rows("kernels", old, "--gpu", gpu, "--occupancy"), "occupancy") == [pytest.approx(expected)]
+        assert f"{expected:.0%}" in run("kernels", old, "--gpu", gpu, "--occupancy").out
+        assert gpubin.show(old, "k", gpu=gpu).rows[0].occupancy.fraction == pytest.approx(expected)
+    result = gpubin.diff(old, new, gpu="l4", fail_on="occupancy")
+    assert not result.failed and [row.new for row in result.rows if row.name == "k"] == [{"target": "sm_89"}]

@@ -11,10 +11,11 @@ from gpubin.analysis.diff.pairing import pair_kernels
 from gpubin.analysis.snapshot.file import COPY_FIELD, KernelLine, Record, Snapshot, StoredLibrary, holding_of
 from gpubin.errors import UsageError
 from gpubin.inventory.names import stable_name
+from gpubin.inventory.payloads import occupancy_of
 from gpubin.inventory.select import Patterns, split_list, target_matcher, target_order
 from gpubin.loading.gpus import distinct_gpus, vendor_of
 from gpubin.loading.holdings import Copies, code_for, preferred, with_relinking
-from gpubin.model import Gpu
+from gpubin.model import Gpu, Kernel
 
 Library = StoredLibrary[Record]
 KernelPair = tuple[str, Record | None, Record | None]
@@ -95,9 +96,18 @@ class DiffScope:
         def loaded(line: KernelLine[Record]) -> list[Record]:
             targets = chosen(held.get(stable_name(line.name), ()))
             own = [record for record in line.records if record[0] in targets]
-            return [record for record in own if not self._is_copy(record)] or own
+            return [self._on(gpu, one) for one in [record for record in own if not self._is_copy(record)] or own]
 
         return _keeping(library, loaded)
+
+    def _on(self, gpu: Gpu, record: Record) -> Record:
+        """With its occupancy on this GPU. What is stored is that on the GPU which its target names."""
+        vendor, values = vendor_of(gpu), dict(zip(self._fields, record[1:], strict=True))
+        if "occupancy" not in values or vendor.home_gpu(record[0]) == gpu.target:
+            return record
+        kernel = Kernel("", True, **{name: value for name, value in values.items() if name != COPY_FIELD})
+        fit = occupancy_of(kernel, vendor.own_target(gpu.target))
+        return record[0], *(values | {"occupancy": fit and fit.fraction}).values()
 
 
 def _keeping(library: Library, kept: Callable[[KernelLine[Record]], list[Record]]) -> Library:

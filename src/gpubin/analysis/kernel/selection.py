@@ -7,6 +7,16 @@ from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.select import Patterns, selector
 
 
+def runs_as(gpu: Patterns) -> str | None:
+    """An L4 that runs code for sm_80 does not have the registers and slots of an A100. None for several GPUs."""
+    if gpu is None:
+        return None
+    from gpubin.loading.gpus import resolve, vendor_of
+
+    targets = {vendor_of(one).own_target(one.target) for one in resolve(gpu)}
+    return targets.pop() if len(targets) == 1 else None
+
+
 def selected(
     inventory: Inventory,
     *,

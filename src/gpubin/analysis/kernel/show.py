@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from gpubin import registry
-from gpubin.analysis.kernel.selection import selected
+from gpubin.analysis.kernel.selection import runs_as, selected
 from gpubin.errors import UnsupportedError
 from gpubin.inventory import payloads
 from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
@@ -61,7 +61,7 @@ def show(
     dynamic_shared: int = 0,
 ) -> Shown:
     """Describe the kernel that the glob `name` matches. `block` and `dynamic_shared` are for its occupancy."""
-    launch = with_launch(Detail(), block, dynamic_shared)
+    launch = with_launch(Detail(runs_as=runs_as(gpu)), block, dynamic_shared)
     with opened(source) as inventory:
         holders = _holders(inventory, name, selected(inventory, target=target, gpu=gpu, relocatable=relocatable))
         [held] = holders.values() if len(holders) == 1 else [{}]
@@ -102,7 +102,7 @@ def _described(inventory: Inventory, held: dict[CodeObject, set[str]], launch: D
     for found, result in inventory.run((found, partial(_read, names)) for found, names in held.items()):
         kernels, build = result or ([], BuildInfo())
         for kernel in kernels:
-            fit = payloads.occupancy_of(kernel, found.target, launch.block, launch.dynamic_shared)
+            fit = payloads.occupancy_of(kernel, launch.runs_as or found.target, launch.block, launch.dynamic_shared)
             origin: dict[str, Any] = identity(found) | {"object": found.id, "relocatable_copy": found.relocatable_copy}
             yield ShownKernel(**origin, copies=1, kernel=kernel, occupancy=fit, build=build)
 

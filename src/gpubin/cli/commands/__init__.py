@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import NoReturn
 
 GROUPS = {
-    "Will it load?": {
-        "check": "will it load on this GPU, and with which driver?",
+    "Will it work?": {
+        "check": "will it work on this GPU, and what mends it if not?",
         "find": "which is the newest version that works, before you install it?",
         "gpus": "the GPUs known by name",
     },
@@ -33,12 +33,14 @@ GROUPS = {
     },
     "Build and run kernels": {
         "build": "compile a source into one code object per architecture",
-        "cache": "show or clear the cache of builds and of wheels' records",
         "manifest": "pin replacement kernels to the PTX that they replace",
         "run": "launch a kernel on .npy arrays",
         "compare": "run two kernels on the same inputs, and compare the results",
     },
-    "Set up": {"completion": "print the script for completion in a shell"},
+    "Set up": {
+        "cache": "show or clear what is remembered between runs",
+        "completion": "print the script for completion in a shell",
+    },
 }
 COMMANDS = {name: meaning for group in GROUPS.values() for name, meaning in group.items()}
 

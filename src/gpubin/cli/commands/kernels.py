@@ -8,7 +8,7 @@ from itertools import chain, islice, repeat
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from gpubin.analysis.kernel.selection import selected
+from gpubin.analysis.kernel.selection import runs_as, selected
 from gpubin.cli import common
 from gpubin.cli.output import formats, table, terminal
 from gpubin.cli.output.formats import Batch, Encoded
@@ -107,7 +107,7 @@ def _write_encoded(binary: Binary, args: argparse.Namespace, detail: Detail) -> 
 def run(args: argparse.Namespace) -> int:
     asked = [name for written in args.where or () for name in Condition(written).fields]
     asked += [args.sort] if args.sort in NUMBERS or args.sort == "object" else []
-    detail = Detail(params=args.params, functions=args.functions, mix=args.mix, occupancy=args.occupancy)
+    detail = Detail(**common.flags(args, "params", "functions", "mix", "occupancy"), runs_as=runs_as(args.gpu))
     detail = reading_for(asked, with_launch(detail, args.block, args.dynamic_shared))
     with common.open_inputs(args) as binary:
         is_table = args.format == "table"
@@ -202,7 +202,8 @@ def _table_rows(fields: Sequence[str], detail: Detail, batch: Batch) -> list[tup
         values["target"] = repeat(f"{origin['target']} {table.COPY_MARK}")
     if detail.occupancy:
         # Kernels hold neither the block size nor the hint.
-        fits = [occupancy_of(kernel, origin["target"], detail.block, detail.dynamic_shared) for kernel in kernels]
+        target = detail.runs_as or origin["target"]
+        fits = [occupancy_of(kernel, target, detail.block, detail.dynamic_shared) for kernel in kernels]
         values["block"] = [fit and f"{'*' * fit.block_assumed}{fit.block:,}" for fit in fits]
         values["hint"] = [fit and fit.hint for fit in fits]
     return list(

@@ -126,6 +126,7 @@ NVIDIA: Vendor = Vendor(
     generation=targets.generation,
     is_newer=targets.is_newer,
     home_gpu=targets.home_gpu,
+    own_target=lambda device: f"sm_{targets.number(device)}",
     built_targets=targets.built_targets,
     conflict=targets.conflict,
     catalogue=lambda: tables.catalogue("nvidia"),
