@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 
 import pytest
 
@@ -98,16 +99,12 @@ def test_nvidias_tools_read_the_same_code_after_stripping(tmp_path, monkeypatch,
     before, after = images(old)[0][2], images(new)[0][2]
     assert len(after) < len(before) and list(plan.altered.values()) == [hashlib.sha256(after).hexdigest()]
     for flag in ("-sass", "-symbols"):
-        listings = [tools.output(tools.cuobjdump(), flag, each).replace("compressed\n", "") for each in (old, new)]
+        dumps = (tools.output(tools.cuobjdump(), flag, each) for each in (old, new))
+        listings = [re.sub(r"compressed\n|identifier = .*\n", "", dump) for dump in dumps]
         assert "twice" in listings[0] and listings[0] == listings[1]
     lines = [tools.output(tools.nvdisasm(), "-g", save(tmp_path, each, "k.cubin")) for each in (before, after)]
     assert ["//## File" in each for each in lines] == [True, False]
     assert not planned(new, "h100", strip=True, compress=compress)[0].containers
-
-
-def test_code_built_for_the_debugger_stays(tmp_path):
-    plan, _ = planned(compiled(tmp_path, "-G"), "h100", strip=True)
-    assert not plan.containers and plan.warnings == ["device debug data stays in 1 image built with -G"]
 
 
 def test_a_fatbinary_takes_new_images(tmp_path):

@@ -1,6 +1,7 @@
 """The debug sections of a GPU's ELF file, which both vendors fill with DWARF: reading them, and emptying them."""
 
 import math
+import re
 
 from gpubin.hosts import dwarf
 from gpubin.hosts.elf import read as elf
@@ -11,6 +12,7 @@ from gpubin.io.pieces import edited, joined
 from gpubin.io.span import Span
 
 _SHF_COMPRESSED = 0x800
+_DEBUG_NAME = re.compile(rb"(?:\.nv\.merc)?(?:\.rela?)?\.(?:z|nv_)?debug_")
 _Range = tuple[int, int]
 
 
@@ -57,12 +59,8 @@ def stripped(span: Span, meter: Meter, empty_types: frozenset[int] = frozenset()
     headers = file.section_headers()
     meter.spend(len(headers))
     debug = {index for index, each in enumerate(headers) if _is_debug(elf.string_at(names, each.sh_name))}
-    relocations = (index for index, each in enumerate(headers) if each.sh_type in (elf.SHT_REL, elf.SHT_RELA))
-    debug |= {index for index in relocations if headers[index].sh_info in debug}
     if not any(headers[index].sh_size for index in debug):
         return None
-    if file.header.e_type == elf.ET_REL:
-        return "that a device link has yet to read"
     if span.peek(2, 4) != b"\x02\x01" or any(headers[index].is_loaded for index in debug):
         return "with an unusual layout"
 
@@ -71,29 +69,26 @@ def stripped(span: Span, meter: Meter, empty_types: frozenset[int] = frozenset()
     used += [(0, header.e_ehsize), (header.e_shoff, file.section_table().size), (span.size, 1)]
     used += [(header.e_phoff, len(segments) * elf.SEGMENT64.size), *((s.p_offset, s.p_filesz) for s in segments)]
     alignments = [(s.sh_offset, s.sh_addralign) for s in headers] + [(s.p_offset, s.p_align) for s in segments]
-    cuts = _cuts(used, [(headers[i].sh_offset, headers[i].sh_size) for i in debug], alignments)
-    if not cuts:
-        return None
+    gaps = _gaps(used, [(headers[i].sh_offset, headers[i].sh_size) for i in debug], alignments)
     draft = Draft(span)
     for index in debug:
         draft.sections[index] = headers[index]._replace(sh_size=0)
-    for start, size in cuts:
-        draft.free(start, start + size, size)
+    for gap in gaps:
+        draft.free(*gap)
     return joined(edited(span, draft.edits()))
 
 
 def _is_debug(name: bytes) -> bool:
-    """Release builds have `.debug_frame` too."""
-    return name.startswith((b".debug_", b".nv_debug_")) and name != b".debug_frame"
+    """With their relocations, and the copies for Mercury code. Release builds have `.debug_frame` too."""
+    return bool(_DEBUG_NAME.match(name)) and not name.endswith(b".debug_frame")
 
 
-def _cuts(used: list[_Range], debug: list[_Range], alignments: list[_Range]) -> list[_Range]:
-    """The gaps between what is used that hold debug data, each shortened so that all that follows stays aligned."""
-    cuts, end = [], 0
+def _gaps(used: list[_Range], debug: list[_Range], alignments: list[_Range]) -> list[tuple[int, int, int]]:
+    """The start and end of each unused range with debug data, and how much can go with all that follows aligned."""
+    gaps, end = [], 0
     for start, size in sorted(each for each in used if each[1]):
         if any(end <= offset < start for offset, length in debug if length):
             step = math.lcm(8, *(alignment for offset, alignment in alignments if alignment and offset >= start))
-            if start - end >= step:
-                cuts.append((end, (start - end) // step * step))
+            gaps.append((end, start, (start - end) // step * step))
         end = max(end, start + size)
-    return cuts
+    return gaps

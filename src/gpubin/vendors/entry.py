@@ -1,6 +1,6 @@
 """What a container's table says about each code object, and what its writer is asked to change."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from msgspec import Struct
 
@@ -100,3 +100,5 @@ class Revision(Struct, frozen=True):
     added: Sequence[Addition] = ()
     history: History | None = None
     """It replaces any that the container has."""
+    stripped: Set[int] = frozenset()
+    """Entries whose headers lose the name of their source, and what says that they have debug data."""

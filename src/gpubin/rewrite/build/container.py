@@ -11,7 +11,7 @@ from gpubin.inventory.binary import Inventory
 from gpubin.inventory.objects import CodeObject, Container, entry_of, kind_of
 from gpubin.io.codecs import Decoder
 from gpubin.io.limits import Limits
-from gpubin.io.pieces import Piece, length
+from gpubin.io.pieces import Piece, joined, length
 from gpubin.io.span import Span
 from gpubin.parallel.threads import ordered_map
 from gpubin.rewrite.plan import Spool
@@ -80,30 +80,37 @@ def _revise(job: ContainerJob, limits: Limits) -> Revised:
     outcomes = dict(_stripped(job, limits)) if job.strip else {}
     unstripped = [why for why in outcomes.values() if isinstance(why, str)]
     replaced = {index: code for index, code in outcomes.items() if isinstance(code, bytes)}
+    stripped = replaced.keys() | {index for index in outcomes if entry_of(images[index]).identifier}
     keep = [image in job.kept for image in images]
     codecs = {index: job.codecs[image] for index, image in enumerate(images) if image in job.codecs}
+    # No verdict depends on an empty container, whose images can be smaller than a history, or on a stripping.
+    is_optional = bool(stripped) if all(keep) else job.history.is_small
+    histories = [job.history, job.container.history] if is_optional else [job.history]
     # Compressing again can, rarely, lose more than was gained. Less is then tried, and at last the container stays.
-    attempts: list[tuple[dict[int, bytes], History | None]] = [(replaced, job.history)]
-    if replaced:
-        attempts.append(({}, job.history))
-    if job.history.is_small and not all(keep):
-        # No verdict depends on an empty container, whose images can be smaller than a history.
-        attempts.append(({}, job.container.history))
-    for new, history in attempts:
-        if all(keep) and not new and not codecs:
-            break
-        pieces = job.container.rewritten(Revision(keep, new, codecs, history=history), limits)
-        if length(pieces) < span.size or (length(pieces) == span.size and not all(keep)):
-            altered = {images[index]: hashlib.sha256(data).hexdigest() for index, data in new.items()}
-            return Revised(pieces=pieces, altered=altered, unstripped=unstripped)
+    for new, headers in [(replaced, stripped), ({}, set[int]())] if stripped else [(replaced, stripped)]:
+        for history in histories if headers or codecs or not all(keep) else ():
+            pieces = job.container.rewritten(Revision(keep, new, codecs, history=history, stripped=headers), limits)
+            if length(pieces) < span.size or (length(pieces) == span.size and joined(pieces) != span.read()):
+                altered = {images[index]: _sha256(images[index], data) for index, data in new.items()}
+                return Revised(pieces=pieces, altered=altered, unstripped=unstripped)
+        unstripped += ["that would otherwise grow"] * len(new)
     return Revised(pieces=None, altered={}, unstripped=unstripped)
+
+
+def _sha256(image: CodeObject, data: bytes) -> str:
+    """As `payloads.sha256` will give it."""
+    return hashlib.sha256(data.rstrip(b"\0") if kind_of(image).is_text else data).hexdigest()
 
 
 def _stripped(job: ContainerJob, limits: Limits) -> Iterator[tuple[int, bytes | str | None]]:
     decoder, stream, decoded = Decoder(), None, memoryview(b"")
     for index, image in enumerate(job.container.objects):
         entry, strip = entry_of(image), kind_of(image).strip
-        if strip is None or image not in job.kept or entry.opaque or job.container.relocatable:
+        if image not in job.kept:
+            continue
+        if strip is None or entry.opaque:
+            # Compilers name the source only in a build with debug data.
+            yield index, "that gpubin cannot rewrite, such as LTO-IR" if entry.identifier else None
             continue
         if entry.stream is not stream:
             stream, decoded = entry.stream, decoder.decode(entry.stream)

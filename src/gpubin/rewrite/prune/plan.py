@@ -7,6 +7,7 @@ from msgspec import structs
 
 from gpubin import registry
 from gpubin.analysis.pruning import Wanted, choose
+from gpubin.inventory import payloads
 from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of
 from gpubin.io.limits import Limits
 from gpubin.io.units import counted
@@ -48,6 +49,11 @@ def plan_pruning(original: Original, wanted: Wanted) -> Plan:
             plan.containers[job.container] = result.pieces
             plan.dropped.update(image for image in job.container.objects if image not in job.kept)
             plan.altered.update(result.altered)
+    if strip:
+        others = (one for part in inventory.parts() for one in part.containers if one not in kept)
+        alone = (image for one in others for image in one.objects if image not in plan.dropped and kind_of(image).debug)
+        sizes = inventory.map(alone, payloads.debug_bytes)
+        unstripped.update("that prune leaves alone, such as loose files" for _, size in sizes if size)
     plan.warnings += [f"device debug data stays in {counted(n, 'image')} {why}" for why, n in unstripped.items()]
     plan.warnings += dict.fromkeys(_caveats(plan, wanted))
     return plan

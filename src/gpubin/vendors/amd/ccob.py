@@ -135,7 +135,8 @@ def rewrite(span: Span, listed: Sequence[Entry], revision: Revision, meter: Mete
     if all(revision.keep) and not revision.replaced and not revision.added:
         tighter = codecs.tighten(memoryview(new), found.codec, stream.span.size)
         return _around(new, tighter, found.version, found.codec) if tighter else [span]
-    return _around(new, codecs.encode(new, found.codec, hard=bool(revision.codecs)), found.version, found.codec)
+    stored = codecs.encode_within(new, found.codec, stream.span.size, hard=bool(revision.codecs))
+    return _around(new, stored, found.version, found.codec)
 
 
 FORMAT = ContainerFormat(

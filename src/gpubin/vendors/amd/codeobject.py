@@ -287,6 +287,9 @@ def debug(span: Span, _: Entry, meter: Meter) -> tuple[Debug | None, int]:
     if b".debug_line\0" not in file.section_names():
         return "none", 0
     sections = DebugSections(file, meter)
+    # Stripping leaves the sections empty.
+    if not sections.size():
+        return "none", 0
     if abbreviations := sections.get(".debug_abbrev"):
         return "full" if dwarf.describes_variables(abbreviations) else "lineinfo", sections.size()
     is_compressed = b".debug_abbrev\0" in file.section_names()

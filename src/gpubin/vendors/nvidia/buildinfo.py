@@ -25,6 +25,16 @@ _PTX_DEBUG_TARGET = re.compile(rb"(?m)^[ \t]*\.target[ \t][\w \t,]{0,200}\bdebug
 _PTX_DEBUG_SIGN = re.compile(rb"\.(?:file\s|loc\s|debug_|b8\s+\d|target[^\n]{0,200}debug)")
 _PTX_FILE = re.compile(rb'(?m)^[ \t]*\.file[ \t]+\d+[ \t]+"([^"\n]*)"(?:[ \t]+"([^"\n]*)")?')
 _PTX_DEBUG_DATA = re.compile(rb"(?m)^[ \t]*+\.(?:(?:loc|file)[ \t].*\n?|section[ \t]+\.debug_[^}]*\}?)")
+_PTX_VERSION = re.compile(rb"(?m)^[ \t]*\.version\s")
+_PTX_DEBUG_OPTION = re.compile(rb"(\.target[\w \t,]{1,200}?),[ \t]*debug\b")
+_STRING, _COMMENT = rb'"(?:[^"\\\n]|\\.)*"', rb"//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
+# Comments go too, since compilers can quote the source in them. Strings are matched so that they are passed over.
+_PTX_STRIPPED = re.compile(
+    rb"(%b)|%b|\.(?<![\w$]\.)(?:" % (_STRING, _COMMENT)
+    + rb"loc(?:\s+\d+){3}(?:\s*,\s*(?:function_name\s+[\w$.]+(?:\s*\+\s*\d+)?|inlined_at(?:\s+\d+){3}))*"
+    + rb"|file\s+\d+(?:\s+%b)+(?:\s*,\s*\w+)*" % _STRING
+    + rb"|section\s+\.debug_\w+\s*\{(?>(?:[^}/]+|%b)*)\})" % _COMMENT
+)
 
 
 class _Tool(NamedTuple):
@@ -40,7 +50,9 @@ def cubin_debug(span: Span, _: Entry, meter: Meter) -> tuple[Debug | None, int]:
     is_full = b".nv_debug_info_reg_sass\0" in names
     if not is_full and b".debug_line\0" not in names and b".nv_debug_line_sass\0" not in names:
         return "none", 0
-    return "full" if is_full else "lineinfo", DebugSections(elf, meter).size()
+    # Stripping leaves the sections empty, and code that was built with -G as slow as it was.
+    size = DebugSections(elf, meter).size()
+    return "full" if is_full else "lineinfo" if size else "none", size
 
 
 def cubin_build(span: Span, entry: Entry, meter: Meter) -> BuildInfo:
@@ -91,6 +103,18 @@ def _ptx_debug(code: bytes) -> tuple[Debug, int]:
     if not is_full and not (b".file" in code and _PTX_FILE.search(code)):
         return "none", 0
     return "full" if is_full else "lineinfo", sum(map(len, _PTX_DEBUG_DATA.findall(code)))
+
+
+def ptx_stripped(span: Span, _: Meter) -> bytes | str | None:
+    """As `CodeKind.strip`. The comments before `.version` stay, since they name the toolkit."""
+    code = span.read().partition(b"\0")[0]
+    if _ptx_debug(code)[0] == "none":
+        return None
+    start = found.start() if (found := _PTX_VERSION.search(code)) else 0
+    # ptxas refuses a target that says `debug` without the debug sections.
+    body = _PTX_DEBUG_OPTION.sub(rb"\1", _PTX_STRIPPED.sub(rb"\1", code[start:]), count=1)
+    new = code[:start] + body
+    return new + b"\0" if _ptx_debug(new)[0] == "none" else "with an unusual layout"
 
 
 def ptx_build(span: Span, entry: Entry, _: Meter) -> BuildInfo:

@@ -26,17 +26,18 @@ _GROUP_TABLE = struct.Struct("<II")
 _OPTIONS = struct.Struct("<II")
 
 ENTRY_VERSION = 0x0101
-PTX, CUBIN, GROUP = 1, 2, 256
+PTX, CUBIN, _RELOCATABLE_PTX, GROUP = 1, 2, 64, 256
 # The name of each kind, and how its targets are spelled.
 _KINDS: dict[int, tuple[Kind, str]] = {
     PTX: ("ptx", "compute"),
     CUBIN: ("cubin", "sm"),
     8: ("ltoir", "lto"),
-    64: ("relocatable-ptx", "compute"),
+    _RELOCATABLE_PTX: ("relocatable-ptx", "compute"),
     128: ("tileir", "tile"),
 }
 LZ4, ZSTD, SCRAMBLED, ARCH_SPECIFIC, FAMILY_SPECIFIC = 0x2000, 0x8000, 0x10000, 0x100000, 0x200000
-_WIDE, _LINUX, _MERCURY = 0x1, 0x10, 0x1000000
+_WIDE, _DEBUG, _LINUX, _MERCURY = 0x1, 0x2, 0x10, 0x1000000
+_DEBUG_OPTION = re.compile(rb"(?<!\S)--?(?:g|device-debug|lineinfo|generate-line-info)(?![^\s\0])")
 # The first toolkits that are known to write each codec. 12.8 brought `--compress-mode`.
 _FIRST_TOOLKITS = {"zstd": (12, 8), "lz4": (10, 0)}
 
@@ -248,6 +249,7 @@ def _rewrite(span: Span, _: Sequence[Entry], revision: Revision, meter: Meter) -
         header, record = (header, record) if first else _without_history(header, record)
         staying = {index: member for index, member in enumerate(members, first) if revision.keep[index]}
         if staying and header.kind != GROUP:
+            header, record = _without_source(header, record) if first in revision.stripped else (header, record)
             pieces += _revised_entry(header, record, revision.replaced.get(first), revision.codecs.get(first))
         elif len(staying) == len(members) and staying.keys().isdisjoint(revision.replaced):
             pieces += _revised_entry(header, record, None, revision.codecs.get(first) if members else None)
@@ -264,6 +266,24 @@ def _without_history(header: EntryHeader, record: Span) -> tuple[EntryHeader, Sp
     plain = header._replace(header_size=start)
     kept: list[Piece] = [ENTRY.pack(*plain), record.sub(ENTRY.size, start - ENTRY.size), record.sub(header.header_size)]
     return plain, Span.of(joined(kept), record.location())
+
+
+def _without_source(header: EntryHeader, record: Span) -> tuple[EntryHeader, Span]:
+    """The rest of the header stays where it is."""
+    head, start, size = bytearray(record.read(0, header.header_size)), header.identifier_offset, header.identifier_size
+    # Relocatable PTX has its module's id there.
+    if header.kind != _RELOCATABLE_PTX and ENTRY.size <= start <= len(head) - size:
+        head[start : start + size] = bytes(size)
+        header = header._replace(identifier_offset=0, identifier_size=0)
+    is_ptx = header.kind in (PTX, _RELOCATABLE_PTX)
+    if is_ptx and ENTRY.size <= header.options_offset <= len(head) - _OPTIONS.size:
+        start, size = _OPTIONS.unpack_from(head, header.options_offset)
+        options = head[start : start + size]
+        head[start : start + size] = _DEBUG_OPTION.sub(lambda found: b" " * len(found[0]), options)
+    if is_ptx or header.kind == CUBIN:
+        header = header._replace(flags=header.flags & ~_DEBUG)
+    pieces: list[Piece] = [ENTRY.pack(*header), bytes(head[ENTRY.size :]), record.sub(header.header_size)]
+    return header, Span.of(joined(pieces), record.location())
 
 
 def _with_history(pieces: list[Piece], record: bytes) -> list[Piece]:
@@ -297,7 +317,9 @@ def _revised_group(header: EntryHeader, record: Span, kept: dict[int, EntryHeade
     table, data = bytearray(), bytearray()
     for index, member in kept.items():
         image = revision.replaced.get(index) or decoded[member.header_size : member.header_size + member.payload_size]
-        table += ENTRY.pack(*member._replace(header_size=len(data), payload_size=len(image)))
+        # The new header has only the table, and so no names of sources.
+        nameless = member._replace(identifier_offset=0, identifier_size=0)
+        table += ENTRY.pack(*nameless._replace(header_size=len(data), payload_size=len(image)))
         data += image
         data += bytes(-len(data) % 8)
     hard = not kept.keys().isdisjoint(revision.codecs)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from gpubin.deferred import deferred
-from gpubin.hosts.elf.read import Elf
 from gpubin.io import codecs
 from gpubin.io.limits import Meter
 from gpubin.io.span import Span
@@ -26,16 +25,6 @@ else:
 
 # In relocatable cubins, global, local and shared memory have section types of their own, which hold no bytes.
 _EMPTY_SECTION_TYPES = frozenset({0x70000007, 0x70000009, 0x7000000A, 0x70000015})
-
-
-def _strip_cubin(span: Span, meter: Meter) -> bytes | str | None:
-    names = Elf(span).section_names()
-    if b".nv_debug_info_reg_sass\0" in names:
-        return "built with -G"
-    # A driver can translate Mercury code again, and nothing says what it then reads.
-    if b".nv.merc.debug_line\0" in names or b".nv.merc.nv_debug_line_sass\0" in names:
-        return "with line tables for Mercury code"
-    return debugdata.stripped(span, meter, _EMPTY_SECTION_TYPES)
 
 
 def _compressed_cubin(span: Span, meter: Meter) -> Bare | None:
@@ -68,6 +57,7 @@ _RELOCATABLE_PTX = CodeKind(
     read=ptx.read,
     build=buildinfo.ptx_build,
     debug=buildinfo.ptx_debug,
+    strip=buildinfo.ptx_stripped,
     starts_well=lambda start: start[:1].isspace() or start[:1] in (b".", b"/"),
     is_text=True,
     listing=tools.ptx_listing,
@@ -80,7 +70,7 @@ _KINDS = (
         read=cubin.read,
         build=buildinfo.cubin_build,
         debug=buildinfo.cubin_debug,
-        strip=_strip_cubin,
+        strip=lambda span, meter: debugdata.stripped(span, meter, _EMPTY_SECTION_TYPES),
         as_file=_CUBIN.as_file,
         extent=_CUBIN.extent,
         finders=(_CUBIN.finder, Finder(signature(codecs.ZSTD_MAGIC), _compressed_cubin, deep=True)),
