@@ -1,12 +1,13 @@
 """`--strip` takes the builder's paths out of GPU code, and the vendors' tools still see the same code."""
 
 import re
+import struct
 
 import pytest
 
 import gpubin
 from tests.support import compile, tools
-from tests.support.builders import cuda
+from tests.support.builders import cuda, hosts, raw
 from tests.support.cli import save
 
 SECRET = "builders-home"
@@ -90,6 +91,14 @@ def test_ptx_loses_only_its_debug_data(home):
     before, after = (re.sub(pattern, "", marked).encode() for pattern in ("[<>]", "<[^>]*>"))
     old = save(home, cuda.fatbin(cuda.entry(before + b"\0", 80, kind=cuda.PTX)), "k.fatbin")
     assert images(stripped(old))[0].rstrip(b"\0") == after
+
+
+def test_debug_data_that_alignment_keeps_in_the_file_is_zeroed(home):
+    cubin = cuda.cubin(extra=[hosts.Section(".debug_line", SECRET.encode(), flags=0)])
+    table, count = struct.unpack_from("<Q12xH", cubin, 40)
+    for number in range(1, count):
+        cubin = raw.patch(cubin, table + 64 * number + 48, "<Q", 128)
+    assert len(images(stripped(save(home, cuda.fatbin(cuda.entry(cubin)), "k.fatbin")))[0]) >= len(cubin)
 
 
 def test_a_header_loses_its_source_even_if_the_code_has_no_debug_data(home):
