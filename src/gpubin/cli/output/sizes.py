@@ -51,8 +51,9 @@ def show(result: Size, by: str, top: int) -> None:
 
 def _show_packages(rows: list[PackageRow]) -> None:
     """The last is the total. With GPUs named, the download gives up its room to the split."""
-    is_split, names = rows[-1].needed_bytes is not None, _titles(rows)
-    lines = []
+    is_split = rows[-1].needed_bytes is not None
+    rows = [row for row in rows if row.stored_bytes or not is_split or row is rows[-1]]
+    names, lines = _titles(rows), []
     for row, name in zip(rows, names, strict=True):
         download = "~" * row.download_estimated + format_size(row.download_bytes)
         sizes = {field: value or None for field, value in formats.as_row(row).items()}
