@@ -87,3 +87,25 @@ def test_a_real_environment_is_told_as_check_tells_each_gpu_alone(name):
 def test_a_library_that_only_compiles_at_run_time_has_verdicts(browser, tmp_path):
     browser.open(written(tmp_path, shared(takes={"libnvrtc.so.12": ["nvrtcGetCUBIN"]}), "libjit.so"))
     assert browser.texts(f"{verdict('H100')}, {verdict('MI300X')}") == ["jit", "none"]
+
+
+def test_the_cause_that_stops_most_gpus_leads_and_then_that_of_the_newest():
+    records, gpus = stored.records("torch-cuda13"), resolve("mi300x,mi355x,v100,t4")
+    causes = verdicts(records, judge(records, gpus), gpus, lambda place: place.name)["causes"]
+    assert [cause["title"].partition(", on ")[2] for cause in causes] == ["mi300x, mi355x", "t4", "v100", "v100"]
+
+
+def test_a_package_in_two_environments_has_a_row_for_each(browser, tmp_path):
+    for name, sm in (("one", 80), ("two", 90)):
+        folder = tree(tmp_path / "both" / name, {"pyvenv.cfg": b""})
+        tree(folder / SITE, package("k", {"k/libk.so": shared(gpu=(".nv_fatbin", cuda.fatbin(code(sm))))}))
+    gpubin.report(tmp_path / "both", tmp_path / "report.html")
+    browser.open(tmp_path / "report.html")
+    assert browser.texts(", ".join(verdict("A100", package=f"k 1.0 in {name}") for name in ("one", "two"))) == [
+        "works",
+        "fails",
+    ]
+    browser.click(verdict("A100", package="k 1.0 in one"))
+    assert browser.texts("#reason .culprit") == []
+    browser.click(verdict("A100", package="k 1.0 in two"))
+    assert "sm_90 runs only on 9" in dict(lines(browser, "#reason"))["why"]

@@ -43,7 +43,7 @@ function showSummary(data, tree) {
 
 function showEmpty({ summary, looked_for: sought, file_count: files, verdicts }) {
   const kinds = Object.entries(sought).map(([vendor, own]) => `${vendor} code (${own.join(", ")})`).join(" and ");
-  const where = "in files of its own and inside libraries and programs";
+  const where = "both as separate files and inside libraries and programs";
   byId("empty").hidden = summary.objects > 0;
   byId("dependencies").hidden = verdicts.gpus.length > 0;
   byId("looked-for").textContent =

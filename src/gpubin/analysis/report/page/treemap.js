@@ -9,8 +9,8 @@ function tileNamer(nodes, weight) {
   const names = nodes.map((node) => node.name);
   if (nodes.some((node) => ["template", "function"].includes(node.kind))) {
     // In a narrow tile, namespaces would leave no room for the name itself.
-    const symbols = distinctEndings(names, /::/g), fit = nameFitter([...symbols.values()], byId("map"), weight);
-    return ({ name }, width) => (name.length * 7 < width ? name : fit(symbols.get(name), width));
+    const symbols = distinctEndings(names, /::/g);
+    return ({ name }, width) => (name.length * 7 < width ? name : symbols.get(name));
   }
   const paths = distinctEndings(names), fit = nameFitter([...paths.values()], byId("map"), weight);
   return ({ name }, width) => fit(paths.get(name), width);
