@@ -12,8 +12,8 @@ import zipfile
 
 import pytest
 
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
+from gpubin.inventory.inventory import Inventory
 from gpubin.io.pieces import joined
 from gpubin.io.source import KeptSources
 from gpubin.packages.marker import Run

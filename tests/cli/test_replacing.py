@@ -9,7 +9,7 @@ import pytest
 
 import gpubin
 from gpubin.errors import OutputError, UsageError
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from tests.support import ROOT, building
 from tests.support.builders import cuda
 from tests.support.cli import run, save

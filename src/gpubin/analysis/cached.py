@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
+from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.memory.memory import FileMemory
 from gpubin.io.output import StrPath, is_within
 from gpubin.io.span import escaped

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpubin import registry
 from gpubin.analysis.check.judgement import Judgement
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Container, Part, kind_of, without_link_input
 from gpubin.inventory.select import targets_of
 from gpubin.loading.gpus import oldest_level, vendor_of

@@ -19,8 +19,8 @@ from gpubin.errors import ClusterError, InputError
 from gpubin.fields import RECORD_LIST_FIELDS, SCAN_DETAIL
 from gpubin.fleet.shards import Done, Shards, scratch_path
 from gpubin.inventory import inputs
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import DiskFile, Found, Options
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import object_row, origin_row, problem_row, unpacked_size
 from gpubin.inventory.select import targets_of
 from gpubin.inventory.walk.roots import folder_markers

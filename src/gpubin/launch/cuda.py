@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpubin.errors import InputError, MissingExtraError, RefusedError, UsageError, one_line
-from gpubin.inventory.binary import Inventory, opened
+from gpubin.inventory.binary import opened
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import demangle, name_matcher, template_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.payloads import file_bytes

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpubin.inventory import linkage
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.memory import facts
 from gpubin.inventory.objects import Part
 from gpubin.loading.linking import known

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct, structs
 
 from gpubin import registry
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Container, Part, kind_of, without_link_input
 from gpubin.io.output import is_within
 from gpubin.iterables import collected, grouped

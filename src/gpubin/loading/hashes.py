@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 
 from gpubin.errors import ReadError
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.memory import facts
 from gpubin.inventory.objects import Part
 from gpubin.io.pieces import digest_of

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from msgspec import Struct
 
 from gpubin import registry
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.output import is_within
 from gpubin.iterables import collected, grouped

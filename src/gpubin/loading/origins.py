@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from gpubin import registry
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Part
 from gpubin.io.span import escaped
 from gpubin.iterables import grouped

@@ -10,7 +10,7 @@ from msgspec import structs
 from gpubin import registry
 from gpubin.hosts.elf import format as elf
 from gpubin.inventory import linkage
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.memory.facts import remembered
 from gpubin.inventory.objects import CodeObject, Container, Part, entry_of, kind_of, without_link_input
 from gpubin.inventory.select import targets_of

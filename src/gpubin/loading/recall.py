@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.memory import facts
 from gpubin.inventory.objects import CodeObject, Part, has_readable_kernels
 from gpubin.loading import groups, survey

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from gpubin import registry
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.linkage import dependencies
 from gpubin.loading.origins import Origins
 from gpubin.loading.records import InstalledRuntime, Soname

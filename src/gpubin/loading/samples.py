@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpubin import registry
 from gpubin.errors import ReadError
 from gpubin.inventory import payloads
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import is_boilerplate
 from gpubin.inventory.objects import CodeObject, entry_of, has_readable_kernels, kind_of
 from gpubin.inventory.payloads import Payload

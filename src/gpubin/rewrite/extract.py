@@ -9,7 +9,8 @@ from functools import partial
 from msgspec import Struct
 
 from gpubin.errors import OutputError, UsageError
-from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
+from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, identity, kind_of
 from gpubin.inventory.payloads import Payload, file_bytes
 from gpubin.inventory.select import Patterns

@@ -14,8 +14,8 @@ from gpubin.analysis.check.offer import Recipe, recipe_for
 from gpubin.analysis.check.rounds import read_and_judge
 from gpubin.analysis.check.wording import explained
 from gpubin.errors import UsageError, refusal
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import ReadingOptions
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Container, entry_of, kind_of, unpacked_size
 from gpubin.inventory.scope import Scope
 from gpubin.inventory.select import Patterns

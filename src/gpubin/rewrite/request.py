@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from gpubin.analysis.check.passes import judge
 from gpubin.errors import ReadError, UnreadableInputError, UsageError, refusal
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options, ReadingOptions, check_input, options_in
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import Part
 from gpubin.inventory.scope import Scope
 from gpubin.io.output import StrPath

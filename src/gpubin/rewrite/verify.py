@@ -14,7 +14,7 @@ from gpubin.analysis.check.judgement import Judgement
 from gpubin.analysis.check.passes import judge
 from gpubin.errors import refusal
 from gpubin.inventory import payloads
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Part, entry_of, unpacked_size
 from gpubin.io.output import is_within, writing
 from gpubin.io.pieces import digest_of

@@ -15,8 +15,8 @@ from msgspec import Struct
 
 from gpubin.errors import DamageError, InputError, ReadError, RefusedError, UsageError, cause, noted, too_new
 from gpubin.inventory import binary
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options, check_input, opening
+from gpubin.inventory.inventory import Inventory
 from gpubin.io.codecs import Decoder
 from gpubin.io.limits import Budget, Limits
 from gpubin.io.output import (

@@ -20,8 +20,8 @@ from gpubin.analysis.check.library import Judge
 from gpubin.analysis.check.policy.alternatives import may_have_rivals
 from gpubin.analysis.check.policy.extras import in_tables
 from gpubin.analysis.check.policy.variants import own_purpose
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import Container, kind_of
 from gpubin.inventory.walk.containers import may_hold_container
 from gpubin.io.output import scratch_folder, writing

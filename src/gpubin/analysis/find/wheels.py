@@ -16,8 +16,8 @@ from gpubin import registry
 from gpubin.analysis.check.ignore import Waivers
 from gpubin.analysis.check.rounds import read_and_judge
 from gpubin.inventory import linkage
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Found, Options
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import Part
 from gpubin.io.output import scratch_folder, writing
 from gpubin.loading.gpus import distinct_gpus

@@ -20,8 +20,9 @@ from gpubin.analysis.snapshot import file
 from gpubin.analysis.snapshot.file import Snapshot
 from gpubin.analysis.snapshot.snapshot import capture
 from gpubin.errors import OutputError, UsageError
-from gpubin.inventory.binary import Binary, Inventory, inventory_of
+from gpubin.inventory.binary import Binary, inventory_of
 from gpubin.inventory.inputs import ReadingOptions, options_in
+from gpubin.inventory.inventory import Inventory
 from gpubin.io.limits import Limits
 from gpubin.io.output import PendingFiles, StrPath, refuse_replacing
 from gpubin.io.span import escaped

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from gpubin.analysis.check.ignore import Waivers
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.loading import groups
 from gpubin.loading.holdings import namer
 from gpubin.model import Location, Problem

@@ -11,7 +11,7 @@ from gpubin.analysis.kernel.selection import selected
 from gpubin.analysis.kernel.show import disassemble
 from gpubin.analysis.snapshot import file
 from gpubin.errors import UsageError
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import name_matcher, stable_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.select import Patterns, target_order

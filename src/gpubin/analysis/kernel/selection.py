@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject
 from gpubin.inventory.select import Patterns, selector
 

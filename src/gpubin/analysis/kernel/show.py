@@ -10,7 +10,8 @@ from gpubin import registry
 from gpubin.analysis.kernel.selection import runs_as, selected
 from gpubin.errors import UnsupportedError
 from gpubin.inventory import payloads
-from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
+from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import demangle, name_matcher
 from gpubin.inventory.objects import CodeObject, identity, with_launch
 from gpubin.inventory.select import Patterns, target_order

@@ -17,7 +17,8 @@ from gpubin.analysis.report.verdicts import verdicts
 from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.size import NOT_CODE, NOT_READABLE, kernel_costs, target_label
 from gpubin.analysis.summary import summarize, tallied
-from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
+from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import template_name
 from gpubin.inventory.objects import CodeObject
 from gpubin.io.output import StrPath, read_bytes, write_file

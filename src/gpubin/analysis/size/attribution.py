@@ -10,7 +10,7 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from gpubin.errors import ReadError
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Part, entry_of
 from gpubin.inventory.walk.containers import header_bytes
 from gpubin.io.codecs import Stream

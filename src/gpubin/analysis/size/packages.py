@@ -6,7 +6,7 @@ from gpubin.analysis.size.attribution import HIDDEN, Account
 from gpubin.analysis.size.owners import Payer, Payers
 from gpubin.analysis.size.rows import PackageRow
 from gpubin.analysis.size.savings import Split, forecast
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.io.units import apportion
 from gpubin.iterables import collected
 from gpubin.loading.reader import Reader

@@ -9,7 +9,7 @@ from gpubin.analysis.check.passes import judge
 from gpubin.analysis.pruning import Wanted, asked_for, choose, unserved
 from gpubin.errors import ReadError
 from gpubin.hosts.elf.format import FORMAT as ELF
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Container, Part, entry_of
 from gpubin.inventory.scope import Scope
 from gpubin.io.pieces import length

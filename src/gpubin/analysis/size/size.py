@@ -10,7 +10,8 @@ from gpubin.analysis.size.attribution import Account, Cost, accounts
 from gpubin.analysis.size.rows import PackageRow, SizeRow, summed
 from gpubin.deferred import deferred
 from gpubin.errors import UsageError
-from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
+from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import stable_name, template_name
 from gpubin.inventory.objects import CodeObject, has_readable_kernels, package_size
 from gpubin.inventory.payloads import debug_bytes

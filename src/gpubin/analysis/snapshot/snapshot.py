@@ -15,7 +15,8 @@ from gpubin.analysis.snapshot import file
 from gpubin.analysis.snapshot.file import Loading, Record, Snapshot, StoredLibrary, StoredPackage
 from gpubin.errors import UsageError
 from gpubin.fields import COMPARED_FIELDS, KERNEL_FIELDS, is_record
-from gpubin.inventory.binary import Binary, Inputs, Inventory, opened
+from gpubin.inventory.binary import Binary, Inputs, opened
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.names import stable_name
 from gpubin.inventory.objects import CodeObject, Part, kind_of, package_size, unpacked_size
 from gpubin.inventory.select import target_order, targets_of

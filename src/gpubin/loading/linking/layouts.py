@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Process
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import Part
 from gpubin.io.output import is_within, read_bytes
 from gpubin.io.span import escaped

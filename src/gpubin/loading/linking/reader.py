@@ -10,7 +10,7 @@ from msgspec import structs
 from packaging.utils import canonicalize_name
 
 from gpubin import registry
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.io.limits import Limits
 from gpubin.io.span import escaped
 from gpubin.iterables import collected, grouped

@@ -10,8 +10,8 @@ from msgspec import Struct, structs
 from gpubin.archives.filetree import MemberTree
 from gpubin.archives.interface import FolderChanges, Repacking
 from gpubin.errors import ReadError, refusal
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import DiskFile, plain_files
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Part, without_link_input
 from gpubin.inventory.select import targets_of
 from gpubin.io.output import writing

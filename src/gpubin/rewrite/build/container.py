@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from gpubin.inventory.binary import Inventory
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Container, entry_of, kind_of
 from gpubin.io.codecs import Decoder
 from gpubin.io.limits import Limits

@@ -17,8 +17,8 @@ import msgspec
 from msgspec import Struct, structs
 
 from gpubin.errors import OutputError, RefusedError, refusal
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.scope import Scope, root_of
 from gpubin.io.output import LEFTOVER, absolute, discard, file_sha256, is_within, locked, writing
 from gpubin.packages import pip

@@ -11,8 +11,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import Options
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import Part
 from gpubin.inventory.scope import Scope
 from gpubin.io.output import file_chunks, refuse_replacing, writing

@@ -10,8 +10,8 @@ from gpubin.analysis.check.policy.alternatives import never_chosen
 from gpubin.analysis.pruning import Wanted, prunable, unserved
 from gpubin.analysis.size.attribution import deflated_size
 from gpubin.errors import UsageError, refusal
-from gpubin.inventory.binary import Inventory
 from gpubin.inventory.inputs import ReadingOptions
+from gpubin.inventory.inventory import Inventory
 from gpubin.inventory.objects import CodeObject, Part, package_size, unpacked_size
 from gpubin.inventory.select import Patterns, split_list, target_matcher, targets_of
 from gpubin.io.output import StrPath
