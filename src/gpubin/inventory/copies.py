@@ -1,5 +1,6 @@
 """The input of a device link that stays beside its result. It has the same kernels again, with unfinished figures."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpubin.inventory.objects import CodeObject, Container, Part, without_link_input
@@ -7,21 +8,29 @@ from gpubin.inventory.objects import CodeObject, Container, Part, without_link_i
 
 def mark(library: Sequence[Part]) -> None:
     """Sets `relocatable_copy` on the objects of one file, or of all the members of one static archive."""
-    inputs = [part for part in library if any(container.relocatable for container in part.containers)]
-    results = set(filter(_has_registered_code, library)) if inputs else set()
+    inputs = {part for part in library if any(one.relocatable for one in part.containers)}
     forms = {one.format for part in inputs for one in part.containers if one.relocatable and one.format}
-    patterns = [form.link_symbol for form in forms if form.link_symbol]
 
     def symbols(part: Part) -> set[bytes]:
-        return {name for one in patterns for name in one.findall(part.span.view())} if part.span else set()
+        return _found((form.link_symbol for form in forms), part)
 
+    # `ld -r` may have joined the input of a link with code that needs none. A stripped library has no symbols to ask.
+    results = {
+        part
+        for part in (library if inputs else ())
+        if _has_registered_code(part) and (_found((form.link_mark for form in forms), part) or not symbols(part))
+    }
     # An archive may hold the result of linking some of its members, or only code that has nothing to do with them.
-    linked = {name for part in results for name in symbols(part)} if set(inputs) - results else set()
+    linked = {name for part in results for name in symbols(part)} if inputs - results else set()
     for part in library:
         is_linked = part in results or bool(linked and part in inputs and linked & symbols(part))
         for container in part.containers:
             for found in _copies_in(container, is_linked=is_linked):
                 found.relocatable_copy = True
+
+
+def _found(patterns: Iterable[re.Pattern[bytes] | None], part: Part) -> set[bytes]:
+    return {match for one in patterns if one and part.span for match in one.findall(part.span.view())}
 
 
 def _has_registered_code(part: Part) -> bool:

@@ -5,6 +5,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Callable, Collection, Set
 from functools import cache, lru_cache
+from itertools import chain
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from msgspec import Struct
@@ -17,7 +18,7 @@ from gpubin.iterables import collected, grouped
 from gpubin.loading.reader import Reader
 from gpubin.loading.records import ContainerRecord, ImageRecord, LibraryRecord, Records
 from gpubin.loading.samples import Learned
-from gpubin.loading.select import Candidate, as_built, fits
+from gpubin.loading.select import Candidate, as_built, fits, relink
 from gpubin.model import Gpu, Location, Version
 from gpubin.packages.tree import tree_path
 from gpubin.vendors.interface import Vendor
@@ -173,33 +174,37 @@ def _shape(images: tuple[ImageRecord, ...], lacking: tuple[ImageRecord, ...] = (
     return tuple(sorted(codes, key=str))
 
 
-def with_relinking(holding: Holding) -> dict[str, Copies]:
-    """Where the objects of a device link have portable code, the driver can link again from what they hold."""
-    kinds, found = registry.index().kinds, dict(holding.kernels)
+def link_inputs(holding: Holding, *, has_containers: bool) -> tuple[Shape, ...]:
+    """The distinct objects of its device link. A snapshot that has no containers makes them one."""
+    shapes = sorted({shape for copies in set(holding.unlinked.values()) for shape, _ in copies}, key=str)
+    return tuple(shapes) if has_containers or not shapes else (tuple(sorted(set(chain(*shapes)), key=str)),)
 
-    @cache
-    def codes(copies: Copies, *roles: str) -> Shape:
-        own = {code for shape, _ in copies for code in shape if code.kind in kinds and kinds[code.kind].role in roles}
-        return tuple(sorted(own, key=str))
 
-    if any(codes(copies, "jit") for copies in holding.unlinked.values()):
-        for kernel in found.keys() & holding.unlinked.keys():
-            more = codes(holding.unlinked[kernel], "jit", "machine")
-            found[kernel] = tuple((tuple(dict.fromkeys(shape + more)), count) for shape, count in found[kernel])
-    return found
+@lru_cache(maxsize=1 << 12)
+def links_again(inputs: tuple[Shape, ...], vendor: Vendor, gpu_target: str) -> bool:
+    objects = (ContainerRecord(images=_images(_own(shape, vendor), vendor)) for shape in inputs)
+    return relink(objects, Gpu(gpu_target, vendor.name, gpu_target)) is not None
 
 
 def preferred(shape: Shape, vendor: Vendor, gpu_target: str) -> list[tuple[Code, Candidate]]:
     """A container's images for that vendor, as its runtime prefers them."""
+    own = _own(shape, vendor)
+    return [(own[one.place], one) for one in fits(_images(own, vendor), Gpu(gpu_target, vendor.name, gpu_target))]
+
+
+def _own(shape: Shape, vendor: Vendor) -> list[Code]:
     index = registry.index()
-    own = [one for one in shape if one.kind in index.kinds and index.vendor_of(one.target, one.kind) is vendor]
+    own = (one for one in shape if one.kind in index.kinds and index.vendor_of(one.target, one.kind) is vendor)
     # Among images that the runtime likes equally well, one with the kernel comes first.
-    own.sort(key=lambda code: code.lacks)
-    images = (
-        ImageRecord(kind=index.kinds[kind].name, target=target, toolkit=toolkit, packaging=packaging)
-        for kind, target, toolkit, packaging, _ in own
+    return sorted(own, key=lambda code: code.lacks)
+
+
+def _images(codes: list[Code], vendor: Vendor) -> tuple[ImageRecord, ...]:
+    kinds = registry.index().kinds
+    return tuple(
+        ImageRecord(kind=kinds[kind].name, target=target, toolkit=toolkit, packaging=packaging, vendor=vendor.name)
+        for kind, target, toolkit, packaging, _ in codes
     )
-    return [(own[found.place], found) for found in fits(tuple(images), Gpu(gpu_target, vendor.name, gpu_target))]
 
 
 def code_for(target: str) -> Code | None:

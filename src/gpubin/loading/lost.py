@@ -12,13 +12,13 @@ from msgspec import Struct
 from gpubin import registry
 from gpubin.iterables import grouped
 from gpubin.loading.gpus import vendor_of
-from gpubin.loading.holdings import UNNAMED, Census, Code, Copies, Holding, Shape, preferred, with_relinking
+from gpubin.loading.holdings import UNNAMED, Census, Code, Copies, Holding, Shape, link_inputs, links_again, preferred
 from gpubin.loading.select import RANKS, is_loss, loads, overall
 from gpubin.model import Gpu, Loads
 from gpubin.vendors.interface import Vendor
 
 Builds: TypeAlias = frozenset[Copies]
-"""One kernel in several files, of which one is used."""
+"""One kernel in several files, of which one is used. Shapes with a count of 0 are what a driver may link again."""
 _ABSENT: Builds = frozenset()
 # CUB puts it in every file that includes its headers, and never launches it.
 _FILLER = re.compile(r"(?:cub|CUB).*EmptyKernel")
@@ -140,14 +140,19 @@ def _families(pairs: Iterable[tuple[Holding | None, Holding | None]], blur: Blur
     for pair in pairs:
         present = [holding for holding in pair if holding]
         name = present[-1].name
-        family = found.setdefault(_family_name(name, present), _Family(_Side(), _Side()))
+        # Whoever opens a file that has lost all its code gets nothing from its alternatives.
+        is_emptied = len(present) == 2 and present[0].kernels and not (present[1].kernels or present[1].unlinked)
+        key = name if is_emptied and not present[0].is_loose else _family_name(name, present)
+        family = found.setdefault(key, _Family(_Side(), _Side()))
         family.names.append(name)
         loaded = {kernel for holding in present for kernel in holding.kernels}
         for holding, side in zip(pair, (family.old, family.new), strict=True):
             if holding and (blur.containers or not holding.is_unused):
                 side.exists = True
                 side.containers += () if blur.containers else holding.containers
-                kernels = with_relinking(holding)
+                inputs = tuple((shape, 0) for shape in link_inputs(holding, has_containers=not blur.containers))
+                kernels = dict(holding.kernels)
+                kernels |= {kernel: kernels[kernel] + inputs for kernel in kernels.keys() & holding.unlinked.keys()}
                 for kernel, copies in holding.unlinked.items():
                     # Version 2 did not mark the relocatable code that lies outside any section.
                     may_be_unmarked = blur.containers and kernel in loaded and kernel not in holding.kernels
@@ -223,14 +228,17 @@ def _best(shape: Shape, device: _Device) -> Loads | None:
 def _reach(builds: Builds, device: _Device) -> _Reach | None:
     """Of the file that serves the GPU best. None if the kernel has no code of its vendor."""
     found = []
-    for copies in builds:
+    for held in builds:
+        copies, inputs = [pair for pair in held if pair[1]], tuple(shape for shape, count in held if not count)
         own = [(verdict, count) for shape, count in copies if (verdict := _best(shape, device))]
         if not own:
             continue
         best = max((verdict for verdict, _ in own), key=RANKS.__getitem__)
         loading, total = sum(count for verdict, count in own if verdict != "none"), sum(count for _, count in own)
         reach = _Reach(best, loading, loading, total, loading < total)
-        if device.by_target:
+        if best == "none" and inputs and links_again(inputs, device.vendor, device.target):
+            reach = _Reach("jit", total, total, total, False)
+        elif device.by_target:
             counts = Counter[Code]()
             for shape, count in copies:
                 counts.update({Code(code.kind, code.target): count for code in shape if _best((code,), device)})
@@ -264,7 +272,7 @@ def _is_now_compiled(was: _Reach | None, candidates: Iterable[_Reach | None], wh
 
 
 def _judged(family: _Family, device: _Device, whole: _Whole) -> _Effect:
-    stopped, removed, compiled, is_left, may_be_lost = [], [], [], False, False
+    stopped, removed, shared, compiled, is_left, may_be_lost = [], [], [], [], False, False
     for fate in family.fates:
         was, now, arrived, elsewhere = (_reach(builds, device) for builds in fate[:4])
         is_left |= _usable(now) and not fate.is_filler
@@ -272,8 +280,11 @@ def _judged(family: _Family, device: _Device, whole: _Whole) -> _Effect:
             compiled.append(fate)
         if was is None or not _usable(was) or fate.old == fate.new:
             continue
-        if any(other and not is_loss(was.verdict, other.verdict) for other in (arrived, elsewhere)):
+        if arrived and not is_loss(was.verdict, arrived.verdict):
             is_left |= not fate.is_filler
+        elif elsewhere and not is_loss(was.verdict, elsewhere.verdict):
+            # Another library had it all along, as with a template from a header, so it has not moved.
+            shared.append(fate)
         elif (now and _stops(was, now)) or (not now and arrived):
             stopped.append(fate)
         elif not now:
@@ -283,7 +294,7 @@ def _judged(family: _Family, device: _Device, whole: _Whole) -> _Effect:
             may_be_lost |= now.has_failing_copy
     # Taking a library away is a removal, but one that stays with nothing for the GPU has lost it.
     if not whole.anything_left or (family.new.exists and not is_left):
-        stopped += removed
+        stopped += removed + shared
     stopped = [fate for fate in stopped if not fate.is_filler] or ([] if is_left or whole.anything_left else stopped)
 
     # Pruning may also have taken the GPU from a container that has no kernel to show for it.

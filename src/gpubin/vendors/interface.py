@@ -128,6 +128,8 @@ class ContainerFormat(Struct, frozen=True, eq=False, kw_only=True):
     """Host sections whose containers await a device link."""
     link_symbol: re.Pattern[bytes] | None = None
     """The symbol that an object with such a container asks for, and that the result of its link defines."""
+    link_mark: re.Pattern[bytes] | None = None
+    """What a host file has only if it holds the result of such a link."""
     link_only: bool = False
     signature: Signature | None = None
     """With one, the search finds it anywhere, and reading can resume after a damaged one."""

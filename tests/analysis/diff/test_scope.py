@@ -178,3 +178,29 @@ def test_ptx_that_is_no_longer_a_copy_adds_no_kernels(tmp_path):
     whole = unit({80: 9}, ptx=True)
     linked = hosts.elf({"__nv_relfatbin": whole, ".nv_fatbin": unit({80: 9})})
     assert compared(*pair(tmp_path, linked, library(whole)))["kernels"]["added"] == 0
+
+
+@pytest.mark.parametrize("names", [("p/x.so", "p/y.so"), ("p/lib_cuda12.so", "p/lib_cuda13.so")])
+@pytest.mark.parametrize("own", [[], [unit({80: 9}, "own")]])
+def test_a_library_that_always_had_its_kernels_does_not_stand_in_for_an_emptied_one(sides, names, own):
+    old, new = (
+        hosts.wheel(dict(zip(names, (OPS, data), strict=True)))
+        for data in (library(unit({80: 9}, "op"), *own), HOST_ONLY)
+    )
+    [first, *_] = changes(compared(*sides(old, new)), "gpu-lost")
+    assert pick(first["losses"], "library", "count") == [(names[1], 1 + len(own))]
+
+
+def test_a_link_that_leaves_out_a_target_of_its_objects_loses_that_gpu_as_check_says(sides):
+    inputs = unit({80: 9, 90: 9}, ptx=True)
+    both, one = (
+        hosts.elf({"__nv_relfatbin": inputs, ".nv_fatbin": unit(dict.fromkeys(sms, 40))}) for sms in ([80, 90], [80])
+    )
+    assert [[whole.verdict for whole in gpubin.check(side, "h100,b200").gpus] for side in (both, one)] == [
+        ["native", "jit"],
+        ["none", "jit"],
+    ]
+    assert pick(changes(compared(*sides(both, one)), "gpu-lost"), "name") == ["H100"]
+    # The copy, with its fewer registers, is not what the H100 loaded.
+    for flags in (["--gpu", "h100"], ["--target", "sm_90"]):
+        assert not any(compared(*sides(one, both), *flags)["kernels"].values())

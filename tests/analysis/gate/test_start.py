@@ -106,3 +106,17 @@ def test_a_gpu_whose_code_loads_in_a_package_that_fails_is_left_out(project):
     assert "MI300X" in run("summary", "env").out
     assert run("gate", "--init", "env").code == 0
     assert written(project)["gpus"] == ["H100"]
+
+
+@pytest.mark.parametrize("given", [[], [wheel_name(version="2.0")]])
+def test_an_older_release_beside_the_wheel_is_refused(project, given):
+    save(project.folder, wheel(80), wheel_name(version="2.0"))
+    before, result = files(project), run("gate", "--init", *given)
+    assert (result.code, files(project)) == (2, before) and "two releases of one package" in result.err
+
+
+def test_a_local_version_tells_two_wheels_of_one_release_apart(project):
+    project.build({wheel_name(version=f"1.0+cu{release}"): wheel(80) for release in (126, 130)})
+    assert run("gate", "--init", wheel_name(version="1.0+cu126")).code == 0
+    assert written(project)["paths"] == [wheel_name(version="*+cu126")]
+    assert "there is no folder ci" in run("gate", "--init", "--config", "ci/gate.toml").err

@@ -55,7 +55,7 @@ def test_copies_are_labelled_where_they_are_asked_for(built):
         assert "sm_80 (relocatable)" in run(*command, library, "--relocatable").out
         assert "relocatable" not in run(*command, library).out
     assert all(row["relocatable_copy"] == (row["section"] == "__nv_relfatbin") for row in rows("list", library))
-    assert "__nv_relfatbin (relocatable copy)" in run("list", library).out
+    assert "__nv_relfatbin (copy)" in run("list", library).out
 
 
 @pytest.mark.parametrize(
@@ -177,3 +177,13 @@ def test_occupancy_is_for_the_gpu_that_runs_the_code(tmp_path):
         assert gpubin.show(old, "k", gpu=gpu).rows[0].occupancy.fraction == pytest.approx(expected)
     result = gpubin.diff(old, new, gpu="l4", fail_on="occupancy")
     assert not result.failed and [row.new for row in result.rows if row.name == "k"] == [{"target": "sm_89"}]
+
+
+def test_code_that_no_link_has_taken_is_never_hidden(built, tmp_path):
+    tools.output(tools.need("ld"), "-r", built / "waiting.o", built / "whole.o", "-o", tmp_path / "joined.o")
+    members = (built / f"{name}.o" for name in ("link", "waiting", "caller", "callee"))
+    tools.output(tools.need("ar"), "rc", tmp_path / "lib.a", *members)
+    for name, other in (("joined.o", "whole"), ("lib.a", "caller")):
+        assert sorted(pick(rows("kernels", tmp_path / name, "--gpu", "a100"), "name")) == sorted(["waiting", other])
+        assert gpubin.summary(tmp_path / name).kernels == 3
+        assert gpubin.diff(tmp_path / name, tmp_path / name, gpu="a100").kernels["identical"] == 2

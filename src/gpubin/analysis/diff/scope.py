@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 
 from msgspec import structs
 
@@ -14,7 +15,7 @@ from gpubin.inventory.names import stable_name
 from gpubin.inventory.payloads import occupancy_of
 from gpubin.inventory.select import Patterns, split_list, target_matcher, target_order
 from gpubin.loading.gpus import distinct_gpus, vendor_of
-from gpubin.loading.holdings import Copies, code_for, preferred, with_relinking
+from gpubin.loading.holdings import Copies, code_for, link_inputs, links_again, preferred
 from gpubin.model import Gpu, Kernel
 
 Library = StoredLibrary[Record]
@@ -57,46 +58,54 @@ class DiffScope:
 
     def pairs(self, old: Library, new: Library) -> Iterator[KernelPair]:
         if not self._named:
-            return pair_kernels(self._without_copies(old), self._without_copies(new), self._fields)
+            one, other = self._without_copies(old, new)
+            return pair_kernels(one, other, self._fields)
         # GPUs that load the same code on both sides share its row.
         found = Counter[KernelPair]()
         for gpu in self._named if old.targets and new.targets else ():
             for setting in vendor_of(gpu).settings(gpu.target, [*old.targets, *new.targets]):
                 one, other = (self._loaded(side, structs.replace(gpu, target=setting)) for side in (old, new))
-                found |= Counter(pair_kernels(one, other, self._fields, across_targets=True))
+                # A kernel that a side has and does not load is neither new nor gone. The GPU's row tells of it.
+                idle = {stable_name(line.name) for line in one.kernels + other.kernels if not line.records}
+                pairs = pair_kernels(one, other, self._fields, across_targets=True)
+                found |= Counter(pair for pair in pairs if None not in pair or stable_name(pair[0]) not in idle)
         return found.elements()
 
     def _is_copy(self, record: Record) -> bool:
         return self._fields[-1] == COPY_FIELD and bool(record[-1])
 
-    def _without_copies(self, library: Library) -> Library:
-        """Where the targets leave only copies, they are what was asked for."""
-        records = [record for line in library.kernels for record in line.records if self._matches(record[0])]
-        loaded = {record[0] for record in records if not self._is_copy(record)}
-        copied = {record[0] for record in records if self._is_copy(record)} if loaded else set()
-        library = structs.replace(library, targets=tuple(set(self.targets_of(library)) - (copied - loaded)))
-        if self._is_everything and not copied:
-            return library
+    def _without_copies(self, *sides: Library) -> Iterator[Library]:
+        """Where the targets leave only copies on both sides, they are what was asked for."""
+        records = [[one for line in side.kernels for one in line.records if self._matches(one[0])] for side in sides]
+        has_loaded = not all(map(self._is_copy, chain(*records)))
 
         def is_wanted(record: Record) -> bool:
-            return self._matches(record[0]) and not (loaded and self._is_copy(record))
+            return self._matches(record[0]) and not (has_loaded and self._is_copy(record))
 
-        return _keeping(library, lambda line: list(filter(is_wanted, line.records)))
+        for side, own in zip(sides, records, strict=True):
+            copied = {record[0] for record in own if has_loaded and self._is_copy(record)}
+            only_copied = copied - {record[0] for record in own if copied and not self._is_copy(record)}
+            library = structs.replace(side, targets=tuple(set(self.targets_of(side)) - only_copied))
+            is_whole = self._is_everything and not copied
+            yield library if is_whole else _keeping(library, lambda line: list(filter(is_wanted, line.records)))
 
     def _loaded(self, library: Library, gpu: Gpu) -> Library:
-        holding = holding_of(library)
-        held = with_relinking(holding) or holding.unlinked
+        holding, vendor = holding_of(library), vendor_of(gpu)
+        is_relinked = links_again(link_inputs(holding, has_containers=self._has_containers), vendor, gpu.target)
 
         @cache
         def chosen(copies: Copies) -> set[str]:
             shapes = [shape for shape, _ in copies] if self._has_containers else [sum((one for one, _ in copies), ())]
-            firsts = (own[0] for shape in shapes if (own := preferred(shape, vendor_of(gpu), gpu.target)))
-            return {code.target for code, found in firsts if found.fit.runs and self._matches(code.target)}
+            firsts = (own[0] for shape in shapes if (own := preferred(shape, vendor, gpu.target)))
+            return {code.target for code, found in firsts if found.fit.runs}
 
         def loaded(line: KernelLine[Record]) -> list[Record]:
-            targets = chosen(held.get(stable_name(line.name), ()))
-            own = [record for record in line.records if record[0] in targets]
-            return [self._on(gpu, one) for one in [record for record in own if not self._is_copy(record)] or own]
+            linked, waiting = (held.get(stable_name(line.name), ()) for held in (holding.kernels, holding.unlinked))
+            # A kernel that has had no link yet is taken as it will load once it has.
+            takes_copies = bool(linked) and not chosen(linked) and is_relinked
+            targets = chosen(waiting if takes_copies or not linked else linked)
+            own = (one for one in line.records if one[0] in targets and (takes_copies or not self._is_copy(one)))
+            return [self._on(gpu, record) for record in own if self._matches(record[0])]
 
         return _keeping(library, loaded)
 

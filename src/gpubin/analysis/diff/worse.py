@@ -20,8 +20,10 @@ def what_got_worse(rows: Sequence[Change]) -> Iterator[str]:
     of = grouped(rows, lambda row: row.change)
     broken = collected((rule, row) for row in rows for rule in row.regressions)
     emptied, removed = (of.get(f"library-{word}", []) for word in ("emptied", "removed"))
-    if emptied:
-        yield f"nothing left for any GPU in {_libraries(emptied)}"
+    # The kernels of the others have moved.
+    losers = {loss["library"] for row in rows for loss in row.losses}
+    if bare := [row for row in emptied if row.library in losers]:
+        yield f"nothing left for any GPU in {_libraries(bare)}"
     if "lost-gpu" in broken:
         yield f"{_gpus(broken['lost-gpu'])} lost"
     if "jit" in broken:

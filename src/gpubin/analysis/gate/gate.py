@@ -81,7 +81,8 @@ def gate(
     draft = parse(first.path, first.with_gpus(()))
     if os.path.lexists(baseline := draft.beside(start.BASELINE)) and not force:
         raise OutputError(f"{escaped(baseline)} exists; move it away, or give --force")
-    for candidate in candidates((), draft):
+    start.refuse_two_releases(found := candidates((), draft))
+    for candidate in found:
         with read(candidate) as binary:
             served.append(start.gpus_served(binary))
     data = first.with_gpus([gpu for gpu in served[0] if all(gpu in own for own in served)])

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpubin.analysis.check.check import check
+from gpubin.analysis.diff.pairing import PACKAGE_KEYS
 from gpubin.analysis.gate import config
+from gpubin.analysis.gate.candidates import GateInput
 from gpubin.analysis.summary import summary
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary
 from gpubin.inventory.inputs import opening
 from gpubin.io.output import StrPath
 from gpubin.io.span import escaped
+from gpubin.iterables import grouped
 from gpubin.loading.select import loads
 from gpubin.packages.pip import wheel_fields
 
@@ -53,7 +56,16 @@ def start(named: StrPath | None, given: Sequence[object]) -> Start:
     if b"\0" in before:
         raise UsageError(f"{escaped(path)} is not in UTF-8, as TOML must be; save it so, and run this again")
     folder = os.path.dirname(path) or os.curdir
+    if not os.path.isdir(folder):
+        raise UsageError(f"{escaped(path)}: there is no folder {escaped(folder)}")
     return Start(path, before, _patterns(given, folder) if given else [_usual(folder)])
+
+
+def refuse_two_releases(found: Sequence[GateInput]) -> None:
+    """The next release could be matched with neither."""
+    for first, *others in grouped((one.name for one in found), PACKAGE_KEYS[1]).values():
+        if others:
+            raise UsageError(f"{first} and {others[0]} are two releases of one package; move the older one away")
 
 
 def gpus_served(binary: Binary) -> list[str]:
@@ -80,10 +92,11 @@ def _patterns(given: Sequence[object], folder: str) -> list[str]:
         place, name = os.path.split(path)
         if not (os.path.isfile(os.path.join(folder, path)) and wheel_fields(name)):
             return path
-        project, *_, python, abi, platform = name.split("-")
-        choices = [f"{glob.escape(place)}/" * bool(place) + own for own in ("*.whl", f"{project}-*.whl")]
-        choices.append(choices[1].removesuffix(".whl") + f"-{python}-{abi}-{platform}")
+        project, version, *_, python, abi, platform = name.split("-")
+        tags, local = f"-{python}-{abi}-{platform}", "".join(version.partition("+")[1:])
+        names = ("*.whl", f"{project}-*.whl", f"{project}-*{tags}", f"{project}-*{local}{tags}")
+        choices = [f"{glob.escape(place)}/" * bool(place) + own for own in names]
         found = {one: {match.replace(os.sep, "/") for match in glob.glob(one, root_dir=folder)} for one in choices}
-        return next((one for one in choices if found[one] <= set(paths)), path)
+        return next((one for one in choices if found[one] <= set(paths)), choices[-1])
 
     return list(dict.fromkeys(map(widest, paths)))

@@ -74,7 +74,7 @@ def _source_lines(row: table.Row) -> list[str]:
 
 def _for_people(row: dict[str, Any]) -> dict[str, Any]:
     place = (row["section"] or "-") + (" (by search)" if row["found_by"] == "search" else "")
-    place += " (relocatable copy)" * row["relocatable_copy"]
+    place += " (copy)" * row["relocatable_copy"]
     row["debug_size"] = row.get("debug_bytes") or None
     return row | {"stored": f"{'~' if row['stored_estimated'] else ''}{row['stored_bytes']:,}", "place": place}
 

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 from gpubin.analysis.diff.diff import Change, Diff
@@ -62,7 +62,7 @@ def _headlines(result: Diff, by_gpu: bool) -> Iterator[tuple[str, str]]:
     targets = ([row.target for row in rows(f"target-{word}")] for word in ("added", "removed"))
     added, removed = (sorted(own, key=target_order) for own in targets)
     yield "Targets", clauses(added=added, removed=removed) or "unchanged"
-    lost, gained, changed = (list(map(_gpu_move, rows(f"gpu-{word}"))) for word in ("lost", "gained", "changed"))
+    lost, gained, changed = (_gpu_moves(rows(f"gpu-{word}")) for word in ("lost", "gained", "changed"))
     yield "GPUs", clauses(lost=lost, gained=gained, changed=changed) or "unchanged"
     yield from _losses(rows("gpu-lost"))
     floors = [f"{_value(row.old)} -> {_value(row.new)} on {row.name}" for row in rows("driver-changed")]
@@ -95,10 +95,13 @@ def _losses(rows: list[Change]) -> Iterator[tuple[str, str]]:
         yield "Lost", f"kernels of {len(libraries) - _LOSSES_SHOWN:,} more (--format json lists every library)"
 
 
-def _gpu_move(row: Change) -> str:
+def _gpu_moves(rows: list[Change]) -> list[str]:
     """A library is named where the verdict of the whole hides what happened to it."""
-    where = f" in {posixpath.basename(row.library)}" if row.library else ""
-    return f"{row.name} ({row.target}: {row.old} -> {row.new}{where})"
+    found = []
+    for earlier, row in pairwise([None, *rows]):
+        name = "it" if earlier and earlier.library == row.library else posixpath.basename(row.library or "")
+        found.append(f"{row.name} ({row.target}: {row.old} -> {row.new}{f' in {name}' if row.library else ''})")
+    return found
 
 
 def _moves(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:

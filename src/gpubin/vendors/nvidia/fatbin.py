@@ -337,6 +337,8 @@ FORMAT = ContainerFormat(
     loaded_sections=(".nv_fatbin", ".nv_fatb"),
     link_sections=("__nv_relfatbin", "__nv_rel"),
     link_symbol=re.compile(rb"__cudaRegisterLinkedBinary\w+"),
+    # The wrapper that registers a linked fatbinary has version 2, and any other has 1.
+    link_mark=re.compile(rb"\xb1CbF\x02\0\0\0"),
     signature=signature(MAGIC, rb"\x01\0\x10\0.{5}\0\0\0..\x01\x01"),
     header_bytes=_header_bytes,
     rewrite=_rewrite,
