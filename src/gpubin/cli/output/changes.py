@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 from gpubin.analysis.diff.diff import Change, Diff
@@ -98,9 +98,10 @@ def _losses(rows: list[Change]) -> Iterator[tuple[str, str]]:
 def _gpu_moves(rows: list[Change]) -> list[str]:
     """A library is named where the verdict of the whole hides what happened to it."""
     found = []
-    for earlier, row in pairwise([None, *rows]):
-        name = "it" if earlier and earlier.library == row.library else posixpath.basename(row.library or "")
-        found.append(f"{row.name} ({row.target}: {row.old} -> {row.new}{f' in {name}' if row.library else ''})")
+    for place, row in enumerate(rows):
+        is_repeated = place and rows[place - 1].library == row.library
+        where = "" if not row.library else " there" if is_repeated else f" in {posixpath.basename(row.library)}"
+        found.append(f"{row.name} ({row.target}: {row.old} -> {row.new}{where})")
     return found
 
 
