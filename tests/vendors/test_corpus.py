@@ -58,9 +58,9 @@ def total(counts, member, searched):
 def check_counts(package):
     objects = tally(package, "list")
     if package.oracle == "llvm":
-        functions = tally(package, "kernels")
+        functions = tally(package, "kernels", "--relocatable")
     else:
-        functions = tally(package, "kernels", "--functions", "--kind", "cubin")
+        functions = tally(package, "kernels", "--relocatable", "--functions", "--kind", "cubin")
     for member in package.members:
         assert total(objects, member, searched=False) == Counter(member.objects), member.path
         assert total(objects, member, searched=True) == Counter(member.with_search or member.objects), member.path
