@@ -30,7 +30,13 @@ def mark(library: Sequence[Part]) -> None:
 
 
 def _found(patterns: Iterable[re.Pattern[bytes] | None], part: Part) -> set[bytes]:
-    return {match for one in patterns if one and part.span for match in one.findall(part.span.view())}
+    """Outside its GPU sections, which are most of a large library."""
+    if part.span is None:
+        return set()
+    view, start = part.span.view(), part.span.start
+    edges = sorted(edge - start for one in part.gpu_sections for edge in (one.start, one.start + one.size))
+    gaps = list(zip([0, *edges[1::2]], [*edges[::2], len(view)], strict=True))
+    return {match for one in patterns if one for gap in gaps for match in one.findall(view, *gap)}
 
 
 def _has_registered_code(part: Part) -> bool:

@@ -137,7 +137,8 @@ def above_their_packages(origins: Origins, floors: Mapping[LibraryGroup, Floor |
     """The libraries that leave out old GPUs which another of their package serves."""
     owned = ((one, floor, origins.owner(one.location)) for one, floor in floors.items() if floor)
     alike = collected(((owner, floor.vendor), (one, floor.older)) for one, floor, owner in owned if owner)
-    return {one for own in alike.values() for one, older in own if older > min(older for _, older in own)}
+    lowest = {key: min(older for _, older in own) for key, own in alike.items()}
+    return {one for key, own in alike.items() for one, older in own if older > lowest[key]}
 
 
 def look_for_instructions(samples: Samples, libraries: Iterable[LibraryGroup]) -> None:
