@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import gpubin
+from gpubin.inventory import demangler
 from tests.support.builders import amd, cuda, hosts
 from tests.support.builders.cuda import entry, fatbin
 from tests.support.builders.raw import patch, zstd_zeros
@@ -236,7 +237,9 @@ def doubling_name(levels):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's limit on a process's memory")
-def test_a_name_that_expands_to_terabytes_stays_mangled():
+def test_a_name_that_expands_to_terabytes_stays_mangled(monkeypatch):
+    # The allowance belongs to the process, and an earlier test may have spent some.
+    monkeypatch.setattr(demangler, "_allowance", demangler._FULL_ALLOWANCE)
     assert gpubin.demangle(doubling_name(35)) == doubling_name(35)
     types = ["A<B>"]
     for _ in range(14):
