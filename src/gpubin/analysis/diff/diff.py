@@ -161,11 +161,10 @@ def _library_changes(
             yield Change(change="library-added" if new_name else "library-removed", library=name, name=name)
         elif new_name in new.host_only:
             yield Change(change="library-emptied", library=name, name=name)
-        had, has = scope.kernel_counts(one), scope.kernel_counts(other)
         for target in (target for target in scope.targets_of(one) if target not in other.targets):
-            yield Change(change="target-removed", library=name, target=target, old=had[target])
+            yield Change(change="target-removed", library=name, target=target, old=scope.kernel_count(one, target))
         for target in (target for target in scope.targets_of(other) if target not in one.targets):
-            yield Change(change="target-added", library=name, target=target, new=has[target])
+            yield Change(change="target-added", library=name, target=target, new=scope.kernel_count(other, target))
         if one.ptx_version and other.ptx_version and one.ptx_version != other.ptx_version:
             yield Change(change="ptx-version-changed", library=name, old=one.ptx_version, new=other.ptx_version)
         if (before_debug := one.debug if old_name else "none") and other.debug and before_debug != other.debug:

@@ -89,9 +89,9 @@ def pair_libraries(old: Sequence[str], new: Sequence[str], *, in_any_folder: boo
 def emptied(old: Snapshot, new: Snapshot) -> list[str]:
     """The files that are still there, and no longer have any GPU code."""
     pairs = pair_libraries(*([library.name for library in side.libraries] for side in (old, new)))
-    unpaired = [one for one, other in pairs if one and not other]
+    unpaired = {one for one, other in pairs if one and not other}
     # Many packages have a `_C.so`, so a file's name alone says nothing here.
-    pairs = pair_libraries([*unpaired, *old.host_only], new.host_only, in_any_folder=False) if unpaired else []
+    pairs = pair_libraries([*sorted(unpaired), *old.host_only], new.host_only, in_any_folder=False) if unpaired else []
     return [other for one, other in pairs if other and one in unpaired]
 
 

@@ -50,11 +50,10 @@ class DiffScope:
         used = (side for side in sides if not (self._named and side.is_unused))
         return self._is_everything or any(map(self.targets_of, used))
 
-    def kernel_counts(self, library: Library) -> Counter[str]:
-        """By target. Copies count for one that has nothing else, such as the PTX from which a driver links again."""
-        records = [record for line in library.kernels for record in line.records]
-        loaded = Counter(record[0] for record in records if not self._is_copy(record))
-        return Counter(record[0] for record in records if record[0] not in loaded) + loaded
+    def kernel_count(self, library: Library, target: str) -> int:
+        """Copies count if the target has nothing else, as with the PTX from which a driver links again."""
+        records = [record for line in library.kernels for record in line.records if record[0] == target]
+        return sum(not self._is_copy(record) for record in records) or len(records)
 
     def pairs(self, old: Library, new: Library) -> Iterator[KernelPair]:
         if not self._named:

@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 import msgspec
 from msgspec import Struct, structs
@@ -95,7 +95,7 @@ def load(path: StrPath | None) -> Config:
 
 def parse(name: str, data: bytes, warnings: tuple[str, ...] = ()) -> Config:
     text, document = saved_text(data), _document(name, data)
-    table = _table(name, document) if takes_a_table(name, data) else document
+    table = _table(name, document) if _takes_a_table(name, document) else document
     config = Config(path=name, settings=Settings(), lines=_lines(text, table), warnings=warnings)
     if faults := list(_faults(config, table)):
         raise noted(UsageError(faults[0]), *faults[1:])
@@ -118,18 +118,28 @@ def _find() -> tuple[str, tuple[str, ...]]:
     if (name := nearest()) is None:
         raise UsageError(f"nothing is configured: {_START}, or give --config FILE")
     project = os.path.join(os.path.dirname(name), _PROJECT_FILE)
-    hidden = name != project and os.path.isfile(project) and has_settings(project, _read(project))
+    hidden = name != project and os.path.isfile(project) and look_at(project).has_settings
     return name, (f"[tool.gpubin] in {project} is not used, since {name} is there",) if hidden else ()
 
 
-def takes_a_table(name: str, data: bytes) -> bool:
-    """Whether settings in this file belong under `[tool.gpubin]`."""
-    return os.path.basename(name) == _PROJECT_FILE or bool({"tool", "gpubin"} & _document(name, data).keys())
+class SettingsFile(NamedTuple):
+    """As it is before any settings are read from it. One that does not exist is empty."""
+
+    data: bytes
+    takes_a_table: bool
+    has_settings: bool
 
 
-def has_settings(name: str, data: bytes) -> bool:
+def look_at(name: str) -> SettingsFile:
+    data = _read(name) if os.path.lexists(name) else b""
     document = _document(name, data)
-    return _nested(document) is not None if takes_a_table(name, data) else bool(document)
+    takes_a_table = _takes_a_table(name, document)
+    return SettingsFile(data, takes_a_table, _nested(document) is not None if takes_a_table else bool(document))
+
+
+def _takes_a_table(name: str, document: dict[str, Any]) -> bool:
+    """Whether settings in this file belong under `[tool.gpubin]`."""
+    return os.path.basename(name) == _PROJECT_FILE or bool({"tool", "gpubin"} & document.keys())
 
 
 def _read(name: str) -> bytes:

@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Sequence
 from itertools import product
-from pathlib import Path
 from typing import NamedTuple
 
 from gpubin.analysis.check.check import check
@@ -15,7 +14,6 @@ from gpubin.analysis.gate.candidates import GateInput
 from gpubin.analysis.summary import summary
 from gpubin.errors import UsageError
 from gpubin.inventory.binary import Binary
-from gpubin.inventory.inputs import opening
 from gpubin.io.output import StrPath
 from gpubin.io.span import escaped
 from gpubin.iterables import grouped
@@ -32,13 +30,14 @@ class Start(NamedTuple):
     path: str
     before: bytes
     """What the file holds now, to which the settings are appended."""
+    takes_a_table: bool
     patterns: list[str]
 
     def with_gpus(self, gpus: Sequence[str]) -> bytes:
         keys = {"paths": self.patterns, "gpus": list(gpus), "baseline": BASELINE, "fail-on": _RULES}
         # TOML spells strings and lists of them as JSON does.
         lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items() if value]
-        if config.takes_a_table(self.path, self.before):
+        if self.takes_a_table:
             lines.insert(0, "[tool.gpubin]")
         if self.before.strip():
             lines[:0] = [""] * (1 if self.before.endswith(b"\n") else 2)
@@ -49,16 +48,15 @@ class Start(NamedTuple):
 def start(named: StrPath | None, given: Sequence[object]) -> Start:
     """`named` is the file for the settings, by default the one that the gate would read."""
     path = os.fspath(named or config.nearest() or config.OWN_FILE)
-    with opening(path):
-        before = Path(path).read_bytes() if os.path.lexists(path) else b""
-    if config.has_settings(path, before):
+    before, takes_a_table, has_settings = config.look_at(path)
+    if has_settings:
         raise UsageError(f"{escaped(path)} has settings already; `gpubin gate --update` writes the baseline anew")
     if b"\0" in before:
         raise UsageError(f"{escaped(path)} is not in UTF-8, as TOML must be; save it so, and run this again")
     folder = os.path.dirname(path) or os.curdir
     if not os.path.isdir(folder):
         raise UsageError(f"{escaped(path)}: there is no folder {escaped(folder)}")
-    return Start(path, before, _patterns(given, folder) if given else [_usual(folder)])
+    return Start(path, before, takes_a_table, _patterns(given, folder) if given else [_usual(folder)])
 
 
 def refuse_two_releases(found: Sequence[GateInput]) -> None:
