@@ -7,7 +7,7 @@ from gpubin.analysis.kernel.asmdiff import asm_diffs
 from gpubin.cli.output.changes import show_asm
 from gpubin.inventory.binary import inventory_of
 from tests.support import compile
-from tests.support.cli import run
+from tests.support.cli import pick, rows, run
 from tests.support.disassembling import put_tools_on_path
 
 SOURCE = """
@@ -68,3 +68,15 @@ def test_a_snapshot_is_refused(tmp_path):
     result = run("diff", tmp_path / "k.json", build, "--asm", "--name", "add_one")
     assert (result.code, result.out) == (2, "")
     assert "k.json is a snapshot, which holds no instructions" in result.err
+
+
+def test_a_name_with_one_builds_hash_finds_the_kernel_in_both(tmp_path, monkeypatch):
+    put_tools_on_path(monkeypatch)
+    source = "static __global__ void k(int* p) { *p = N; } void* keep = (void*)k;"
+    old, new = (
+        compile.cuda_object(tmp_path / f"k{n}.o", "sm_90", source=source.replace("N", str(n)), flags=["-dc"])
+        for n in (17, 34)
+    )
+    [was], [now] = (pick(rows("kernels", build), "name") for build in (old, new))
+    assert was != now
+    assert [line[0] for line in changes(run("diff", old, new, "--name", now, "--asm").out)] == ["-", "+"]

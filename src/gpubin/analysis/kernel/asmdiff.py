@@ -62,7 +62,13 @@ def asm_diffs(
 
 
 def _libraries(inventory: Inventory, name: Patterns, target: Patterns, gpu: Patterns) -> _Libraries:
-    matches = name_matcher([name] if isinstance(name, str) else name or ["*"])
+    globs = [name] if isinstance(name, str) else list(name or ["*"])
+    matches_glob, pasted = name_matcher(globs), set(map(stable_name, globs))
+
+    def matches(stored: str) -> bool:
+        """A name that was pasted from one build has that build's hashes in it."""
+        return matches_glob(stored) or stable_name(stored) in pasted
+
     name_of = namer(inventory)
     # Libraries without the kernel count too, or two unrelated ones would pair as the only ones on each side.
     libraries: _Libraries = {name_of(code.location): {} for code in inventory.objects()}
